@@ -1,0 +1,1 @@
+"""Moves tables into ClickHouse through object storage, and proves that they arrived."""

@@ -1,0 +1,1 @@
+"""What ClickHouse sources and targets share: connections, SQL text and types."""
