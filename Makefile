@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+INSTALLED := .venv/installed
+
+.PHONY: install demo test lint format soak bench acceptance lock
+
+install: $(INSTALLED)
+
+demo: install
+	$(BIN)/migration-assets demo $(ARGS)
+
+test: lint
+	$(BIN)/pytest --numprocesses 2 $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict migration_assets
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+soak: install
+	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
+
+bench: install
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+acceptance: install
+	$(BIN)/python -m benchmarks.acceptance $(ARGS)
+
+# Keeps the present pins where it can; `make lock ARGS=--upgrade` renews them.
+lock: | $(UV)
+	$(UV) pip compile pyproject.toml --extra all --group dev --group bench --universal \
+		--python-version 3.11 --no-annotate --custom-compile-command "make lock" \
+		--quiet --output-file requirements.txt $(ARGS)
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "uv>=0.9"
+
+# Without bytecode, every command would take twice as long to start.
+$(INSTALLED): pyproject.toml requirements.txt | $(UV)
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--requirement requirements.txt --editable .
+	touch $@
