@@ -1,0 +1,52 @@
+"""A local S3 server."""
+
+import secrets
+from typing import TYPE_CHECKING, Any
+
+import boto3
+from botocore.config import Config
+
+from migration_assets.sandbox.ports import free_port
+from migration_assets.sandbox.server import Server
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+
+class S3Server(Server):
+    """One bucket, held in memory, that answers only to requests signed with its random keys."""
+
+    bucket = "staging"
+
+    def __init__(self) -> None:
+        self.port = free_port()
+        self.endpoint = f"http://{self.host}:{self.port}"
+        self.access_key = secrets.token_hex(10).upper()
+        self.secret_key = secrets.token_hex(20)
+
+    def start(self) -> None:
+        environment = {
+            "SANDBOX_ACCESS_KEY": self.access_key,
+            "SANDBOX_SECRET_KEY": self.secret_key,
+            "MOTO_DISABLE_GLOBAL_CORS": "true",
+        }
+        self._spawn("moto", [str(self.port)], ports=[self.port], environment=environment)
+        self.client().create_bucket(Bucket=self.bucket)
+
+    def client(self) -> "S3Client":
+        return boto3.Session().client(
+            "s3",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=self.access_key,
+            aws_secret_access_key=self.secret_key,
+            region_name="us-east-1",
+            config=Config(proxies={}, s3={"addressing_style": "path"}),
+        )
+
+    def config(self, directory: str = "migration") -> dict[str, Any]:
+        """The `staging:` section of a migration file."""
+        return {
+            "url": f"{self.endpoint}/{self.bucket}/{directory}",
+            "access_key": self.access_key,
+            "secret_key": self.secret_key,
+        }
