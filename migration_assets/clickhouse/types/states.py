@@ -1,0 +1,91 @@
+"""What to hash of an aggregate function's state.
+
+The bytes of a state say the most, but sets are written in the order of their hash table, which a
+reload or a merge changes. The final value is stable, but forgets what was counted.
+"""
+
+import re
+
+from migration_assets.clickhouse.types.layout import (
+    FLOAT_BITS,
+    INTEGER_BITS,
+    element_name,
+    stored_integer,
+    underlying,
+)
+from migration_assets.clickhouse.types.parser import DataType
+
+# A fixed sequence of fields.
+_CANONICAL = re.compile(
+    r"count|sum(WithOverflow|Kahan|Count)?|avg(Weighted)?|min|max|any(Last)?|arg(And)?M(in|ax)"
+    r"|groupBit(And|Or|Xor)|(var|stddev|covar|skew|kurt)(Pop|Samp)(Stable)?|corr(Stable)?"
+)
+
+# A header, then members of this many bytes in any order. None: as wide as the argument.
+_MEMBER_BYTES = {
+    "uniq": 4,
+    "uniqCombined": 4,
+    "uniqCombined64": 8,
+    "uniqExact": None,
+    "uniqHLL12": None,
+    "uniqUpTo": None,
+    "quantile": None,
+    "quantileExact": None,
+    "quantileExactLow": None,
+    "quantileExactHigh": None,
+    "quantileExactInclusive": None,
+    "quantileExactExclusive": None,
+    "quantileTiming": 2,
+}
+
+# The final value is an array with all that the state holds.
+_COLLECTIONS = ("groupArray", "groupUniqArray", "groupArrayIntersect")
+
+
+def state_terms(state: str, type: DataType, depth: int) -> list[str]:
+    """Arguments for cityHash64."""
+    function, arguments = _without_input_combinators(type)
+    serialized, final = f"CAST({state}, 'String')", f"finalizeAggregation({state})"
+    if _CANONICAL.fullmatch(function):
+        return [serialized]
+    if function in ("groupBitmap", "groupBitmapAnd", "groupBitmapOr", "groupBitmapXor"):
+        return [f"arraySort(bitmapToArray({state}))"]
+    if function in _COLLECTIONS:
+        member = element_name(depth)
+        return [f"arraySort(arrayMap({member} -> formatRow('RowBinary', {member}), {final}))"]
+    if function in _MEMBER_BYTES:
+        width = _MEMBER_BYTES[function] or _argument_bytes(function, arguments)
+        return [_sorted_pieces(serialized, width)]
+    return [f"formatRow('RowBinary', {final})", _sorted_pieces(serialized, 1)]
+
+
+def _without_input_combinators(type: DataType) -> tuple[str, list[DataType]]:
+    """-If and -Array choose what goes into a state and leave its form alone."""
+    function = type.parameters[-1].partition("(")[0].replace("quantiles", "quantile")
+    arguments = [underlying(each) for each in type.children]
+    while function not in _COLLECTIONS:
+        if function.endswith("If"):
+            function, arguments = function.removesuffix("If"), arguments[:-1]
+        elif function.endswith("Array") and all(each.name == "Array" for each in arguments):
+            function = function.removesuffix("Array")
+            arguments = [underlying(each.children[0]) for each in arguments]
+        else:
+            break
+    return function, arguments
+
+
+def _argument_bytes(function: str, arguments: list[DataType]) -> int:
+    first = arguments[0]
+    first = underlying(first.children[0]) if first.name == "Nullable" else first
+    bits = FLOAT_BITS.get(first.name) or INTEGER_BITS.get(stored_integer(first) or "")
+    if not function.startswith("uniq"):
+        return (bits or 8) // 8
+    hash_bytes = 16 if function == "uniqExact" else 8
+    if not bits or len(arguments) > 1 or first.name in ("Decimal", "DateTime64"):
+        return hash_bytes
+    return bits // 8 if function == "uniqExact" else min(bits // 8, hash_bytes)
+
+
+def _sorted_pieces(serialized: str, width: int) -> str:
+    # Cut from the end, because the header's length varies.
+    return f"arraySort(extractAll(hex(reverse({serialized})), '.{{1,{2 * width}}}'))"

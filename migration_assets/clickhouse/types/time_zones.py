@@ -1,0 +1,35 @@
+"""A time zone changes how an instant is shown and grouped, never its bytes."""
+
+from dataclasses import replace
+
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.types.layout import scale
+from migration_assets.clickhouse.types.parser import DataType, parse_type
+
+# A Variant identifies and orders its members by their full names, and a JSON column is converted
+# through text, so inside these a zone is part of the data.
+_ZONE_IS_DATA = ("Variant", "JSON")
+
+
+def pin_time_zone(type: str, zone: str) -> str:
+    """Give `zone` to every DateTime and DateTime64 that has none, except in Variant and JSON."""
+    return str(_with_zone(parse_type(type), literal(zone)))
+
+
+def same_type(a: str, b: str) -> bool:
+    """Whether two types are equal apart from time zones, and so have the same bytes on disk."""
+    return _with_zone(parse_type(a), None) == _with_zone(parse_type(b), None)
+
+
+def _with_zone(type: DataType, zone: str | None) -> DataType:
+    """Fill in missing zones or, given None, remove them all."""
+    if type.name in ("DateTime", "DateTime64"):
+        precision = (str(scale(type)),) if type.name == "DateTime64" else ()
+        zones = (type.parameters[len(precision) :] or (zone,)) if zone else ()
+        return replace(type, arguments=(*precision, *zones) or None)
+    if type.name in _ZONE_IS_DATA or type.arguments is None:
+        return type
+    arguments = (
+        each if isinstance(each, str) else _with_zone(each, zone) for each in type.arguments
+    )
+    return replace(type, arguments=tuple(arguments))
