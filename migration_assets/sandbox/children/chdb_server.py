@@ -4,6 +4,7 @@ Reads config.xml from the working directory.
 """
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from migration_assets.sandbox.children.lifeline import exit_with_parent
@@ -17,9 +18,9 @@ SELECT sleepEachRow(1) FROM system.numbers SETTINGS max_block_size = 1, log_quer
 
 
 def serve() -> None:
-    from chdb import _chdb
+    chdb = import_module("chdb._chdb")
 
-    result = _chdb.query(_SCRIPT, "TabSeparated", path=str(Path("data").resolve()))
+    result = chdb.query(_SCRIPT, "TabSeparated", path=str(Path("data").resolve()))
     sys.exit(result.error_message())
 
 

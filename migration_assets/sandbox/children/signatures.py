@@ -40,7 +40,7 @@ def _refusal(request: Request, credentials: Credentials) -> str | None:
     signed = AWSRequest(
         method=request.method,
         url=f"http://{request.host}{quote(request.path)}",
-        params=parse_qsl(request.query_string.decode(), keep_blank_values=True),
+        params=dict(parse_qsl(request.query_string.decode(), keep_blank_values=True)),
         headers={name: request.headers.get(name, "") for name in claim["headers"].split(";")},
     )
     signed.context["timestamp"] = request.headers.get("X-Amz-Date", "")
