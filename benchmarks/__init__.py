@@ -1,0 +1,1 @@
+"""Speed and acceptance runs on local servers: `make bench` and `make acceptance`."""

@@ -1,0 +1,44 @@
+"""Runs `migration-assets run` as a user would, and watches its memory."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+
+import click
+import psutil
+
+from benchmarks.programs import MIGRATION_ASSETS
+from benchmarks.rig import Rig
+from migration_assets.sandbox.environment import LOCAL_ONLY
+from migration_assets.sandbox.migration_file import write_migration_file
+
+_SAMPLE_SECONDS = 0.1
+
+
+def run_migration(rig: Rig, tables: Sequence[str], *options: str) -> int:
+    """Returns the peak resident bytes of the command's process tree. State stays with the rig."""
+    file, home = rig.folder / "migration.yaml", rig.folder / "dagster"
+    home.mkdir(exist_ok=True)
+    secrets = write_migration_file(
+        file, source=rig.source, staging=rig.staging, target=rig.target, tables=tables
+    )
+    process = psutil.Popen(
+        [MIGRATION_ASSETS, "run", file, *options],
+        env={**os.environ, **LOCAL_ONLY, **secrets, "DAGSTER_HOME": str(home)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    peak = 0
+    with ThreadPoolExecutor() as pool:
+        finished = pool.submit(process.communicate)
+        while wait([finished], timeout=_SAMPLE_SECONDS).not_done:
+            with suppress(psutil.NoSuchProcess):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in tree))
+    if process.returncode:
+        output, _ = finished.result()
+        raise click.ClickException(f"`run` exited with {process.returncode}:\n{output}")
+    return peak
