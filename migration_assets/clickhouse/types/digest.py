@@ -26,7 +26,7 @@ _HASHED_AS_THEY_ARE = ("String", "FixedString", "Float32", "Float64")
 
 _TERMS = {
     "UUID": ("reinterpretAsUInt128({0})",),
-    "IPv6": ("CAST({0}, 'FixedString(16)')",),
+    "IPv6": ("reinterpretAsFixedString({0})",),
     "BFloat16": ("toFloat32({0})",),
     "Nothing": ("0",),
     # The binary form of JSON lists paths in an order that depends on the part; its text does not.
@@ -91,9 +91,9 @@ def _terms(value: str, type: DataType, depth: int) -> list[str]:
             return state_terms(value, type, depth)
     if type.name in _HASHED_AS_THEY_ARE:
         return [value]
-    if type.name.startswith(("Time", "Interval")):
+    if type.name in ("Time", "Time64"):
         return [to_count(value, type)]
-    if stored_integer(type):
+    if stored_integer(type) and not type.name.startswith("Interval"):
         return [value]
     return [term.format(value) for term in _TERMS.get(type.name, _ANY_OTHER_TYPE)]
 

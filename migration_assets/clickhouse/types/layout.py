@@ -13,7 +13,7 @@ FLOAT_BITS = {"BFloat16": 16, "Float32": 32, "Float64": 64}
 ENUMS = ("Enum8", "Enum16")
 
 # Bits of storage: the most digits that they hold.
-DECIMAL_DIGITS = {32: 9, 64: 18, 128: 38, 256: 76, 512: 154}
+DECIMAL_DIGITS = {32: 9, 64: 18, 128: 38, 256: 76, 512: 153}
 
 _ALIASES = {
     "Point": "Tuple(Float64, Float64)",
@@ -76,6 +76,19 @@ def enum_labels(type: DataType) -> list[str]:
     return [member.rpartition("=")[0].strip() for member in type.parameters]
 
 
+def enum_codes(type: DataType) -> list[str]:
+    return [member.rpartition("=")[2].strip() for member in type.parameters]
+
+
+def with_state_version(type: DataType, version: str | None = None) -> DataType:
+    """An AggregateFunction that names the version of its serialized form, by default its own.
+
+    Servers print no version for 0, yet some read a missing one as their latest.
+    """
+    *printed, function = type.parameters
+    return replace(type, arguments=(version or "".join(printed) or "0", function, *type.children))
+
+
 def type_literal(type: DataType | str) -> str:
     # With no dollar sign left, a label or field name cannot pass for a template's placeholder.
     return literal(str(type)).replace("$", r"\x24")
@@ -89,6 +102,8 @@ def to_count(expression: str, type: DataType) -> str:
     """The stored integer of a value: its days, ticks, code or unscaled digits."""
     if type.name in INTEGER_BITS:
         return expression
+    if type.name == "Time64":
+        expression = cast(expression, f"Decimal(18, {scale(type)})")
     if type.name in ("Decimal", "DateTime64", "Time64"):
         return f"reinterpret({expression}, '{stored_integer(type)}')"
     return f"to{stored_integer(type)}({expression})"
@@ -96,7 +111,11 @@ def to_count(expression: str, type: DataType) -> str:
 
 def from_count(expression: str, type: DataType) -> str:
     """The reverse of `to_count`. Unlike CAST, it never clamps or consults a time zone."""
-    if type.name in ("Decimal", "Date", "Date32", "DateTime", "DateTime64", "Time", "Time64"):
+    if type.name == "Date32":
+        return f"(toDate32('1970-01-01') + toInt32({expression}))"
+    if type.name == "Time64":
+        return cast(from_count(expression, DataType("Decimal", ("18", str(scale(type))))), type)
+    if type.name in ("Decimal", "Date", "DateTime", "DateTime64"):
         return f"reinterpret({cast(expression, str(stored_integer(type)))}, {type_literal(type)})"
     return cast(expression, type)
 

@@ -9,6 +9,7 @@ from migration_assets.clickhouse.types.layout import (
     FLOAT_BITS,
     INTEGER_BITS,
     cast,
+    enum_codes,
     enum_labels,
     from_count,
     scale,
@@ -138,7 +139,7 @@ def _float_to_integer(value: str, target: DataType) -> Change:
 
 
 def _codes(type: DataType) -> str:
-    return f"[{', '.join(member.rpartition('=')[2].strip() for member in type.parameters)}]"
+    return f"[{', '.join(enum_codes(type))}]"
 
 
 def _labels(type: DataType) -> str:

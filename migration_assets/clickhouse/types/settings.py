@@ -57,7 +57,7 @@ _EVERY_FORMAT: dict[str, str | int] = {
     "input_format_ipv4_default_on_conversion_error": 0,
     "input_format_ipv6_default_on_conversion_error": 0,
     "input_format_null_as_default": 0,
-    "input_format_skip_unknown_fields": 0,
+    "input_format_skip_unknown_fields": 1,  # Or no query could read only some columns.
     "insert_null_as_default": 0,
 }
 

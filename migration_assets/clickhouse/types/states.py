@@ -9,9 +9,11 @@ import re
 from migration_assets.clickhouse.types.layout import (
     FLOAT_BITS,
     INTEGER_BITS,
+    cast,
     element_name,
     stored_integer,
     underlying,
+    with_state_version,
 )
 from migration_assets.clickhouse.types.parser import DataType
 
@@ -45,7 +47,9 @@ _COLLECTIONS = ("groupArray", "groupUniqArray", "groupArrayIntersect")
 def state_terms(state: str, type: DataType, depth: int) -> list[str]:
     """Arguments for cityHash64."""
     function, arguments = _without_input_combinators(type)
-    serialized, final = f"CAST({state}, 'String')", f"finalizeAggregation({state})"
+    # Version 0 is the one that every server can write.
+    serialized = cast(cast(state, with_state_version(type, "0")), "String")
+    final = f"finalizeAggregation({state})"
     if _CANONICAL.fullmatch(function):
         return [serialized]
     if function in ("groupBitmap", "groupBitmapAnd", "groupBitmapOr", "groupBitmapXor"):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from migration_assets.clickhouse.quoting import literal
-from migration_assets.clickhouse.types.layout import scale
+from migration_assets.clickhouse.types.layout import scale, with_state_version
 from migration_assets.clickhouse.types.parser import DataType, parse_type
 
 # A Variant identifies and orders its members by their full names, and a JSON column is converted
@@ -17,12 +17,18 @@ def pin_time_zone(type: str, zone: str) -> str:
 
 
 def same_type(a: str, b: str) -> bool:
-    """Whether two types are equal apart from time zones, and so have the same bytes on disk."""
+    """Whether two types are equal apart from time zones, and so have the same bytes on disk.
+
+    The version of an aggregate state does not count either: a server adds its own to a new table,
+    and each part records the one that it was written in.
+    """
     return _with_zone(parse_type(a), None) == _with_zone(parse_type(b), None)
 
 
 def _with_zone(type: DataType, zone: str | None) -> DataType:
-    """Fill in missing zones or, given None, remove them all."""
+    """Fill in missing zones or, given None, remove all zones and state versions."""
+    if type.name == "AggregateFunction" and zone is None:
+        type = with_state_version(type, "0")
     if type.name in ("DateTime", "DateTime64"):
         precision = (str(scale(type)),) if type.name == "DateTime64" else ()
         zones = (type.parameters[len(precision) :] or (zone,)) if zone else ()

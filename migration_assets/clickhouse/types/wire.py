@@ -3,7 +3,15 @@
 import re
 from dataclasses import replace
 
-from migration_assets.clickhouse.types.layout import cast, element_name, type_literal, underlying
+from migration_assets.clickhouse.types.layout import (
+    ENUMS,
+    cast,
+    element_name,
+    enum_codes,
+    type_literal,
+    underlying,
+    with_state_version,
+)
 from migration_assets.clickhouse.types.parser import DataType, parse_type
 from migration_assets.clickhouse.types.settings import check_format
 from migration_assets.clickhouse.types.wire_scalars import VALUE, WireColumn, by_cast, scalar_wire
@@ -47,11 +55,7 @@ def _wire(declared: DataType, format: str, depth: int) -> WireColumn:
         return WireColumn(str(declared))
     match type.name:
         case "AggregateFunction":
-            # Even in Native: a file holds version 0 of a state, in which sumMap overflows.
-            if format == "Native":
-                return by_cast(type, "String")
-            serialized = cast(VALUE, "String")
-            return WireColumn("String", f"hex({serialized})", cast(f"unhex({VALUE})", type))
+            return _state(with_state_version(type), format)
         case "Nullable":
             return _nullable(type.children[0], format, depth)
         case "Array":
@@ -79,6 +83,14 @@ def _refusal(type: DataType, format: str) -> MigrationError:
     )
 
 
+def _state(type: DataType, format: str) -> WireColumn:
+    """Bytes, even in Native: its files hold version 0 of a state, in which sumMap overflows."""
+    serialized = cast(cast(VALUE, type), "String")
+    if format == "Native":
+        return WireColumn("String", serialized, cast(VALUE, type))
+    return WireColumn("String", f"hex({serialized})", cast(f"unhex({VALUE})", type))
+
+
 def _nullable(type: DataType, format: str, depth: int) -> WireColumn:
     inner = _wire(type, format, depth)
     if underlying(type).name == "Tuple":
@@ -93,6 +105,11 @@ def _nullable(type: DataType, format: str, depth: int) -> WireColumn:
     wire_type = f"Nullable({inner.wire_type})"
     if _is_plain(inner):
         return WireColumn(wire_type)
+    if type.name in ENUMS:
+        # Old servers look up the label of the invalid code that lies under a NULL.
+        valid = f"ifNull({VALUE}, {cast(enum_codes(type)[0], type)})"
+        encode = f"if(isNull({VALUE}), NULL, {_fill(inner.encode, valid)})"
+        return WireColumn(wire_type, encode, cast(VALUE, f"Nullable({type})"))
     if inner == by_cast(underlying(type), inner.wire_type):
         return by_cast(DataType("Nullable", (underlying(type),)), wire_type)
     # Every decoder that is not a cast accepts zero, which stands in for NULL on the way.
@@ -163,8 +180,9 @@ def _variant(type: DataType, format: str, depth: int) -> WireColumn:
         inner = _wire(member, format, depth + 1)
         held = f"assumeNotNull(variantElement({VALUE}, {type_literal(member)}))"
         is_held = f"toString(variantType({VALUE})) = {type_literal(member)}"
-        as_member = replace(inner, decode=cast(cast(inner.decode, member), type))
-        array = _array(as_member, depth)
+        # Cast straight to the whole type, a string may be parsed as another member.
+        alone = cast(cast(inner.decode, member), f"Variant({member})")
+        array = _array(replace(inner, decode=cast(alone, type)), depth)
         wire_types.append(array.wire_type)
         encoders.append(_fill(array.encode, f"arrayResize([{held}], {is_held})"))
         decoders.append(_fill(array.decode, f"tupleElement({VALUE}, {position})"))

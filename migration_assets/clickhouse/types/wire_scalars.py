@@ -67,10 +67,10 @@ def _in_parquet(type: DataType) -> WireColumn | None:
         case "Date":
             return by_cast(type, "Date32")
         case "DateTime" | "DateTime64":
-            # Parquet counts milli-, micro- or nanoseconds, and nanoseconds end in 2262.
-            if scale(type) in (7, 8):
+            # Parquet's nanoseconds end in 2262, and 24.8 marks them as text, which 26 refuses.
+            if scale(type) > 6:
                 return _as_count(type)
-            digits = min(each for each in (3, 6, 9) if each >= scale(type))
+            digits = 3 if scale(type) <= 3 else 6
             wire = DataType("DateTime64", (str(digits), "'UTC'"))
             factor = 10 ** (digits - scale(type))
             return WireColumn(
@@ -86,7 +86,8 @@ def _in_json(type: DataType) -> WireColumn | None:
         case "Date":
             return WireColumn("Date")
         case "DateTime":
-            return by_cast(type, "DateTime('UTC')")
+            wire, count = DataType("DateTime", ("'UTC'",)), to_count(VALUE, type)
+            return WireColumn(str(wire), from_count(count, wire), from_count(count, type))
         case "Date32":
             return _as_calendar_text(type, 1, f"toString({VALUE})", "toDate32({})")
         case "DateTime64":
