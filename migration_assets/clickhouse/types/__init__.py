@@ -5,6 +5,7 @@ Types are strings, as `system.columns` prints them. Run the SQL under `TYPE_SETT
 
 from migration_assets.clickhouse.types.changes import TypeChange, convert, misfit, type_change
 from migration_assets.clickhouse.types.digest import row_digest
+from migration_assets.clickhouse.types.old_calendar import outside_old_calendar
 from migration_assets.clickhouse.types.parser import DataType, parse_type
 from migration_assets.clickhouse.types.settings import TYPE_SETTINGS, format_settings
 from migration_assets.clickhouse.types.time_zones import pin_time_zone, same_type
@@ -18,6 +19,7 @@ __all__ = [
     "convert",
     "format_settings",
     "misfit",
+    "outside_old_calendar",
     "parse_type",
     "pin_time_zone",
     "row_digest",

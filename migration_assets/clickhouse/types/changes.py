@@ -1,9 +1,10 @@
 """Loading into an existing column whose type is not the source's."""
 
+from dataclasses import replace
 from typing import Literal
 
 from migration_assets.clickhouse.quoting import literal
-from migration_assets.clickhouse.types.layout import cast, element_name, underlying
+from migration_assets.clickhouse.types.layout import cast, element_name, underlying, widest_decimal
 from migration_assets.clickhouse.types.parser import DataType, parse_type
 from migration_assets.clickhouse.types.scalar_changes import Change, any_of, scalar_change
 from migration_assets.clickhouse.types.time_zones import same_type
@@ -46,8 +47,20 @@ def misfit(expression: str, source_type: str, target_type: str) -> str:
 
 def change_back(expression: str, source_type: str, stored_type: str) -> tuple[str, str | None]:
     """A stored value as the source held it, and the condition that the source cannot have."""
-    change = _column_change(expression, stored_type, source_type)
+    source = _with_all_digits(parse_type(source_type))
+    stored = _with_all_digits(parse_type(stored_type))
+    change = _change(f"({expression})", stored, source, 0)
     return change.converted, change.misfit
+
+
+def _with_all_digits(type: DataType) -> DataType:
+    """A Decimal column can hold more digits than it declares, so those are not foreign."""
+    if type.name == "Decimal":
+        return widest_decimal(type)
+    if not type.arguments or type.name in ("AggregateFunction", "Variant", "JSON"):
+        return type
+    arguments = (a if isinstance(a, str) else _with_all_digits(a) for a in type.arguments)
+    return replace(type, arguments=tuple(arguments))
 
 
 def _column_change(expression: str, source_type: str, target_type: str) -> Change:

@@ -71,6 +71,12 @@ def scale(type: DataType) -> int:
     return 0
 
 
+def widest_decimal(type: DataType) -> DataType:
+    """The Decimal with the most digits in the same bytes."""
+    digits = DECIMAL_DIGITS[INTEGER_BITS[str(stored_integer(type))]]
+    return replace(type, arguments=(str(digits), str(scale(type))))
+
+
 def enum_labels(type: DataType) -> list[str]:
     """Each label as a quoted SQL literal."""
     return [member.rpartition("=")[0].strip() for member in type.parameters]

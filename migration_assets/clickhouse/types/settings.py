@@ -22,6 +22,7 @@ TYPE_SETTINGS: dict[str, str | int] = {
     **dict.fromkeys(_ALLOWED, 1),
     # Casts mean what they say.
     "cast_keep_nullable": 0,
+    "cast_string_to_dynamic_use_inference": 0,
     "cast_string_to_variant_use_inference": 0,
     "enable_named_columns_in_function_tuple": 0,
     # The digest of JSON hashes its text, and that of Dynamic its binary form.

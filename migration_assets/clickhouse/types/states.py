@@ -43,6 +43,14 @@ _MEMBER_BYTES = {
 # The final value is an array with all that the state holds.
 _COLLECTIONS = ("groupArray", "groupUniqArray", "groupArrayIntersect")
 
+_BITMAPS = ("groupBitmap", "groupBitmapAnd", "groupBitmapOr", "groupBitmapXor")
+
+# The final value is sorted, and says which result belongs to which key.
+_KEYED = re.compile(
+    rf"({_CANONICAL.pattern}|uniq|uniqExact)"
+    r"(Map(pedArrays|Filtered)?(WithOverflow)?|ForEach|Resample|OrNull|OrDefault)+"
+)
+
 
 def state_terms(state: str, type: DataType, depth: int) -> list[str]:
     """Arguments for cityHash64."""
@@ -52,15 +60,29 @@ def state_terms(state: str, type: DataType, depth: int) -> list[str]:
     final = f"finalizeAggregation({state})"
     if _CANONICAL.fullmatch(function):
         return [serialized]
-    if function in ("groupBitmap", "groupBitmapAnd", "groupBitmapOr", "groupBitmapXor"):
-        return [f"arraySort(bitmapToArray({state}))"]
+    if function in _BITMAPS and (member_type := _bitmap_member(arguments[0])):
+        # bitmapToArray takes only a plain groupBitmap.
+        bitmap = cast(serialized, f"AggregateFunction(groupBitmap, {member_type})")
+        return [f"arraySort(bitmapToArray({bitmap}))"]
     if function in _COLLECTIONS:
         member = element_name(depth)
         return [f"arraySort(arrayMap({member} -> formatRow('RowBinary', {member}), {final}))"]
     if function in _MEMBER_BYTES:
         width = _MEMBER_BYTES[function] or _argument_bytes(function, arguments)
         return [_sorted_pieces(serialized, width)]
-    return [f"formatRow('RowBinary', {final})", _sorted_pieces(serialized, 1)]
+    if function.startswith(("topK", "approx_top")):
+        # Only old servers write a table of zeros after an empty list of counters.
+        serialized = f"if(startsWith({serialized}, char(0)), '', {serialized})"
+    if _KEYED.fullmatch(function):
+        return [f"formatRow('RowBinary', {final})", _sorted_pieces(serialized, 1)]
+    # The final values of the rest may throw (tests), or depend on the order of ties (topK).
+    return [_sorted_pieces(serialized, 1)]
+
+
+def _bitmap_member(argument: DataType) -> str | None:
+    if argument.name == "AggregateFunction":
+        return _bitmap_member(argument.children[0])
+    return argument.name if argument.name in INTEGER_BITS else None
 
 
 def _without_input_combinators(type: DataType) -> tuple[str, list[DataType]]:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from migration_assets.clickhouse.types.layout import (
-    DECIMAL_DIGITS,
     ENUMS,
     FLOAT_BITS,
     INTEGER_BITS,
@@ -12,13 +11,12 @@ from migration_assets.clickhouse.types.layout import (
     scale,
     stored_integer,
     to_count,
+    widest_decimal,
 )
+from migration_assets.clickhouse.types.old_calendar import in_old_calendar
 from migration_assets.clickhouse.types.parser import DataType
 
 VALUE = "$value"
-
-# 1900 to 2299, which every version prints and parses alike.
-_CALENDAR_DAYS = range(-25567, 120530)
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,10 @@ def scalar_wire(type: DataType, format: str) -> WireColumn | None:
     if name.startswith(("Time", "Interval")) and integer:
         return _as_count(type)
     if name == "Decimal":
-        bits = INTEGER_BITS[str(integer)]
-        if bits > 256:
+        if INTEGER_BITS[str(integer)] > 256:
             return by_cast(type, "String")
         # A column can hold more digits than it declares, and readers refuse those.
-        return by_cast(type, f"Decimal({DECIMAL_DIGITS[bits]}, {scale(type)})")
+        return by_cast(type, str(widest_decimal(type)))
     return _in_parquet(type) if format == "Parquet" else _in_json(type)
 
 
@@ -89,25 +86,23 @@ def _in_json(type: DataType) -> WireColumn | None:
             wire, count = DataType("DateTime", ("'UTC'",)), to_count(VALUE, type)
             return WireColumn(str(wire), from_count(count, wire), from_count(count, type))
         case "Date32":
-            return _as_calendar_text(type, 1, f"toString({VALUE})", "toDate32({})")
+            return _as_calendar_text(type, f"toString({VALUE})", "toDate32({})")
         case "DateTime64":
             text = f"concat(replaceOne(toString({VALUE}, 'UTC'), ' ', 'T'), 'Z')"
             parse = f"toDateTime64(replaceOne({{}}, 'Z', ''), {scale(type)}, 'UTC')"
-            return _as_calendar_text(type, 86400 * 10 ** scale(type), text, parse)
+            return _as_calendar_text(type, text, parse)
     return _as_float_text(type) if type.name in FLOAT_BITS else None
 
 
-def _as_calendar_text(type: DataType, per_day: int, text: str, parse: str) -> WireColumn:
-    """ISO text in UTC; outside the common calendar, the stored count as digits."""
+def _as_calendar_text(type: DataType, text: str, parse: str) -> WireColumn:
+    """ISO text in UTC; in years that old servers cannot parse, the stored count as digits."""
     count = to_count(VALUE, type)
-    first, last = _CALENDAR_DAYS.start * per_day, _CALENDAR_DAYS.stop * per_day - 1
-    in_calendar = f"{count} BETWEEN {max(first, -(2**63))} AND {min(last, 9 * 10**18)}"
     is_text = f"position({VALUE}, '-', 2) > 0"
     # Both branches may be evaluated for every row, so each gets an input that it can parse.
     parsed = to_count(parse.format(f"if({is_text}, {VALUE}, '1970-01-01')"), type)
     return WireColumn(
         "String",
-        f"if({in_calendar}, {text}, toString({count}))",
+        f"if({in_old_calendar(VALUE, type)}, {text}, toString({count}))",
         from_count(f"if({is_text}, {parsed}, toInt64(if({is_text}, '0', {VALUE})))", type),
     )
 
