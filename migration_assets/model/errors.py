@@ -1,16 +1,29 @@
 """Every failure that we expect is either terminal or transient."""
 
+from migration_assets.model.secrets import redact
+
 
 class MigrationError(Exception):
     """Terminal: trying again cannot help. The message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class UsageError(MigrationError):
     """A bad file or call."""
 
 
+class AccessError(MigrationError):
+    """A server refused our credentials or lacks a grant for us."""
+
+
 class TransientError(MigrationError):
     """Worth another try after a pause."""
+
+
+class UnreachableError(TransientError):
+    """No answer from a server."""
 
 
 class SupersededError(TransientError):

@@ -1,0 +1,1 @@
+"""Typed settings, and the readers that produce them."""

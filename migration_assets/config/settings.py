@@ -1,0 +1,81 @@
+"""A whole migration."""
+
+from collections import Counter
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.mysql import MySqlSettings
+from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
+from migration_assets.config.staging import StagingSettings
+from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
+from migration_assets.config.values import OneOrMany, Seconds, Section, normal_key
+from migration_assets.model.table import TableName
+
+
+def _with_normal_type(data: object) -> object:
+    if not isinstance(data, dict):
+        return data
+    is_type = {key: normal_key(key) == "type" for key in data}
+    return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
+
+
+_BY_TYPE = Field(discriminator="type")
+SourceSettings = Annotated[
+    ClickHouseSettings | MySqlSettings, _BY_TYPE, BeforeValidator(_with_normal_type)
+]
+TargetSettings = Annotated[
+    ClickHouseTargetSettings | ByteHouseSettings, _BY_TYPE, BeforeValidator(_with_normal_type)
+]
+
+
+class RetrySettings(Section):
+    attempts: int = Field(default=6, ge=1, le=100)
+    delay: Seconds = 1.0
+
+
+class RefreshSettings(Section):
+    every: Seconds = Field(default=15.0, ge=1)
+    min_interval: Seconds = 30.0
+    verify_cron: str | None = None
+
+
+class MigrationSettings(Section):
+    source: SourceSettings
+    staging: StagingSettings
+    target: TargetSettings
+    tables: Annotated[tuple[TableSettings, ...], OneOrMany, Field(min_length=1)]
+    exclude: Names = ()
+    conversions: tuple[ConversionSettings, ...] = ()
+    retries: RetrySettings = RetrySettings()
+    refresh: RefreshSettings = RefreshSettings()
+
+    @model_validator(mode="after")
+    def _names_each_table_once(self) -> Self:
+        counts = Counter(entry.pattern.exact_name for entry in self.tables)
+        for name, count in counts.items():
+            if name and count > 1:
+                raise ValueError(f"tables lists {name} {count} times; merge the entries")
+        return self
+
+    @cached_property
+    def _named(self) -> dict[TableName, TableSettings]:
+        return {name: entry for entry in self.tables if (name := entry.pattern.exact_name)}
+
+    @cached_property
+    def _patterned(self) -> list[TableSettings]:
+        return [entry for entry in reversed(self.tables) if not entry.pattern.exact_name]
+
+    def entry_for(self, name: TableName) -> TableSettings | None:
+        """An entry that names the table wins; then the last pattern that covers it."""
+        if name in self._named:
+            return self._named[name]
+        if is_excluded(name, self.exclude):
+            return None
+        return next((entry for entry in self._patterned if entry.covers(name)), None)
+
+    def target_of(self, name: TableName) -> TableName:
+        entry = self.entry_for(name)
+        return entry.target_of(name) if entry else name

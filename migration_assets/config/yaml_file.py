@@ -1,0 +1,157 @@
+"""Reads a migration from YAML, with errors that give the line and never echo a value."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.values import normal_key
+from migration_assets.model.errors import UsageError
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_VALUES = 500_000
+
+_VARIABLE = re.compile(r"\{\{\s*env\.(\w+)\s*\}\}", re.IGNORECASE)
+
+KeyPath = tuple[str, ...]
+
+
+def read_yaml(path: Path) -> MigrationSettings:
+    reader = _Reader(path)
+    data = reader.read()
+    try:
+        return MigrationSettings.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key also shows as a missing one, so it goes first.
+        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+    raise reader.explain(first)
+
+
+class _Reader:
+    """Keeps every scalar as text: YAML's own typing reads the password 0123 as 83."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: dict[KeyPath, int] = {}
+        self._values = 0
+
+    def read(self) -> object:
+        try:
+            with self._path.open("rb") as file:
+                content = file.read(MAX_FILE_BYTES + 1)
+            if len(content) > MAX_FILE_BYTES:
+                raise UsageError(f"{self._path} is over 4 MiB. Use patterns such as shop.*")
+            root = yaml.compose(content, yaml.SafeLoader)
+            if not isinstance(root, yaml.MappingNode):
+                raise self._error(1, "expected the keys source, staging, target and tables")
+            return self._value(root, ())
+        except OSError as error:
+            problem = UsageError(f"Cannot read {self._path}: {error.strerror}")
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            cause = re.sub(r"alias .*|tag handle .*", "alias", error.problem or "")
+            problem = self._error(
+                line, f"not valid YAML: {cause}. Indent with spaces, and quote values with symbols"
+            )
+        except yaml.YAMLError:
+            problem = UsageError(f"{self._path} is not UTF-8 text. Save it as UTF-8")
+        except RecursionError:
+            problem = UsageError(f"{self._path} nests too deeply, or an alias contains itself")
+        raise problem
+
+    def explain(self, details: ErrorDetails) -> UsageError:
+        path = tuple(normal_key(part) for part in details["loc"])
+        keys = _keys_under(path[:-1])
+        # The location also names the alternative that pydantic tried, which is not in the file.
+        for depth in reversed(range(len(path) - 1)):
+            if (
+                not any(path[: depth + 1] == known[: depth + 1] for known in self._lines)
+                and path[:depth] in self._lines
+            ):
+                path = (*path[:depth], *path[depth + 1 :])
+        known = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._lines), ())
+        where = ".".join(part for part in path if not part.isdigit())
+        if details["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(path[-1], keys, n=1)
+            hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(keys)}"
+            message = f"unknown key {where}. {hint}"
+        elif details["type"] in ("union_tag_not_found", "union_tag_invalid"):
+            kinds = [get_args(m.model_fields["type"].annotation)[0] for m in _models_under(path)]
+            message = f"{where}.type must be one of: {', '.join(kinds)}"
+        elif details["type"] == "missing":
+            message = f"{where} is missing"
+        else:
+            reason = details["msg"].removeprefix("Value error, ")
+            reason = re.sub(r" or instance of \w+", " of keys and values", reason)
+            message = f"{where}: {reason}" if where else reason
+        return self._error(self._lines.get(known, 1), message)
+
+    def _value(self, node: yaml.Node, path: KeyPath) -> object:
+        line = node.start_mark.line + 1
+        self._lines.setdefault(path, line)
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise self._error(line, f"aliases expand to more than {MAX_VALUES:,} values")
+        if not node.tag.startswith("tag:yaml.org,"):
+            raise self._error(line, "a value that starts with ! needs quotes")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, (*path, str(i))) for i, item in enumerate(node.value)]
+        if "{{" in _VARIABLE.sub("", node.value) and "env" in node.value.lower():
+            raise self._error(line, "write a variable as {{ env.NAME }}")
+        return _VARIABLE.sub(lambda match: self._variable(match[1], line), node.value)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, object]:
+        merged: dict[str, object] = {}
+        own: dict[str, object] = {}
+        for key, value in node.value:
+            line = key.start_mark.line + 1
+            if not isinstance(key, yaml.ScalarNode):
+                raise self._error(line, 'put quotes around "{{ env.NAME }}"')
+            if key.value in own:
+                raise self._error(line, f"{key.value} is given twice; remove one")
+            if key.value == "<<" and isinstance(value, yaml.MappingNode):
+                merged |= self._mapping(value, path)
+            elif not value.tag.endswith(":null"):
+                self._lines[(*path, normal_key(key.value))] = line
+                own[key.value] = self._value(value, (*path, normal_key(key.value)))
+        return merged | own
+
+    def _variable(self, name: str, line: int) -> str:
+        if name not in os.environ:
+            raise self._error(line, f"the environment variable {name} is not set")
+        return os.environ[name]
+
+    def _error(self, line: int, message: str) -> UsageError:
+        return UsageError(f"{self._path}, line {line}: {message}")
+
+
+def _models_in(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+
+
+def _models_under(path: KeyPath) -> list[type[BaseModel]]:
+    models: list[type[BaseModel]] = [MigrationSettings]
+    for key in path:
+        fields = [model.model_fields[key] for model in models if key in model.model_fields]
+        inner = [model for field in fields for model in _models_in(field.annotation)]
+        of_type = [
+            m
+            for m in models
+            if (kind := m.model_fields.get("type")) and key in get_args(kind.annotation)
+        ]
+        models = inner or of_type or models
+    return models
+
+
+def _keys_under(path: KeyPath) -> list[str]:
+    return list(dict.fromkeys(key for model in _models_under(path) for key in model.model_fields))

@@ -1,0 +1,97 @@
+"""What the work reports, partition by partition, as it finishes."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Manifest
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import TableName
+
+
+@dataclass(frozen=True)
+class Comparison:
+    expected: Fingerprint
+    found: Fingerprint
+
+    @property
+    def equal(self) -> bool:
+        return self.expected == self.found
+
+    def __str__(self) -> str:
+        if self.expected.rows != self.found.rows:
+            return f"expected {self.expected.rows:,} rows and found {self.found.rows:,}"
+        return f"{self.found.rows:,} rows, " + ("equal" if self.equal else "with different values")
+
+
+@dataclass(frozen=True)
+class Started:
+    """The work ahead for one table."""
+
+    plan: TablePlan
+    partitions: tuple[Partition, ...]
+
+
+@dataclass(frozen=True)
+class Exported:
+    plan: TablePlan
+    partition: Partition
+    manifest: Manifest
+    url: str
+
+
+@dataclass(frozen=True)
+class Imported:
+    plan: TablePlan
+    partition: Partition
+    source_version: str
+    target_version: str
+    comparison: Comparison
+    seconds: float
+    # None if the target was equal already.
+    manifest: Manifest | None = None
+
+
+@dataclass(frozen=True)
+class Verified:
+    plan: TablePlan
+    partition: Partition
+    comparison: Comparison
+    verdict: Literal["equal", "source moved on", "copy is wrong", "not loaded"]
+
+
+@dataclass(frozen=True)
+class Pruned:
+    table: TableName
+    partition: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    table: TableName
+    partitions: tuple[Partition, ...]
+    message: str
+    comparison: Comparison | None = None
+    cause: Literal["data", "schema", "newer run"] = "data"
+
+    @property
+    def subject(self) -> str:
+        if len(self.partitions) == 1:
+            return f"{self.table} [{self.partitions[0].key}]"
+        return (
+            f"{self.table} [{len(self.partitions):,} partitions]"
+            if self.partitions
+            else str(self.table)
+        )
+
+
+@dataclass(frozen=True)
+class Notice:
+    table: TableName
+    message: str
+    # The two sides differ, though no partition of the source is at fault.
+    is_difference: bool = False
+
+
+Outcome = Started | Exported | Imported | Verified | Pruned | Failed | Notice

@@ -1,0 +1,124 @@
+"""How one source table maps onto its target."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.table import Table, TableName
+
+
+class Mode(StrEnum):
+    MIRROR = "mirror"
+    OVERWRITE = "overwrite"
+    APPEND = "append"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A user's rule for a type. In the SQL, `$value` stands for the column."""
+
+    type: str
+    encode: str
+    wire_type: str
+    # Without it, the target keeps the encoded value.
+    decode: str = ""
+
+
+@dataclass(frozen=True)
+class CopiedColumn:
+    source_name: str
+    expression: str  # evaluated on the source
+    type: str  # of the expression
+    target_name: str
+
+
+@dataclass(frozen=True)
+class ServerFacts:
+    version: tuple[int, ...]
+    time_zone: str
+    # Any one of these identifies the server.
+    names: tuple[str, ...]
+    # Checksum schemes that it computes, best first.
+    digests: tuple[str, ...]
+    routes: tuple[Route, ...]
+
+    @property
+    def release(self) -> str:
+        return ".".join(map(str, self.version[:2]))
+
+
+@dataclass(frozen=True)
+class Design:
+    """A target table that does not exist yet."""
+
+    table: Table
+    statements: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class TablePlan:
+    source: Table
+    target: Table
+    columns: tuple[CopiedColumn, ...]
+    mode: Mode
+    digest: str
+    where: str = ""
+    query_settings: dict[str, str] = field(default_factory=dict)
+    conversions: tuple[Conversion, ...] = ()
+    # Each source partition lands in the target partition of the same id.
+    aligned: bool
+    # Other source tables feed the same target.
+    shared: bool
+    # Rows travel as stored, in order, because FINAL would hide some that the target needs.
+    keeps_unmerged: bool
+    forced_route: Route | None
+    row_route: Route
+    # Why parts cannot be used; empty if they can.
+    parts_obstacle: str
+    # DDL that has yet to run.
+    statements: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> TableName:
+        return self.source.name
+
+    @property
+    def one_to_one(self) -> bool:
+        return self.aligned and not self.shared and self.mode is not Mode.APPEND
+
+    @property
+    def rows_may_combine(self) -> bool:
+        """Whether the target may rightly fold rows that the source keeps apart."""
+        same_engine = self.source.engine.name == self.target.engine.name
+        apart = self.source.shards > 1 or self.shared or not self.aligned
+        return same_engine and self.target.engine.combines_rows and apart
+
+    @cached_property
+    def fields(self) -> tuple[Field, ...]:
+        return tuple(Field(column.target_name, column.type) for column in self.columns)
+
+    @cached_property
+    def recipe(self) -> str:
+        """Changes with anything but the data that decides which values are exported."""
+        return short_hash(
+            [(c.expression, c.type, c.target_name) for c in self.columns],
+            [(c.name, c.default) for c in self.source.columns],
+            [(c.type, c.encode, c.wire_type, c.decode) for c in self.conversions],
+            (self.where, self.digest, self.keeps_unmerged, str(self.source.engine)),
+        )
+
+    @cached_property
+    def target_shape(self) -> str:
+        copied = {field.name for field in self.fields}
+        return short_hash(sorted((c.name, c.type) for c in self.target.columns if c.name in copied))
+
+    @property
+    def has_ttl(self) -> bool:
+        return self.source.has_ttl or self.target.has_ttl
+
+    def version_of(self, partition_version: str) -> str:
+        return short_hash(self.recipe, partition_version)

@@ -1,0 +1,106 @@
+"""A table's definition. Every source describes its tables in ClickHouse's terms."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+# Engines whose merges fold rows with one key into a row that stands for all of them.
+_COMBINING = ("Summing", "Aggregating", "Coalescing", "Graphite")
+
+
+class TableName(NamedTuple):
+    database: str
+    table: str
+
+    def __str__(self) -> str:
+        return f"{self.database}.{self.table}"
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    type: str
+    default_kind: str = ""
+    default: str = ""
+    comment: str = ""
+    ttl: str = ""
+    storage: str = ""  # CODEC and STATISTICS clauses
+    settings: str = ""
+    native_type: str = ""  # what a source other than ClickHouse calls its type
+
+    @property
+    def is_stored(self) -> bool:
+        return self.default_kind not in ("ALIAS", "EPHEMERAL")
+
+
+@dataclass(frozen=True)
+class Engine:
+    """An engine without its replication, which says nothing about the rows."""
+
+    name: str
+    arguments: tuple[str, ...] = ()
+    replicated: bool = False
+
+    @property
+    def has_parts(self) -> bool:
+        return self.name.endswith("MergeTree")
+
+    @property
+    def merges_rows(self) -> bool:
+        return self.has_parts and self.name != "MergeTree"
+
+    @property
+    def combines_rows(self) -> bool:
+        return self.name.startswith(_COMBINING)
+
+    @property
+    def sign(self) -> str:
+        return self.arguments[0] if "Collapsing" in self.name else ""
+
+    @property
+    def keeps_tombstones(self) -> bool:
+        """Whether fully merged data still holds rows that FINAL hides."""
+        return bool(self.sign) or (self.name == "ReplacingMergeTree" and len(self.arguments) > 1)
+
+    def __str__(self) -> str:
+        return f"{self.name}({', '.join(self.arguments)})" if self.arguments else self.name
+
+
+@dataclass(frozen=True)
+class Table:
+    name: TableName
+    columns: tuple[Column, ...]
+    engine: Engine
+    # Where the rows are: not `name` for a Distributed table or a materialized view.
+    stored_in: TableName
+    partition_by: str = ""
+    order_by: str = ""
+    primary_key: str = ""
+    sample_by: str = ""
+    ttl: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+    elements: tuple[str, ...] = ()  # indexes, projections and constraints
+    comment: str = ""
+    cluster: str = ""
+    shard_by: str = ""
+    shards: int = 1
+    time_zone: str = "UTC"  # the server's
+    is_view_storage: bool = False  # the hidden table of a materialized view
+    # The source has read `partition_by` from the settings itself, and cuts its partitions so.
+    has_chosen_partitions: bool = False
+    notes: tuple[str, ...] = ()  # for `plan`
+    uuid: str = ""  # empty until the table exists
+
+    @property
+    def stored_columns(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.is_stored)
+
+    @property
+    def has_ttl(self) -> bool:
+        return bool(self.ttl) or any(column.ttl for column in self.columns)
+
+    @property
+    def merges_change_rows(self) -> bool:
+        return self.engine.merges_rows or self.has_ttl
+
+    def column(self, name: str) -> Column | None:
+        return next((column for column in self.columns if column.name == name), None)
