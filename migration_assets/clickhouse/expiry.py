@@ -1,0 +1,58 @@
+"""Applies both sides' TTLs at one instant, since each server applies its own when it likes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from migration_assets.clickhouse.definition import ttl_rules
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql_text import columns_in, substitute
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import Table
+
+
+@dataclass(frozen=True)
+class Unexpired:
+    values: dict[str, Value]
+    conditions: tuple[str, ...]
+
+
+def unexpired(plan: TablePlan, values: dict[str, Value], instant: int | None) -> Unexpired:
+    """`values`, by target column name, as they read once everything due by then has expired."""
+    if instant is None:
+        return Unexpired(values, ())
+    blanked, conditions = dict(values), []
+    expressions = {name: value[0] for name, value in values.items()}
+    for column, due in _rules(plan, instant):
+        condition = substitute(due, expressions)
+        if not column:
+            conditions.append(f"NOT {condition}")
+            continue
+        expression, source_type, stored_type = blanked[column]
+        blank = f"defaultValueOfTypeName({literal(stored_type)})"
+        chosen = f"CAST(if({condition}, {blank}, {expression}), {literal(stored_type)})"
+        blanked[column] = (chosen, source_type, stored_type)
+    return Unexpired(blanked, tuple(conditions))
+
+
+def _rules(plan: TablePlan, instant: int) -> Iterator[tuple[str, str]]:
+    """Each column ("" for the row) and when it is due, in the target's column names."""
+    on_target = {column.target_name: column.target_name for column in plan.columns}
+    on_source = {column.source_name: column.target_name for column in plan.columns}
+    for table, copied in ((plan.source, on_source), (plan.target, on_target)):
+        rules = [("", r.expires_at, r.condition) for r in ttl_rules(table.ttl) if r.removes_rows]
+        rules += [(copied[c.name], c.ttl, "") for c in table.columns if c.ttl and c.name in copied]
+        for column, expires_at, condition in rules:
+            due = (
+                f"ifNull(toDateTime64({expires_at}, 0, {literal(table.time_zone)}) "
+                f"<= toDateTime64({instant}, 0) AND ({condition or 1}), 0)"
+            )
+            if translated := _in_copied_columns(due, table, copied):
+                yield column, translated
+
+
+def _in_copied_columns(sql: str, table: Table, copied: dict[str, str]) -> str | None:
+    """None if it depends on a column that the other side lacks."""
+    if columns_in(sql, {column.name for column in table.columns}) - copied.keys():
+        return None
+    return substitute(sql, {name: identifier(target) for name, target in copied.items()})

@@ -1,0 +1,195 @@
+"""One ClickHouse server, within the limits that the user set for it."""
+
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cached_property
+
+from migration_assets.clickhouse.failures import explain
+from migration_assets.clickhouse.transports import (
+    HttpTransport,
+    NativeTransport,
+    QuerySettings,
+    Row,
+    StatementError,
+    Transport,
+)
+from migration_assets.clickhouse.types import TYPE_SETTINGS
+from migration_assets.config.servers import Address, ClickHouseSettings
+from migration_assets.model.errors import CancelledError, MigrationError
+
+NO_UUID = "00000000-0000-0000-0000-000000000000"
+
+_OVERFLOW_MODES = ("read", "result", "timeout", "set", "join", "group_by", "sort", "distinct")
+
+# A user's profile must not be able to cut, cache, reorder or reinterpret what we read and write.
+PINNED_SETTINGS: QuerySettings = {
+    **{f"{kind}_overflow_mode": "throw" for kind in _OVERFLOW_MODES},
+    "read_overflow_mode_leaf": "throw",
+    "limit": 0,
+    "offset": 0,
+    "final": 0,
+    "use_query_cache": 0,
+    "apply_deleted_mask": 1,
+    "apply_patch_parts": 1,
+    "apply_mutations_on_fly": 0,
+    "enable_parallel_replicas": 0,
+    "allow_experimental_parallel_reading_from_replicas": 0,
+    "use_skip_indexes_if_final": 0,
+    "optimize_move_to_prewhere_if_final": 0,
+    "async_insert": 0,
+    "insert_deduplicate": 0,
+    "insert_null_as_default": 0,
+    "optimize_on_insert": 0,
+    "data_type_default_nullable": 0,
+    "flatten_nested": 0,
+    "aggregate_functions_null_for_empty": 0,
+    "empty_result_for_aggregation_by_empty_set": 0,
+    "join_use_nulls": 0,
+    "use_hive_partitioning": 0,
+    "s3_ignore_file_doesnt_exist": 0,
+    "s3_skip_empty_files": 0,
+    "use_cache_for_count_from_files": 0,
+}
+_DEFAULT_SETTINGS: QuerySettings = {
+    **TYPE_SETTINGS,
+    "max_query_size": 64 * 2**20,
+    "max_ast_elements": 5_000_000,
+    "max_expanded_ast_elements": 5_000_000,
+    "force_index_by_date": 0,
+    "force_primary_key": 0,
+    # The servers' own hundreds of tries would hide an outage for half an hour.
+    "s3_retry_attempts": 8,
+    "backup_restore_s3_retry_attempts": 8,
+    # Keeps proxies from closing a connection that looks idle.
+    "http_headers_progress_interval_ms": 30_000,
+}
+_BANDWIDTH_SETTINGS = (
+    "max_remote_read_network_bandwidth",
+    "max_remote_write_network_bandwidth",
+    "max_backup_bandwidth",
+)
+
+
+class Node:
+    def __init__(
+        self, role: str, address: Address, settings: ClickHouseSettings, *, native: bool, tls: bool
+    ) -> None:
+        self.address = address
+        self._label = f"{role} {address}"
+        self._settings = settings
+        kind = NativeTransport if native else HttpTransport
+        self._transport: Transport = kind(address, settings, tls=tls)
+        self._places = threading.BoundedSemaphore(settings.limits.concurrency)
+        self._running: set[str] = set()
+        self._cancelled = threading.Event()
+
+    def __str__(self) -> str:
+        return self._label
+
+    def rows(
+        self, sql: str, settings: QuerySettings | None = None, *, heavy: bool = False
+    ) -> list[Row]:
+        """A heavy statement waits for a place under `limits.concurrency`."""
+        with self._running_as(None, heavy=heavy) as query_id:
+            return self._send(sql, self._usable(settings), query_id, read=True)
+
+    def execute(
+        self,
+        sql: str,
+        settings: QuerySettings | None = None,
+        *,
+        heavy: bool = False,
+        displacing: str | None = None,
+    ) -> None:
+        """Statements with one `displacing` id stop each other, whoever sent them."""
+        if displacing:
+            settings = {**(settings or {}), "replace_running_query": 1}
+        with self._running_as(displacing, heavy=heavy) as query_id:
+            self._send(sql, self._usable(settings), query_id, read=False)
+
+    def cancel(self) -> None:
+        """Stops our heavy statements. Taking over a query's id needs no grant, unlike KILL."""
+        self._cancelled.set()
+        for query_id in list(self._running):
+            with suppress(MigrationError):
+                self._send("SELECT 1", {"replace_running_query": 1}, query_id, read=True)
+
+    def has_grant(self, grant: str) -> bool:
+        """True also where the server is too old to tell."""
+        if self.version < (24, 11):
+            return True
+        return bool(int(self.rows(f"CHECK GRANT {grant}")[0][0]))
+
+    def knows_setting(self, name: str) -> bool:
+        return name in self._changeable
+
+    @cached_property
+    def version(self) -> tuple[int, ...]:
+        return tuple(int(part) for part in self._about[0].split(".")[:3])
+
+    @property
+    def time_zone(self) -> str:
+        return str(self._about[1])
+
+    @cached_property
+    def identity(self) -> str:
+        """The same however the server is addressed."""
+        _, _, server_uuid, host_name, port = self._about
+        return f"{host_name}:{port}" if server_uuid == NO_UUID else str(server_uuid)
+
+    @cached_property
+    def _about(self) -> Row:
+        return self.rows(
+            "SELECT version(), timezone(), toString(serverUUID()), hostName(), tcpPort()"
+        )[0]
+
+    @cached_property
+    def _changeable(self) -> frozenset[str]:
+        sql = "SELECT name FROM system.settings WHERE NOT readonly AND NOT is_obsolete"
+        return frozenset(row[0] for row in self._send(sql, {}, str(uuid.uuid4()), read=True))
+
+    @cached_property
+    def _limits(self) -> QuerySettings:
+        limits, caps = self._settings.limits, dict[str, int]()
+        if limits.threads:
+            caps |= {"max_threads": limits.threads, "max_insert_threads": limits.threads}
+        if limits.memory:
+            caps["max_memory_usage"] = max(1, limits.memory // limits.concurrency)
+        if limits.bandwidth:
+            caps |= dict.fromkeys(
+                _BANDWIDTH_SETTINGS, max(1, limits.bandwidth // limits.concurrency)
+            )
+        return caps
+
+    def _usable(self, settings: QuerySettings | None) -> QuerySettings:
+        merged = {
+            **_DEFAULT_SETTINGS,
+            **self._settings.query_settings,
+            **self._limits,
+            **(settings or {}),
+            **PINNED_SETTINGS,
+        }
+        return {name: value for name, value in merged.items() if name in self._changeable}
+
+    @contextmanager
+    def _running_as(self, query_id: str | None, *, heavy: bool) -> Iterator[str]:
+        query_id = query_id or f"migration-{uuid.uuid4()}"
+        with self._places if heavy else nullcontext():
+            try:
+                if heavy:
+                    self._running.add(query_id)
+                    if self._cancelled.is_set():
+                        raise CancelledError("The run was cancelled.")
+                yield query_id
+            finally:
+                self._running.discard(query_id)
+
+    def _send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        try:
+            return self._transport.send(sql, settings, query_id, read=read)
+        except StatementError as error:
+            failure = explain(error, self._label)
+        # Raised out here so that the driver's error, which may hold keys, is not chained to it.
+        raise CancelledError("The run was cancelled.") if self._cancelled.is_set() else failure

@@ -1,0 +1,115 @@
+"""How a server reads and writes the staging area."""
+
+import posixpath
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.types import WireColumn, format_settings, wire_column
+from migration_assets.config.staging import StagingSettings
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.plan import Conversion
+
+DIGEST_COLUMN = "_row_digest"
+
+
+@dataclass(frozen=True)
+class FileFormat:
+    name: str
+    extension: str
+    compression: str
+
+
+FORMATS = {
+    Route.NATIVE: FileFormat("Native", "native.zst", "zstd"),
+    Route.PARQUET: FileFormat("Parquet", "parquet", "none"),
+    Route.JSON: FileFormat("JSONEachRow", "json.gz", "gzip"),
+}
+
+
+class FileLayout:
+    """The columns of a staged file, and the way from values to them and back."""
+
+    def __init__(
+        self,
+        route: Route,
+        fields: Sequence[Field],
+        rules: Sequence[Conversion],
+        *,
+        has_row_digests: bool = False,
+    ) -> None:
+        self.format = FORMATS[route]
+        self.has_row_digests = has_row_digests
+        self.fields = tuple(fields)
+        self._wire = [self._wire_column(field, route, rules) for field in fields]
+        # Readers take dots for nesting and treat some names with an underscore as virtual.
+        self._names = [
+            identifier(
+                field.name if re.fullmatch(r"[A-Za-z]\w*", field.name, re.ASCII) else f"_c{i}"
+            )
+            for i, field in enumerate(fields)
+        ]
+
+    @property
+    def wire_types(self) -> list[str]:
+        return [wire.wire_type for wire in self._wire]
+
+    @property
+    def structure(self) -> str:
+        columns = zip(self._names, self._wire, strict=True)
+        digest = [f"{DIGEST_COLUMN} UInt64"] if self.has_row_digests else []
+        return ", ".join([*(f"{name} {wire.wire_type}" for name, wire in columns), *digest])
+
+    @property
+    def settings(self) -> QuerySettings:
+        # Above level 1, compression costs more time than it saves on the wire.
+        return {**format_settings(self.format.name), "output_format_compression_level": 1}
+
+    def encoded(self, expressions: Sequence[str]) -> list[str]:
+        pairs = zip(self._wire, expressions, strict=True)
+        return [wire.encode.replace("$value", expression) for wire, expression in pairs]
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return {
+            field.name: (wire.decode.replace("$value", name), field.type, field.type)
+            for field, wire, name in zip(self.fields, self._wire, self._names, strict=True)
+        }
+
+    def _wire_column(self, field: Field, route: Route, rules: Sequence[Conversion]) -> WireColumn:
+        for rule in rules:
+            if rule.type == field.type and rule.decode and route is not Route.NATIVE:
+                decode = f"CAST({rule.decode}, {literal(field.type)})"
+                return WireColumn(wire_type=rule.wire_type, encode=rule.encode, decode=decode)
+        try:
+            return wire_column(field.type, self.format.name)
+        except MigrationError as error:
+            raise MigrationError(f"Column {field.name}: {error}") from None
+
+
+class StagingSql:
+    """The staging folder as one server addresses it. The text holds keys: never log it."""
+
+    def __init__(self, settings: StagingSettings) -> None:
+        self._location = settings.location
+        keys = (settings.access_key.get_secret_value(), settings.secret_key.get_secret_value())
+        self._keys = [literal(key) for key in keys if key]
+
+    def url(self, key: str = "") -> str:
+        return self._location.url(key)
+
+    def backup(self, prefix: str) -> str:
+        return f"S3({', '.join([literal(self.url(prefix)), *self._keys])})"
+
+    def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
+        """Exactly these files, in this order: a list of alternatives is not a wildcard."""
+        path = keys[0]
+        if len(keys) > 1:
+            folder = posixpath.commonpath(keys) + "/"
+            path = folder + "{" + ",".join(key.removeprefix(folder) for key in keys) + "}"
+        layout = map(literal, (file_format.name, structure, file_format.compression))
+        return f"s3({', '.join([literal(self.url(path)), *self._keys, *layout])})"

@@ -1,0 +1,114 @@
+"""The shards and replicas behind a source or a target."""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import TypeVar
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.config.servers import Address, ClickHouseSettings
+from migration_assets.model.errors import MigrationError, UnreachableError
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+
+def on_each(shards: Sequence[S], work: Callable[[int, S], T]) -> list[T]:
+    """Runs work on every shard at once. It has ended everywhere by the time this raises."""
+    if len(shards) <= 1:
+        return [work(0, shard) for shard in shards]
+    with ThreadPoolExecutor(len(shards)) as pool:
+        futures = [pool.submit(work, number, shard) for number, shard in enumerate(shards)]
+    return [future.result() for future in futures]
+
+
+class Shard:
+    """Work stays on one replica until that stops answering."""
+
+    def __init__(self, replicas: Sequence[Node], weight: int = 1) -> None:
+        self.replicas = tuple(replicas)
+        self.weight = weight
+        self.node = self.replicas[0]
+
+    def ask(self, work: Callable[[Node], T]) -> T:
+        """Runs work that is safe to repeat, failing over to the other replicas."""
+        first = self.node
+        for node in (first, *(other for other in self.replicas if other is not first)):
+            try:
+                result = work(node)
+            except UnreachableError as error:
+                failure = error
+            else:
+                self.node = node
+                return result
+        raise failure
+
+
+class Topology:
+    def __init__(self, role: str, settings: ClickHouseSettings) -> None:
+        self._role, self._settings = role, settings
+        self._nodes: dict[Address, Node] = {}
+        self._clusters: dict[str, list[Shard]] = {}
+        self._lock = threading.Lock()
+        self.listed = [Shard([self._listed_node(a) for a in shard]) for shard in settings.shards]
+
+    @property
+    def entry(self) -> Shard:
+        return self.listed[0]
+
+    def shards(self, cluster: str) -> list[Shard]:
+        """A cluster's shards in its own order; with no cluster, those in the configuration."""
+        if not cluster:
+            return self.listed
+        with self._lock:
+            if cluster not in self._clusters:
+                self._clusters[cluster] = self._resolve(cluster)
+            return self._clusters[cluster]
+
+    def cancel(self) -> None:
+        for node in list(self._nodes.values()):
+            node.cancel()
+
+    def _listed_node(self, address: Address) -> Node:
+        settings, port = self._settings, address.port
+        return self._node(address, native=settings.uses_native(port), tls=settings.uses_tls(port))
+
+    def _node(self, address: Address, *, native: bool, tls: bool) -> Node:
+        if address not in self._nodes:
+            self._nodes[address] = Node(self._role, address, self._settings, native=native, tls=tls)
+        return self._nodes[address]
+
+    def _resolve(self, cluster: str) -> list[Shard]:
+        name = (
+            f"getMacro({literal(cluster[1:-1])})" if cluster.startswith("{") else literal(cluster)
+        )
+        sql = (
+            "SELECT shard_num, shard_weight, host_name, port, is_local FROM system.clusters "
+            f"WHERE cluster = {name} ORDER BY shard_num, replica_num"
+        )
+        members = self.entry.ask(lambda node: node.rows(sql))
+        if not members:
+            raise MigrationError(f"The {self._role} has no cluster {cluster!r} in system.clusters.")
+        by_shard = {key: list(rows) for key, rows in groupby(members, key=lambda m: (m[0], m[1]))}
+        if not self._settings.hosts:
+            # system.clusters gives native ports only.
+            tls = self._settings.uses_tls(self.entry.node.address.port)
+            return [
+                Shard([self._node(Address(*m[2:4]), native=True, tls=tls) for m in rows], weight)
+                for (_, weight), rows in by_shard.items()
+            ]
+        listed = {
+            member[0]: shard
+            for shard in self.listed
+            for member in shard.ask(lambda node: node.rows(sql))
+            if member[4]
+        }
+        if missing := [
+            rows[0][2] for (number, _), rows in by_shard.items() if number not in listed
+        ]:
+            raise MigrationError(
+                f"{self._role}.hosts lacks a shard of the cluster {cluster!r}: add {missing[0]}."
+            )
+        return [Shard(listed[number].replicas, weight) for number, weight in by_shard]

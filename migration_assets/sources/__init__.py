@@ -1,0 +1,21 @@
+"""Where tables come from. A new source is one folder and one line in `_SOURCES`."""
+
+from importlib import import_module
+
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.sources.base import Source
+from migration_assets.staging.bucket import Bucket
+
+# Imported on use, because each has its own optional packages.
+_SOURCES = {
+    "clickhouse": "ClickHouseSource",
+    "mysql": "MySqlSource",
+}
+
+
+def open_source(settings: MigrationSettings, bucket: Bucket) -> Source:
+    kind = settings.source.type
+    source: Source = getattr(import_module(f"{__name__}.{kind}.source"), _SOURCES[kind])(
+        settings.source, settings, bucket
+    )
+    return source

@@ -1,0 +1,90 @@
+"""What every source does. A source never knows the target's kind."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from migration_assets.config.patterns import Pattern
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Manifest, Route, Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+
+
+@dataclass(frozen=True)
+class ExportOrder:
+    partition: Partition
+    route: Route
+    # An empty folder in the staging area. Files load in the order of their names.
+    prefix: str
+    # An earlier export under the same plan. If the rows up to its mark are provably untouched,
+    # the source may write only those past it, and return their fingerprints as a tail.
+    base: Manifest | None = None
+
+
+class Source(ABC):
+    """Built from the settings and the bucket, without connecting. Safe across threads."""
+
+    @abstractmethod
+    def facts(self) -> ServerFacts: ...
+
+    @abstractmethod
+    def precheck(self, probe_prefix: str) -> list[str]:
+        """Tests access, and returns the keys of the files that it wrote under the prefix."""
+
+    @abstractmethod
+    def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
+        """Every name in the databases that the patterns cover."""
+
+    @abstractmethod
+    def describe(self, names: Collection[TableName]) -> Catalogue:
+        """Names that do not exist are left out."""
+
+    @abstractmethod
+    def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
+        """Each table's partitions by id, without reading rows."""
+
+    @abstractmethod
+    def check(self, plan: TablePlan) -> None:
+        """Raises if the plan's filter or expressions cannot run, or a grant is missing."""
+
+    @abstractmethod
+    def fingerprints(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
+    ) -> dict[str, Fingerprint]:
+        """Of the rows as they are now, less those expired by `instant`. Leaves out empty ones."""
+
+    @abstractmethod
+    def export(
+        self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
+    ) -> Mapping[str, Snapshot | MigrationError]:
+        """Writes a consistent snapshot of each partition that still exists, or says what stops it.
+
+        `cautious` follows a failed load: assume that the rows change while they are read.
+        """
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stops the statements under way, and refuses further heavy ones."""
+
+    def reads_together(self, plan: TablePlan) -> bool:
+        """Whether reading one partition costs a scan of all, so all should come in one call."""
+        return False
+
+    def parts_obstacle(self, table: Table) -> str:
+        """Why this table cannot leave as parts; empty if it can."""
+        return "the source has no parts"
+
+    def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
+        """How many of the rows that it stores either side's TTL has no further use for."""
+        return 0
+
+    def knows_setting(self, name: str) -> bool:
+        return False
+
+    def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
+        """Recent renames as (old, new), oldest first."""
+        return []

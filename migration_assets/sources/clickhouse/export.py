@@ -1,0 +1,217 @@
+"""One shard writes its share of some partitions to the staging area, and says what it wrote."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from migration_assets.clickhouse.checksum import (
+    FINAL_SETTINGS,
+    Reading,
+    digest_sql,
+    read_fingerprints,
+)
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.staged_files import DIGEST_COLUMN, FileLayout, StagingSql
+from migration_assets.clickhouse.system_tables import NodePartition, read_partitions
+from migration_assets.clickhouse.topology import Shard
+from migration_assets.model.errors import BadExportError, MigrationError, TransientError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.sources.base import ExportOrder
+from migration_assets.sources.clickhouse.tails import mark_of
+from migration_assets.staging.bucket import Bucket
+
+# The server holds upload buffers for every file until the statement ends.
+_MAX_FILES = 32
+_VOLATILE = re.compile(
+    r"\b(now|now64|today|yesterday|rand\w*|current_\w+|select|dictGet\w*)\b", re.IGNORECASE
+)
+
+
+def is_volatile(plan: TablePlan) -> bool:
+    """Whether the filter may choose other rows the next time."""
+    return _VOLATILE.search(plan.where) is not None
+
+
+def reading_of(plan: TablePlan, instant: int | None = None, *, settled: bool = True) -> Reading:
+    values = {c.target_name: (c.expression, c.type, c.type) for c in plan.columns}
+    current = unexpired(plan, values, instant)
+    return Reading(
+        table=plan.source,
+        scheme=plan.digest,
+        values=current.values,
+        conditions=(*filter(None, [plan.where]), *current.conditions),
+        settled=settled,
+        counts_cancels=plan.keeps_unmerged,
+        settings=plan.query_settings,
+    )
+
+
+class ShardExport:
+    """A scan of the table describes the files only if the partition stood still throughout.
+
+    Otherwise the files themselves are fingerprinted: one statement reads one snapshot.
+    """
+
+    def __init__(
+        self,
+        plan: TablePlan,
+        shard: Shard,
+        number: int,
+        staging: StagingSql,
+        bucket: Bucket,
+        file_size: int,
+    ) -> None:
+        self._plan, self._shard, self._name = plan, shard, f"shard{number:03d}"
+        self._staging, self._bucket, self._file_size = staging, bucket, file_size
+        self._exported_rows = reading_of(plan, settled=not plan.keeps_unmerged)
+
+    def run(self, orders: Sequence[ExportOrder], *, cautious: bool) -> dict[str, Snapshot]:
+        plan, ids = self._plan, [order.partition.id for order in orders]
+        # Every statement goes to the replica that answers this one.
+        self._node, self._start = self._shard.ask(lambda node: (node, self._state(node, ids)))
+        orders = [order for order in orders if order.partition.id in self._start]
+        still: list[ExportOrder] = []
+        if plan.source.engine.has_parts and not cautious and not is_volatile(plan):
+            settled = read_fingerprints(self._node, reading_of(plan), self._start)
+            now = self._state(self._node, ids)
+            still = [order for order in orders if not self._moved(order, now)]
+        snapshots = {}
+        for order in still:
+            snapshots[order.partition.id] = self._write_still(
+                order, settled.get(order.partition.id, EMPTY)
+            )
+        for order in orders:
+            if order not in still:
+                snapshots[order.partition.id] = self._write_moving(order)
+        end = self._state(self._node, ids)
+        for order in still:
+            if self._moved(order, end):
+                snapshots[order.partition.id] = self._recover(order)
+            else:
+                key = order.partition.id
+                self._check_nothing_is_hidden(order, snapshots[key].fingerprint)
+                snapshots[key] = replace(snapshots[key], mark=mark_of(plan, self._start[key]))
+        gone = self._state(self._node, ids) if any(self._moved(o, end) for o in still) else end
+        for order in orders:
+            if order.partition.id not in gone:
+                self._discard(order)
+                del snapshots[order.partition.id]
+        return snapshots
+
+    def _state(self, node: Node, ids: Sequence[str]) -> dict[str, NodePartition]:
+        return read_partitions(node, [self._plan.source], ids)[self._plan.source.stored_in]
+
+    def _moved(self, order: ExportOrder, now: dict[str, NodePartition]) -> bool:
+        before, after = self._start[order.partition.id], now.get(order.partition.id)
+        if after is None:
+            return True
+        source = self._plan.source
+        reads_unmerged = self._plan.keeps_unmerged and order.route is not Route.PARTS
+        if source.engine.merges_rows and not source.has_ttl and not reads_unmerged:
+            return before.edits != after.edits
+        return before.partition.version != after.partition.version
+
+    def _write_still(self, order: ExportOrder, settled: Fingerprint) -> Snapshot:
+        key = order.partition.id
+        if order.route is Route.PARTS:
+            self._back_up(order)
+            stored = None if self._plan.source.engine.merges_rows else settled
+            return Snapshot(route=order.route, stored=stored, settled=settled)
+        stored = settled
+        if self._plan.keeps_unmerged:
+            stored = read_fingerprints(self._node, self._exported_rows, [key]).get(key, EMPTY)
+        self._write_rows(order, self._layout(order.route))
+        return Snapshot(route=order.route, stored=stored, settled=settled)
+
+    def _recover(self, order: ExportOrder) -> Snapshot:
+        if order.route is Route.NATIVE:
+            return self._snapshot_of_files(order, Route.NATIVE)
+        self._discard(order)
+        return self._write_moving(order)
+
+    def _write_moving(self, order: ExportOrder) -> Snapshot:
+        route = self._plan.row_route if order.route is Route.PARTS else order.route
+        self._write_rows(order, self._layout(route, moving=True))
+        return self._snapshot_of_files(order, route)
+
+    def _layout(self, route: Route, *, moving: bool = False) -> FileLayout:
+        # Reading back what a lossy encoder wrote would not show the loss; a digest per row does.
+        digests = moving and route is not Route.NATIVE
+        return FileLayout(route, self._plan.fields, self._plan.conversions, has_row_digests=digests)
+
+    def _snapshot_of_files(self, order: ExportOrder, route: Route) -> Snapshot:
+        layout, stored = self._layout(route, moving=True), EMPTY
+        if keys := [file.key for file in self._bucket.files(order.prefix + self._name)]:
+            digest = (
+                DIGEST_COLUMN
+                if layout.has_row_digests
+                else digest_sql(self._plan.digest, layout.values)
+            )
+            files = self._staging.files(keys, layout.format, layout.structure)
+            sql = f"SELECT count(), sum({digest}) FROM {files}"
+            stored = Fingerprint(*self._node.rows(sql, layout.settings, heavy=True)[0])
+        return Snapshot(
+            route=route,
+            stored=stored,
+            settled=None if self._plan.keeps_unmerged else stored,
+            source_moved=self._moved(order, self._state(self._node, [order.partition.id])),
+            has_row_digests=layout.has_row_digests,
+        )
+
+    def _back_up(self, order: ExportOrder) -> None:
+        source = self._plan.source
+        chosen = f" PARTITION ID {literal(order.partition.id)}" if source.partition_by else ""
+        destination = self._staging.backup(order.prefix + self._name)
+        sql = f"BACKUP TABLE {identifier(*source.stored_in)}{chosen} TO {destination}"
+        try:
+            self._node.execute(sql, self._plan.query_settings, heavy=True)
+        except TransientError:
+            raise
+        except MigrationError as error:
+            raise BadExportError(f"BACKUP failed. {error}") from None
+
+    def _write_rows(self, order: ExportOrder, layout: FileLayout) -> None:
+        plan, rows = self._plan, self._exported_rows
+        columns = layout.encoded([column.expression for column in plan.columns])
+        if layout.has_row_digests:
+            columns.append(rows.digest)
+        settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS}
+        if plan.keeps_unmerged:
+            # One thread reads parts in the order of their inserts, which the merge rules go by.
+            settings |= {"max_threads": 1, "output_format_parallel_formatting": 0}
+        name, split = self._name, ""
+        if per_file := self._rows_per_file(self._start[order.partition.id].partition):
+            name += "-{_partition_id}"
+            split = f"PARTITION BY toString(1000 + intDiv(rowNumberInAllBlocks(), {per_file}))"
+            settings["output_format_parquet_row_group_size_bytes"] = 32 * 2**20
+        key = f"{order.prefix}{name}.{layout.format.extension}"
+        self._node.execute(
+            f"INSERT INTO FUNCTION {self._staging.files([key], layout.format, layout.structure)} "
+            f"{split} SELECT {', '.join(columns)} {rows.rows_sql([order.partition.id])}",
+            settings,
+            heavy=True,
+        )
+
+    def _rows_per_file(self, partition: Partition) -> int | None:
+        files = min(_MAX_FILES, math.ceil(partition.bytes / self._file_size))
+        return math.ceil(partition.rows / files) if files > 1 else None
+
+    def _discard(self, order: ExportOrder) -> None:
+        self._bucket.delete(file.key for file in self._bucket.files(order.prefix + self._name))
+
+    def _check_nothing_is_hidden(self, order: ExportOrder, seen: Fingerprint) -> None:
+        stored = self._start[order.partition.id].partition
+        explained = (
+            self._plan.where or self._plan.source.engine.merges_rows or not stored.has_exact_rows
+        )
+        if not explained and seen.rows != stored.rows:
+            raise MigrationError(
+                f"The {self._node} stores {stored.rows:,} rows here but shows our user "
+                f"{seen.rows:,}. Lift the row policy or filter, or state it in `where`."
+            )

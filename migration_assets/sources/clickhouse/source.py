@@ -1,0 +1,235 @@
+"""The source interface, over each table's shards."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from migration_assets.clickhouse.checksum import read_fingerprints
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.probe import check_not_pinned, check_server, write_probe
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.system_tables import (
+    SCRATCH_PREFIX,
+    among,
+    list_names,
+    read_partitions,
+)
+from migration_assets.clickhouse.topology import Shard, Topology, on_each
+from migration_assets.config.patterns import Pattern
+from migration_assets.config.servers import ClickHouseSettings
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.sources.base import ExportOrder, Source
+from migration_assets.sources.clickhouse.catalogue import Describer
+from migration_assets.sources.clickhouse.export import ShardExport, is_volatile, reading_of
+from migration_assets.sources.clickhouse.tails import is_untouched, past
+from migration_assets.staging.bucket import Bucket
+
+_DIGESTS = ("clickhouse-1", "portable-1")
+_SYSTEM_DATABASES = ("system", "information_schema", "INFORMATION_SCHEMA")
+
+
+class ClickHouseSource(Source):
+    def __init__(
+        self, own: ClickHouseSettings, settings: MigrationSettings, bucket: Bucket
+    ) -> None:
+        self._settings = own
+        self._topology = Topology("source", own)
+        self._staging = StagingSql(settings.staging.seen_from(own.staging))
+        self._file_size = settings.staging.file_size
+        self._bucket = bucket
+        self._holders: dict[TableName, list[Shard]] = {}
+
+    def facts(self) -> ServerFacts:
+        entry = self._topology.entry
+        version = entry.ask(lambda node: node.version)
+        names = (*(str(node.address) for node in entry.replicas), entry.node.identity)
+        return ServerFacts(version, entry.node.time_zone, names, _DIGESTS, tuple(Route))
+
+    def precheck(self, probe_prefix: str) -> list[str]:
+        def probe(number: int, shard: Shard) -> str:
+            key = f"{probe_prefix}source-{number}.txt"
+            shard.ask(lambda node: check_server(node, self._settings.query_settings))
+            write_probe(shard.node, self._staging, key, "probe")
+            return key
+
+        return on_each(self._topology.listed, probe)
+
+    def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
+        def names_on(node: Node) -> list[TableName]:
+            databases = [
+                database
+                for (database,) in node.rows("SHOW DATABASES")
+                for part in {pattern.database for pattern in patterns}
+                if part.matches(database) and not (part.is_wild and database in _SYSTEM_DATABASES)
+            ]
+            return list_names(node, databases)
+
+        found = on_each(self._topology.listed, lambda _, shard: shard.ask(names_on))
+        hidden = (SCRATCH_PREFIX, ".inner.", ".inner_id.", ".tmp.inner")
+        return sorted({n for names in found for n in names if not n.table.startswith(hidden)})
+
+    def describe(self, names: Collection[TableName]) -> Catalogue:
+        describer = Describer(self._topology)
+        catalogue = describer.describe(names)
+        self._holders |= describer.holders
+        return catalogue
+
+    def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
+        held: dict[Shard, list[Table]] = defaultdict(list)
+        for table in tables:
+            for shard in self._holders[table.name]:
+                held[shard].append(table)
+        shards = list(held)
+        listings = on_each(shards, lambda _, s: s.ask(lambda node: read_partitions(node, held[s])))
+        shares: dict[TableName, dict[str, list[Partition]]] = {t.name: {} for t in tables}
+        for shard, listing in zip(shards, listings, strict=True):
+            for table in held[shard]:
+                for key, found in listing[table.stored_in].items():
+                    shares[table.name].setdefault(key, []).append(found.partition)
+        return {
+            table.name: {
+                key: _joined(table, parts) for key, parts in sorted(shares[table.name].items())
+            }
+            for table in tables
+        }
+
+    def check(self, plan: TablePlan) -> None:
+        check_not_pinned(plan.query_settings)
+        reading = reading_of(plan)
+        # This runs the user's SQL once with no keys in the statement for an error to echo.
+        values = ", ".join(column.expression for column in plan.columns)
+        sql = f"SELECT {values} {reading.rows_sql([''])} LIMIT 0"
+        try:
+            self._holders[plan.name][0].ask(lambda node: node.execute(sql, reading.settings))
+        except (AccessError, TransientError):
+            raise
+        except MigrationError as error:
+            kind = (
+                UsageError
+                if plan.where or plan.conversions or plan.query_settings
+                else MigrationError
+            )
+            raise kind(f"{plan.name} cannot be read as configured. {error}") from None
+
+    def fingerprints(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
+    ) -> dict[str, Fingerprint]:
+        reading = reading_of(plan, instant)
+        shares = on_each(
+            self._holders[plan.name],
+            lambda _, shard: shard.ask(lambda node: read_fingerprints(node, reading, ids)),
+        )
+        found = {key for share in shares for key in share}
+        return {key: total(share.get(key, EMPTY) for share in shares) for key in found}
+
+    def export(
+        self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
+    ) -> dict[str, Snapshot]:
+        snapshots = {o.partition.id: tail for o in orders if (tail := self._export_tail(plan, o))}
+        orders = [order for order in orders if order.partition.id not in snapshots]
+
+        def export_shard(number: int, shard: Shard) -> dict[str, Snapshot]:
+            job = ShardExport(plan, shard, number, self._staging, self._bucket, self._file_size)
+            return job.run(orders, cautious=cautious) if orders else {}
+
+        shares = on_each(self._holders[plan.name], export_shard)
+        for order in orders:
+            parts = [share[order.partition.id] for share in shares if order.partition.id in share]
+            if len({(part.route, part.has_row_digests) for part in parts}) > 1:
+                # One shard moved and changed its way. A partition's files must all be alike.
+                self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
+                snapshots |= self.export(plan, [order], cautious=True)
+            elif parts:
+                snapshots[order.partition.id] = _joined_snapshot(parts)
+        return snapshots
+
+    def _export_tail(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
+        if not order.base or plan.source.shards > 1 or is_volatile(plan):
+            return None
+        shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.mark
+        if not shard.ask(lambda node: is_untouched(node, plan, key, mark)):
+            return None
+        pinned = Shard([shard.node])
+        job = ShardExport(past(plan, mark), pinned, 0, self._staging, self._bucket, self._file_size)
+        tail = job.run([replace(order, route=plan.row_route)], cautious=False).get(key)
+        if tail and is_untouched(pinned.node, plan, key, mark):
+            return replace(tail, is_tail=True, mark="")
+        self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
+        return None
+
+    def cancel(self) -> None:
+        self._topology.cancel()
+
+    def parts_obstacle(self, table: Table) -> str:
+        grant = f"BACKUP ON {identifier(*table.stored_in)}"
+        if all(
+            shard.ask(lambda node: node.has_grant(grant)) for shard in self._holders[table.name]
+        ):
+            return ""
+        return f"the source's user lacks GRANT {grant}"
+
+    def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
+        every, kept = (reading_of(plan, moment, settled=False) for moment in (None, instant))
+        if every.conditions == kept.conditions:
+            return 0
+        sql = (
+            f"SELECT (SELECT count() {every.rows_sql(ids)}) - (SELECT count() {kept.rows_sql(ids)})"
+        )
+        counts = on_each(
+            self._holders[plan.name],
+            lambda _, shard: shard.ask(lambda node: node.rows(sql, every.settings, heavy=True)),
+        )
+        return sum(count for [(count,)] in counts)
+
+    def knows_setting(self, name: str) -> bool:
+        return self._topology.entry.ask(lambda node: node.knows_setting(name))
+
+    def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
+        sql = (
+            f"SELECT command FROM system.mutations WHERE {among([table.stored_in], 'table')} "
+            "ORDER BY create_time, length(mutation_id), mutation_id"
+        )
+        renames = []
+        for (command,) in self._holders[table.name][0].ask(lambda node: node.rows(sql)):
+            if re.match(r"\(?RENAME COLUMN ", command):
+                *_, old, _, new = (token.name for token in tokens(command) if token.name)
+                renames.append((old, new))
+        return renames
+
+
+def _joined(table: Table, shares: Sequence[Partition]) -> Partition:
+    # Replicas have UUIDs of their own, and a fail-over changes no row.
+    identity = "" if table.engine.replicated else table.uuid
+    return replace(
+        shares[0],
+        rows=sum(share.rows for share in shares),
+        bytes=sum(share.bytes for share in shares),
+        parts=sum(share.parts for share in shares),
+        version=short_hash(identity, [share.version for share in shares]),
+        has_exact_rows=all(share.has_exact_rows for share in shares),
+        has_patches=any(share.has_patches for share in shares),
+        written_at=tuple(time for share in shares for time in share.written_at),
+    )
+
+
+def _joined_snapshot(shares: Sequence[Snapshot]) -> Snapshot:
+    def summed(parts: list[Fingerprint | None]) -> Fingerprint | None:
+        return None if None in parts else total(part for part in parts if part)
+
+    return replace(
+        shares[0],
+        stored=summed([share.stored for share in shares]),
+        settled=summed([share.settled for share in shares]),
+        source_moved=any(share.source_moved for share in shares),
+    )

@@ -1,0 +1,163 @@
+"""Small objects and listings. Rows never pass through here."""
+
+import threading
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from migration_assets.config.staging import StagingSettings
+from migration_assets.model.errors import AccessError, MigrationError, UnreachableError
+from migration_assets.model.manifest import StagedFile
+
+if TYPE_CHECKING:
+    from mypy_boto3_s3 import S3Client
+
+T = TypeVar("T")
+
+_DELETES_PER_REQUEST = 1000
+
+
+class UnreadableError(MigrationError):
+    """A stored record is damaged."""
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+class Bucket:
+    """Keys are relative to the staging folder."""
+
+    def __init__(self, settings: StagingSettings) -> None:
+        self.location = settings.location
+        self._name, self._prefix = self.location.bucket, self.location.prefix
+        self._settings = settings
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _client(self) -> "S3Client":
+        return _connect(self._settings)
+
+    def put(self, key: str, body: bytes) -> None:
+        self._call(lambda s3: s3.put_object(Bucket=self._name, Key=self._prefix + key, Body=body))
+
+    def get(self, key: str) -> bytes | None:
+        def fetch(s3: "S3Client") -> bytes | None:
+            try:
+                return s3.get_object(Bucket=self._name, Key=self._prefix + key)["Body"].read()
+            except s3.exceptions.NoSuchKey:
+                return None
+
+        return self._call(fetch)
+
+    def write(self, key: str, record: object) -> None:
+        self.put(key, _adapter(type(record)).dump_json(record, indent=1))  # type: ignore[arg-type]
+
+    def read(self, key: str, kind: type[T]) -> T | None:
+        body = self.get(key)
+        if body is None:
+            return None
+        try:
+            record: T = _adapter(kind).validate_json(body)  # type: ignore[arg-type]
+        except ValidationError as error:
+            url = self.location.url(key)
+            if any(details["loc"] == ("format",) for details in error.errors()):
+                raise MigrationError(f"A newer release wrote {url}. Upgrade.") from None
+            raise UnreadableError(f"{url} is damaged. Restore or delete it.") from None
+        return record
+
+    def files(self, prefix: str, *, first: str = "", last: str = "") -> list[StagedFile]:
+        """In key order. `first` and `last` narrow the listing to a range of folders."""
+
+        def fetch(s3: "S3Client") -> list[StagedFile]:
+            found: list[StagedFile] = []
+            for page in s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._name, Prefix=self._prefix + prefix, StartAfter=self._prefix + first
+            ):
+                for item in page.get("Contents", ()):
+                    key = item["Key"].removeprefix(self._prefix)
+                    if last and key > last and not key.startswith(last):
+                        return found
+                    found.append(StagedFile(key, item["Size"]))
+            return found
+
+        return self._call(fetch)
+
+    def delete(self, keys: Iterable[str]) -> None:
+        full_keys = [self._prefix + key for key in keys]
+
+        def remove(s3: "S3Client") -> None:
+            for start in range(0, len(full_keys), _DELETES_PER_REQUEST):
+                chunk = full_keys[start : start + _DELETES_PER_REQUEST]
+                reply = s3.delete_objects(
+                    Bucket=self._name,
+                    Delete={"Objects": [{"Key": k} for k in chunk], "Quiet": True},
+                )
+                for refusal in reply.get("Errors", ()):
+                    raise self._refused(refusal["Code"], "DeleteObject")
+
+        self._call(remove)
+
+    def _call(self, request: Callable[["S3Client"], T]) -> T:
+        from botocore import exceptions
+
+        url = self.location.url()
+        try:
+            with self._lock:
+                client = self._client
+            return request(client)
+        except exceptions.ClientError as error:
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+            code = error.response["Error"].get("Code", str(status))
+            failure = self._refused(code, error.operation_name)
+            if status >= 500 or status in (408, 429):
+                failure = UnreachableError(f"The staging area {url} answered {code}.")
+        except exceptions.NoCredentialsError:
+            failure = AccessError("No keys for staging. Set staging.access_key and secret_key.")
+        except exceptions.SSLError:
+            failure = AccessError(f"No trusted TLS connection to {url}. Set staging.ca_file.")
+        except exceptions.ParamValidationError:
+            failure = MigrationError(f"{self._name!r} is not a bucket name. Check staging.url.")
+        except exceptions.BotoCoreError as error:
+            failure = UnreachableError(
+                f"No answer from the staging area {url} ({type(error).__name__}). "
+                "Check that it is up, and staging.url."
+            )
+        raise failure
+
+    def _refused(self, code: str, operation: str) -> MigrationError:
+        if code == "NoSuchBucket":
+            return AccessError(
+                f"The bucket {self._name!r} does not exist. Create it, or correct staging.url."
+            )
+        return AccessError(
+            f"The staging area {self.location.url()} refused {operation} ({code}). Check "
+            "staging.access_key, secret_key and region; the keys must read, write, list and delete."
+        )
+
+
+def _connect(settings: StagingSettings) -> "S3Client":
+    import boto3
+    from botocore.config import Config
+
+    location = settings.location
+    return boto3.Session().client(
+        "s3",
+        endpoint_url=location.endpoint,
+        region_name=location.region or "us-east-1",
+        aws_access_key_id=settings.access_key.get_secret_value() or None,
+        aws_secret_access_key=settings.secret_key.get_secret_value() or None,
+        verify=settings.ca_file,
+        config=Config(
+            s3={"addressing_style": "virtual" if location.virtual_hosted else "path"},
+            max_pool_connections=64,
+            connect_timeout=10,
+            retries={"mode": "standard", "total_max_attempts": 2},
+            # Stores other than AWS reject the newer checksum trailers.
+            request_checksum_calculation="when_required",
+            response_checksum_validation="when_required",
+        ),
+    )

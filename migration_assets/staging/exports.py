@@ -1,0 +1,124 @@
+"""One source table's exports: exports/DATABASE/TABLE/PARTITION/ATTEMPT/."""
+
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from migration_assets.model.manifest import Manifest, StagedFile
+from migration_assets.model.receipt import Feed
+from migration_assets.model.table import TableName
+from migration_assets.staging.bucket import Bucket, UnreadableError
+from migration_assets.staging.keys import folder
+
+KEEP_SECONDS = 7 * 24 * 3600
+
+_MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptExport:
+    """An export that outlives its successor, because that removed most of its rows."""
+
+    format: Literal[1] = 1
+    table: TableName
+    partition: str
+    key: str
+    attempt: str
+    base: str
+    rows: int
+    until: float
+
+
+class Exports:
+    def __init__(self, bucket: Bucket, table: TableName) -> None:
+        self._bucket, self._table = bucket, table
+        self._root = folder("exports", *table)
+        self._kept_root = folder("kept", *table)
+
+    def prefix(self, partition: str, attempt: str) -> str:
+        return self._root + folder(partition, attempt)
+
+    def url(self, manifest: Manifest) -> str:
+        return self._bucket.location.url(self.prefix(manifest.partition, manifest.attempt))
+
+    def listing(self, partitions: Collection[str]) -> dict[str, list[StagedFile]]:
+        """The files of every attempt at these partitions, by the attempt's prefix."""
+        folders = sorted(self._root + folder(partition) for partition in partitions)
+        if not folders:
+            return {}
+        root = folders[0] if len(folders) == 1 else self._root
+        found = defaultdict(list)
+        for file in self._bucket.files(root, first=folders[0], last=folders[-1]):
+            partition, attempt, *rest = [*file.key.removeprefix(self._root).split("/", 2), ""]
+            if rest and f"{self._root}{partition}/" in folders:
+                found[f"{self._root}{partition}/{attempt}/"].append(file)
+        return dict(found)
+
+    def write(self, manifest: Manifest) -> None:
+        self._bucket.write(self.prefix(manifest.partition, manifest.attempt) + _MANIFEST, manifest)
+
+    def intact(self, partition: str, attempt: str) -> Manifest | None:
+        """The attempt's manifest, if it and every file that it lists are there at full size."""
+        if not attempt:
+            return None
+        prefix = self.prefix(partition, attempt)
+        try:
+            manifest = self._bucket.read(prefix + _MANIFEST, Manifest)
+        except UnreadableError:
+            return None
+        for layer in manifest.layers if manifest else ():
+            if not set(layer.files) <= set(
+                self._bucket.files(self.prefix(partition, layer.attempt))
+            ):
+                return None
+        return manifest
+
+    def discard_before(self, attempts: Mapping[str, str], sparing: Collection[str] = ()) -> None:
+        """Deletes each partition's older attempts. A newer one is another run's work."""
+        newest = {self._root + folder(partition): at for partition, at in attempts.items()}
+        older = {
+            prefix: files
+            for prefix, files in self.listing(attempts).items()
+            for parent, attempt, _ in [prefix.rsplit("/", 2)]
+            if attempt < newest[f"{parent}/"] and attempt not in sparing
+        }
+        if older:
+            kept = {prefix for export in self.kept() for prefix in self._prefixes(export)}
+            self._bucket.delete(f.key for p, files in older.items() if p not in kept for f in files)
+
+    def keep(self, feed: Feed, key: str) -> None:
+        export = KeptExport(
+            table=self._table,
+            partition=feed.partition,
+            key=key,
+            attempt=feed.attempt,
+            base=feed.base,
+            rows=feed.fingerprint.rows,
+            until=time.time() + KEEP_SECONDS,
+        )
+        self._bucket.write(self._kept_key(export), export)
+
+    def kept(self) -> list[KeptExport]:
+        """Oldest first within each partition."""
+        files = self._bucket.files(self._kept_root)
+        return [kept for file in files if (kept := self._bucket.read(file.key, KeptExport))]
+
+    def release(self, export: KeptExport, *, delete_files: bool) -> None:
+        for prefix in self._prefixes(export) if delete_files else ():
+            self._bucket.delete(file.key for file in self._bucket.files(prefix))
+        self._bucket.delete([self._kept_key(export)])
+
+    def _prefixes(self, export: KeptExport) -> list[str]:
+        return [self.prefix(export.partition, at) for at in (export.attempt, export.base) if at]
+
+    def _kept_key(self, export: KeptExport) -> str:
+        return f"{self._kept_root}{folder(export.partition)}{export.attempt}.json"
+
+
+def expire_kept(bucket: Bucket) -> None:
+    for file in bucket.files("kept/"):
+        export = bucket.read(file.key, KeptExport)
+        if export and export.until < time.time():
+            Exports(bucket, export.table).release(export, delete_files=True)

@@ -1,0 +1,27 @@
+"""Names as parts of object keys that no URL, glob or file system reinterprets."""
+
+import re
+import secrets
+import time
+
+from migration_assets.model.hashing import short_hash
+
+_LONGEST = 100
+
+
+def segment(name: str) -> str:
+    safe = re.sub(
+        r"[^A-Za-z0-9_-]", lambda match: "".join(f"~{b:02X}" for b in match[0].encode()), name
+    )
+    return safe if len(safe) <= _LONGEST else f"{safe[: _LONGEST - 20]}~~{short_hash(name)}"
+
+
+def folder(*names: str) -> str:
+    return "".join(f"{segment(name)}/" for name in names)
+
+
+def new_attempt() -> str:
+    """Unique, and sorts by time."""
+    seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+    stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
+    return f"{stamp}{nanoseconds // 1000:06d}-{secrets.token_hex(3)}"

@@ -1,0 +1,90 @@
+"""One target table's receipts: receipts/IDENTITY/. A table made anew starts with none."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from migration_assets.model.receipt import Delivery, Intent, Receipt, WrittenColumns
+from migration_assets.model.table import Table, TableName
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder, new_attempt, segment
+
+T = TypeVar("T")
+
+_PARALLEL_READS = 8
+
+
+class Receipts:
+    def __init__(self, bucket: Bucket, table: Table) -> None:
+        self._bucket = bucket
+        # A table without parts is published by an exchange, which changes its UUID.
+        identity = table.uuid if table.engine.has_parts else str(table.stored_in)
+        self._root = folder("receipts", identity)
+
+    def read(self, partition: str) -> Receipt | None:
+        return self._bucket.read(self._receipt_key(partition), Receipt)
+
+    def read_for(self, partition: str | None) -> dict[str, Receipt]:
+        """One partition's, or with None all."""
+        if partition is None:
+            return {r.partition: r for r in self._read_folder("published/", Receipt).values()}
+        receipt = self.read(partition)
+        return {partition: receipt} if receipt else {}
+
+    def write(self, receipt: Receipt) -> None:
+        self._bucket.write(self._receipt_key(receipt.partition), receipt)
+
+    def remove(self, partition: str) -> None:
+        self._bucket.delete([self._receipt_key(partition)])
+
+    def announce(self, intent: Intent) -> str:
+        key = f"{self._root}intents/{new_attempt()}.json"
+        self._bucket.write(key, intent)
+        return key
+
+    def intents(self) -> dict[str, Intent]:
+        return self._read_folder("intents/", Intent)
+
+    def withdraw_before(self, attempt: str) -> None:
+        files = self._bucket.files(f"{self._root}intents/")
+        self.withdraw([file.key for file in files if file.key.rsplit("/", 1)[1] < attempt])
+
+    def withdraw(self, keys: list[str]) -> None:
+        self._bucket.delete(keys)
+
+    def delivery(self, table: TableName, partition: str) -> Delivery | None:
+        files = self._bucket.files(self._delivery_folder(table, partition))
+        return self._bucket.read(files[-1].key, Delivery) if files else None
+
+    def record_delivery(self, delivery: Delivery) -> None:
+        key = f"{self._delivery_folder(*delivery.feed.name)}{delivery.sequence:09d}.json"
+        self._bucket.write(key, delivery)
+
+    def pending_delivery(self, parcel: str) -> Delivery | None:
+        return self._bucket.read(self._pending_key(parcel), Delivery)
+
+    def announce_delivery(self, parcel: str, delivery: Delivery) -> None:
+        self._bucket.write(self._pending_key(parcel), delivery)
+
+    def withdraw_delivery(self, parcel: str) -> None:
+        self._bucket.delete([self._pending_key(parcel)])
+
+    def written_columns(self) -> WrittenColumns | None:
+        return self._bucket.read(f"{self._root}columns.json", WrittenColumns)
+
+    def record_columns(self, columns: WrittenColumns) -> None:
+        self._bucket.write(f"{self._root}columns.json", columns)
+
+    def _receipt_key(self, partition: str) -> str:
+        return f"{self._root}published/{segment(partition)}.json"
+
+    def _delivery_folder(self, table: TableName, partition: str) -> str:
+        return self._root + folder("appended", *table, partition)
+
+    def _pending_key(self, parcel: str) -> str:
+        return f"{self._root}appending/{segment(parcel)}.json"
+
+    def _read_folder(self, name: str, kind: type[T]) -> dict[str, T]:
+        keys = [file.key for file in self._bucket.files(self._root + name)]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            records = pool.map(lambda key: self._bucket.read(key, kind), keys)
+            return {key: record for key, record in zip(keys, records, strict=True) if record}

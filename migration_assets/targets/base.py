@@ -1,0 +1,158 @@
+"""What every target does: create a table; load, check and publish its partitions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Manifest
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import Design, ServerFacts, TablePlan
+from migration_assets.model.table import Column, Table, TableName
+
+
+@dataclass
+class ColumnChanges:
+    renamed: dict[str, str] = field(default_factory=dict)
+    added: list[Column] = field(default_factory=list)
+    widened: dict[str, str] = field(default_factory=dict)
+
+
+class Parcel(ABC):
+    """Checked rows that are bound to be appended, by this run or by the next."""
+
+    token: str
+
+    @abstractmethod
+    def deliver(self, before: Mapping[Slot, int]) -> None:
+        """Safe to repeat. `before` holds each slot's highest insert number ahead of any try."""
+
+    @abstractmethod
+    def drop(self) -> None: ...
+
+
+class Scratch(ABC):
+    """A private table shaped like the live one, in which nothing merges or expires."""
+
+    token: str
+
+    @abstractmethod
+    def load(self, manifests: Sequence[Manifest]) -> None:
+        """Each one's own files, without those of its base."""
+
+    @abstractmethod
+    def link_live(self, partition: str) -> None:
+        """Adds the live partition's rows. Called only for an engine named MergeTree."""
+
+    @abstractmethod
+    def load_additions(self, manifest: Manifest, previous: Manifest) -> None:
+        """Loads the rows that the previous export lacks, counting duplicates."""
+
+    @abstractmethod
+    def fingerprints(
+        self, fields: Sequence[Field], *, settled: bool, instant: int | None = None
+    ) -> dict[Slot, Fingerprint]: ...
+
+    @abstractmethod
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]: ...
+
+    @abstractmethod
+    def absorb(self, other: "Scratch") -> None:
+        """Takes the other's rows, and drops it."""
+
+    @abstractmethod
+    def publish(self, slots: Collection[Slot]) -> None:
+        """Replaces each live slot atomically with this table's, even if that is empty."""
+
+    @abstractmethod
+    def seal(self) -> Parcel: ...
+
+
+class Claim(ABC):
+    """The right to publish some partitions. A newer run takes it by dropping our scratch tables."""
+
+    scratch: Scratch
+
+    @abstractmethod
+    def another_scratch(self) -> Scratch: ...
+
+    @abstractmethod
+    def parcels(self) -> list[Parcel]:
+        """What earlier claims sealed and did not finish delivering, now ours."""
+
+
+class LiveTable(ABC):
+    @abstractmethod
+    def claim(self, names: Collection[str] | None) -> AbstractContextManager[Claim]:
+        """Taken before the source is read, so a slow run cannot publish last. None is all."""
+
+    @abstractmethod
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        """Non-empty slots, from metadata."""
+
+    @abstractmethod
+    def fingerprints(
+        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
+    ) -> dict[Slot, Fingerprint]: ...
+
+    @abstractmethod
+    def partitions_for(self, manifest: Manifest) -> set[str]:
+        """Where the export's rows would land."""
+
+    @abstractmethod
+    def rows_present(
+        self, manifest: Manifest, ids: Collection[str], *, instant: int | None
+    ) -> tuple[Fingerprint, Fingerprint]:
+        """The export's rows, and those of them that these partitions hold among others."""
+
+
+class Target(ABC):
+    """Built from the settings, without connecting. Safe across threads."""
+
+    @abstractmethod
+    def facts(self) -> ServerFacts: ...
+
+    @abstractmethod
+    def precheck(self, probe_key: str) -> None:
+        """Tests access, and that the worker's file can be read."""
+
+    @abstractmethod
+    def knows_setting(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """None where storage is not bounded by a disk."""
+
+    @abstractmethod
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
+        """Each table that exists, or why it cannot be loaded."""
+
+    @abstractmethod
+    def design(self, wanted: Table, entry: TableSettings) -> Design:
+        """From the source's definition, with its names and the user's overrides applied."""
+
+    @abstractmethod
+    def alter(self, table: Table, changes: ColumnChanges) -> tuple[str, ...]: ...
+
+    @abstractmethod
+    def check(self, plan: TablePlan) -> None:
+        """Raises if a grant is missing, or if the plan cannot be carried out here."""
+
+    @abstractmethod
+    def apply(self, plan: TablePlan) -> None:
+        """Runs the plan's DDL. Safe to repeat."""
+
+    @abstractmethod
+    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]: ...
+
+    @abstractmethod
+    def open(self, plan: TablePlan) -> LiveTable: ...
+
+    @abstractmethod
+    def sweep(self, tables: Collection[Table]) -> None:
+        """Drops the scratch tables that older runs left for these tables."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...

@@ -1,0 +1,1 @@
+"""ClickHouse as a target: one node, or local and Distributed tables on a cluster."""

@@ -1,0 +1,194 @@
+"""Fencing by scratch tables: a run drops its rivals' before it reads the source.
+
+A scratch table's name holds a hash of the live table's, and ranks its run by the target's clock.
+Its comment says which partitions it claims.
+"""
+
+import itertools
+import json
+import re
+import secrets
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import literal, literals
+from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
+from migration_assets.model.errors import (
+    CancelledError,
+    MigrationError,
+    SupersededError,
+    UnreachableError,
+)
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.table import TableName
+from migration_assets.targets.base import Claim, Parcel, Scratch
+from migration_assets.targets.clickhouse.parcel import (
+    SEALED_SUFFIX,
+    ClickHouseParcel,
+    drop_table,
+    rename_table,
+)
+from migration_assets.targets.clickhouse.placement import Placement
+from migration_assets.targets.clickhouse.scratch import ClickHouseScratch
+
+_NAME = re.compile(
+    rf"{SCRATCH_PREFIX}(?P<table>[0-9a-f]{{16}})_(?P<run>(?P<started>\d{{16}})[0-9a-f]{{4}})_\d+"
+    rf"({SEALED_SUFFIX})?"
+)
+_SUPERSEDED = "A newer run is working on this. Wait for it to end, then run again."
+
+
+@dataclass(frozen=True)
+class _Found:
+    node: Node
+    name: TableName
+    run: str
+    token: str
+    claims: list[str] | None
+
+    @property
+    def is_sealed(self) -> bool:
+        return self.name.table.endswith(SEALED_SUFFIX)
+
+
+class Claims:
+    """One run's claims on one target."""
+
+    def __init__(self, clock: Node) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._run = ""
+        self._numbers = itertools.count()
+
+    @property
+    def run(self) -> str:
+        with self._lock:
+            if not self._run:
+                [(now,)] = self._clock.rows("SELECT toUnixTimestamp64Micro(now64(6))")
+                self._run = f"{now:016d}{secrets.token_hex(2)}"
+            return self._run
+
+    def new_name(self, live: TableName, suffix: str = "") -> TableName:
+        name = f"{short_hash(*live)}_{self.run}_{next(self._numbers)}{suffix}"
+        return TableName(live.database, SCRATCH_PREFIX + name)
+
+    @contextmanager
+    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[Claim]:
+        claim = _Claim(self, placement, names)
+        try:
+            claim.scratch = claim.another_scratch()
+            claim.fence()
+            yield claim
+        except (CancelledError, SupersededError, UnreachableError):
+            raise
+        except MigrationError:
+            if claim.is_lost():
+                raise SupersededError(_SUPERSEDED) from None
+            raise
+        finally:
+            claim.release()
+
+    def sweep(self, nodes: Sequence[Node], tables: Collection[TableName]) -> None:
+        def abandoned() -> list[_Found]:
+            return [found for found in _list(nodes, tables) if found.run < self.run]
+
+        _drop_unsealed(nodes[0], abandoned)
+
+
+class _Claim(Claim):
+    def __init__(self, claims: Claims, placement: Placement, names: Collection[str] | None) -> None:
+        self._claims, self._placement = claims, placement
+        self._names = None if names is None else sorted(names)
+        self._table = placement.table.stored_in
+        self._own: list[ClickHouseScratch] = []
+        self._sealed_by_others: list[_Found] = []
+
+    def another_scratch(self) -> Scratch:
+        name = self._claims.new_name(self._table)
+        scratch = ClickHouseScratch(self._placement, name)
+        self._own.append(scratch)
+        scratch.create(json.dumps({"format": 1, "token": name.table, "claims": self._names}))
+        return scratch
+
+    def fence(self) -> None:
+        def rivals() -> list[_Found]:
+            found = [other for other in self._all() if self._overlaps(other)]
+            if any(other.run > self._claims.run for other in found):
+                raise SupersededError(_SUPERSEDED)
+            return found
+
+        self._sealed_by_others = _drop_unsealed(self._placement.nodes[0], rivals)
+
+    def parcels(self) -> list[Parcel]:
+        names: dict[str, TableName] = {}
+        for found in self._sealed_by_others:
+            name = names.setdefault(found.token, self._claims.new_name(self._table, SEALED_SUFFIX))
+            try:
+                # Under our name, its old owner can no longer deliver it.
+                rename_table(found.node, found.name, name)
+            except UnreachableError:
+                raise
+            except MigrationError:
+                raise SupersededError(_SUPERSEDED) from None
+        return [ClickHouseParcel(self._placement, name, token) for token, name in names.items()]
+
+    def is_lost(self) -> bool:
+        held = {(found.node, found.name) for found in self._all()}
+        needed = [
+            (node, own.name) for own in self._own if own.exists for node in self._placement.nodes
+        ]
+        return not held.issuperset(needed)
+
+    def release(self) -> None:
+        for scratch in self._own:
+            # What we cannot drop now, the next run sweeps.
+            with suppress(MigrationError):
+                scratch.drop()
+
+    def _all(self) -> list[_Found]:
+        return _list(self._placement.nodes, [self._table])
+
+    def _overlaps(self, other: _Found) -> bool:
+        if any(other.name == own.name for own in self._own):
+            return False
+        return (
+            self._names is None
+            or other.claims is None
+            or not set(self._names).isdisjoint(other.claims)
+        )
+
+
+def _list(nodes: Sequence[Node], tables: Collection[TableName]) -> list[_Found]:
+    sql = (
+        "SELECT database, name, comment, toUnixTimestamp64Micro(now64(6)) FROM system.tables "
+        f"WHERE database IN {literals({table.database for table in tables})} "
+        f"AND startsWith(name, {literal(SCRATCH_PREFIX)})"
+    )
+    hashes, found = {short_hash(*table) for table in tables}, []
+    for node in nodes:
+        for database, name, comment, now in node.rows(sql):
+            if (match := _NAME.fullmatch(name)) and match["table"] in hashes:
+                note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
+                # A clock that was set back must not let a dead run outrank all others.
+                run = "" if int(match["started"]) > now + 60_000_000 else match["run"]
+                token, claims = str(note.get("token", name)), note.get("claims")
+                found.append(_Found(node, TableName(database, name), run, token, claims))
+    return found
+
+
+def _drop_unsealed(first: Node, look: Callable[[], list[_Found]]) -> list[_Found]:
+    """Returns the sealed ones. The first shard decides: its table is either dropped or sealed."""
+    found = look()
+    for other in found:
+        if other.node is first and not other.is_sealed:
+            drop_table(first, other.name)
+    tokens = {other.token for other in found}
+    found = [other for other in look() if other.token in tokens] if found else []
+    sealed = {other.token for other in found if other.node is first and other.is_sealed}
+    for other in found:
+        if other.token not in sealed:
+            drop_table(other.node, other.name)
+    return [other for other in found if other.token in sealed]

@@ -1,0 +1,63 @@
+"""Reads of the table that users see."""
+
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager
+
+from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.sql_text import key_items
+from migration_assets.clickhouse.topology import on_each
+from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
+from migration_assets.model.manifest import Field, Manifest
+from migration_assets.model.partition import WHOLE_TABLE, Slot, SlotState
+from migration_assets.targets.base import Claim, LiveTable
+from migration_assets.targets.clickhouse.claims import Claims
+from migration_assets.targets.clickhouse.parcel import rows_among
+from migration_assets.targets.clickhouse.placement import Placement, StagedRows
+
+
+class ClickHouseTable(LiveTable):
+    def __init__(self, placement: Placement, claims: Claims) -> None:
+        self._placement, self._claims = placement, claims
+        self._name = placement.table.stored_in
+
+    def claim(self, names: Collection[str] | None) -> AbstractContextManager[Claim]:
+        return self._claims.take(self._placement, names)
+
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        return self._placement.slots(self._name, ids)
+
+    def fingerprints(
+        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
+    ) -> dict[Slot, Fingerprint]:
+        reading = self._placement.reading(self._name, fields, settled=True, instant=instant)
+        return self._placement.fingerprints(reading, ids)
+
+    def partitions_for(self, manifest: Manifest) -> set[str]:
+        key = ", ".join(key_items(self._placement.table.partition_by))
+        if not key:
+            return {WHOLE_TABLE}
+        rows = StagedRows(self._placement, [manifest])
+        sql = f"SELECT DISTINCT partitionId({rows.evaluate(key)}) FROM {rows.sql}"
+        return {row[0] for row in self._placement.nodes[0].rows(sql, rows.settings, heavy=True)}
+
+    def rows_present(
+        self, manifest: Manifest, ids: Collection[str], *, instant: int | None
+    ) -> tuple[Fingerprint, Fingerprint]:
+        if not manifest.fingerprint.rows:
+            return EMPTY, EMPTY
+        placement = self._placement
+        rows = StagedRows(placement, [manifest])
+        staged = unexpired(placement.plan, rows.values, instant)
+        live = placement.reading(self._name, manifest.fields, settled=True, instant=instant)
+
+        def look(shard: int, node: Node) -> tuple[Fingerprint, Fingerprint]:
+            where = " AND ".join([placement.shard_condition(shard, rows), *staged.conditions])
+            digest = digest_sql(manifest.digest, staged.values)
+            return rows_among(
+                node, f"{digest} AS _digest FROM {rows.sql} WHERE {where}", live, ids, rows.settings
+            )
+
+        shares = on_each(placement.nodes, look)
+        return total(share[0] for share in shares), total(share[1] for share in shares)

@@ -1,0 +1,82 @@
+"""Appends checked rows exactly once, whoever finishes the job."""
+
+from collections.abc import Collection, Mapping
+
+from migration_assets.clickhouse.checksum import Reading
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.partition import Slot
+from migration_assets.model.table import TableName
+from migration_assets.targets.base import Parcel
+from migration_assets.targets.clickhouse.placement import Placement
+
+SEALED_SUFFIX = "_sealed"
+SPILL_SETTINGS: QuerySettings = {
+    "max_bytes_before_external_group_by": 2**30,
+    "max_bytes_before_external_sort": 2**30,
+}
+
+
+def drop_table(node: Node, name: TableName) -> None:
+    """Stops whatever statement is using it, and returns once that has ended."""
+    sql = f"DROP TABLE IF EXISTS {identifier(*name)} SYNC"
+    node.execute(sql, {"max_table_size_to_drop": 0}, displacing=name.table)
+
+
+def rename_table(node: Node, old: TableName, new: TableName) -> None:
+    node.execute(f"RENAME TABLE {identifier(*old)} TO {identifier(*new)}", displacing=old.table)
+
+
+def rows_among(
+    node: Node, wanted: str, live: Reading, ids: Collection[str], settings: QuerySettings
+) -> tuple[Fingerprint, Fingerprint]:
+    """The wanted rows, and those that the live table has. `wanted` selects their `_digest`."""
+    [row] = node.rows(
+        "SELECT sum(_wanted), sum(_wanted * _digest), sum(_found), sum(_found * _digest) FROM ("
+        "SELECT _digest, countIf(_is_wanted) AS _wanted, "
+        "least(_wanted, countIf(NOT _is_wanted)) AS _found FROM ("
+        f"SELECT 1 AS _is_wanted, {wanted} UNION ALL SELECT 0, {live.digest} {live.rows_sql(ids)}"
+        ") GROUP BY _digest)",
+        {**settings, **SPILL_SETTINGS},
+        heavy=True,
+    )
+    return Fingerprint(*row[:2]), Fingerprint(*row[2:])
+
+
+class ClickHouseParcel(Parcel):
+    def __init__(self, placement: Placement, name: TableName, token: str) -> None:
+        self._placement, self._name, self.token = placement, name, token
+
+    def deliver(self, before: Mapping[Slot, int]) -> None:
+        table = self._placement.table
+        live_name, own_name = identifier(*table.stored_in), identifier(*self._name)
+        waiting = self._placement.slots(self._name)
+        live = self._placement.slots(table.stored_in, {slot.partition for slot in waiting})
+        for slot in waiting:
+            blocks = live[slot].blocks if slot in live else None
+            if blocks and blocks[1] > before.get(slot, -1) and self._has_arrived(slot):
+                continue
+            partition = f"PARTITION ID {literal(slot.partition)}"
+            # MOVE empties this table as it goes, but cannot reach a Replicated one.
+            sql = f"ALTER TABLE {own_name} MOVE {partition} TO TABLE {live_name}"
+            if table.engine.replicated:
+                sql = f"ALTER TABLE {live_name} ATTACH {partition} FROM {own_name}"
+            self._placement.nodes[slot.shard].execute(sql, displacing=self._name.table)
+
+    def drop(self) -> None:
+        # The first shard's table marks the parcel as sealed, so it goes last.
+        for node in reversed(self._placement.nodes):
+            drop_table(node, self._name)
+
+    def _has_arrived(self, slot: Slot) -> bool:
+        """A server that died inside MOVE leaves the rows in both tables."""
+        placement, ids = self._placement, [slot.partition]
+        own, live = (
+            placement.reading(name, placement.plan.fields, settled=False, instant=None)
+            for name in (self._name, placement.table.stored_in)
+        )
+        wanted = f"{own.digest} AS _digest {own.rows_sql(ids)}"
+        expected, found = rows_among(placement.nodes[slot.shard], wanted, live, ids, own.settings)
+        return expected == found

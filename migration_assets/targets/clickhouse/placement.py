@@ -1,0 +1,138 @@
+"""Where one target table's rows are, and which shard each staged row belongs on."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from migration_assets.clickhouse.checksum import Reading, digest_sql, read_fingerprints
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import columns_in, substitute
+from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
+from migration_assets.clickhouse.system_tables import read_partitions
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.types import convert
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Manifest
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.clickhouse.design import sorting_key_hash
+
+
+def read_slots(
+    nodes: Sequence[Node], tables: Collection[Table], ids: Collection[str] | None = None
+) -> dict[TableName, dict[Slot, SlotState]]:
+    listings = on_each(nodes, lambda _, node: read_partitions(node, tables, ids))
+    return {
+        table.name: {
+            Slot(key, shard): SlotState(
+                found.partition.rows,
+                found.edits if table.merges_change_rows else found.partition.version,
+                found.blocks,
+            )
+            for shard, listing in enumerate(listings)
+            for key, found in listing[table.stored_in].items()
+        }
+        for table in tables
+    }
+
+
+class Placement:
+    def __init__(self, plan: TablePlan, shards: Sequence[Shard], staging: StagingSql) -> None:
+        self.plan, self.table, self.staging = plan, plan.target, staging
+        self.nodes = [shard.replicas[0] for shard in shards]
+        self._weights = [shard.weight for shard in shards]
+        self._types = {column.name: column.type for column in self.table.columns}
+
+    def slots(self, name: TableName, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        """Of the live table or of a scratch table."""
+        return read_slots(self.nodes, [replace(self.table, stored_in=name)], ids)[self.table.name]
+
+    def stored_type(self, field: Field) -> str:
+        if field.name not in self._types:
+            raise MigrationError(
+                f"{self.table.name} no longer has the exported column {field.name}."
+            )
+        return self._types[field.name]
+
+    def reading(
+        self, name: TableName, fields: Sequence[Field], *, settled: bool, instant: int | None
+    ) -> Reading:
+        values = {f.name: (identifier(f.name), f.type, self.stored_type(f)) for f in fields}
+        current = unexpired(self.plan, values, instant)
+        return Reading(
+            table=replace(self.table, stored_in=name),
+            scheme=self.plan.digest,
+            values=current.values,
+            conditions=current.conditions,
+            settled=settled,
+            counts_cancels=self.plan.keeps_unmerged,
+            settings=self.plan.query_settings,
+        )
+
+    def fingerprints(self, reading: Reading, ids: Collection[str]) -> dict[Slot, Fingerprint]:
+        shares = on_each(self.nodes, lambda _, node: read_fingerprints(node, reading, ids))
+        return {
+            Slot(key, n): found for n, share in enumerate(shares) for key, found in share.items()
+        }
+
+    def shard_condition(self, shard: int, rows: "StagedRows") -> str:
+        """Distributed's own rule: the key as an unsigned number, modulo the sum of the weights."""
+        if len(self.nodes) == 1:
+            return "1"
+        key = self.table.shard_by
+        if not key or key.startswith("rand"):
+            # Each shard picks its rows by itself, so a random key must become a repeatable one.
+            key = sorting_key_hash(self.table) if self.table.engine.merges_rows else ""
+        number = f"reinterpretAsUInt64({rows.evaluate(key)})" if key else rows.digest
+        bounds = [0, *accumulate(self._weights)]
+        return f"{number} % {bounds[-1]} BETWEEN {bounds[shard]} AND {bounds[shard + 1] - 1}"
+
+
+class StagedRows:
+    """The rows of some exports that share one file layout, as SQL. `sql` holds keys."""
+
+    def __init__(self, placement: Placement, manifests: Sequence[Manifest]) -> None:
+        first, plan = manifests[0], placement.plan
+        layout = FileLayout(
+            first.route, first.fields, plan.conversions, has_row_digests=first.has_row_digests
+        )
+        keys = [file.key for manifest in manifests for file in manifest.files]
+        self._placement, self._scheme = placement, first.digest
+        self.sql = placement.staging.files(keys, layout.format, layout.structure)
+        self.values: dict[str, Value] = layout.values
+        self.settings: QuerySettings = {**plan.query_settings, **layout.settings}
+        # Each value in its target column's type.
+        self.converted = {
+            field.name: convert(
+                self.values[field.name][0], field.type, placement.stored_type(field)
+            )
+            for field in first.fields
+        }
+
+    @property
+    def digest(self) -> str:
+        return digest_sql(self._scheme, self.values)
+
+    def evaluate(self, expression: str) -> str:
+        """An expression over the target's columns, rewritten to read the files."""
+        table = self._placement.table
+        if (
+            absent := columns_in(expression, [c.name for c in table.columns])
+            - self.converted.keys()
+        ):
+            raise MigrationError(
+                f"{expression} uses {min(absent)}, which the source does not supply. "
+                f"Key {table.name} on copied columns."
+            )
+        pinned = {
+            name: f"CAST({sql} AS {column.type})"
+            for name, sql in self.converted.items()
+            if (column := table.column(name))
+        }
+        return substitute(expression, pinned)

@@ -1,0 +1,228 @@
+"""Loads exports into a private table, and swaps its partitions into the live one."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from migration_assets.clickhouse.definition import storage_sql
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.topology import on_each
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.types import misfit, type_change
+from migration_assets.model.errors import (
+    AccessError,
+    BadExportError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+)
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Manifest, Route
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.table import TableName
+from migration_assets.targets.base import Parcel, Scratch
+from migration_assets.targets.clickhouse.parcel import (
+    SEALED_SUFFIX,
+    SPILL_SETTINGS,
+    ClickHouseParcel,
+    drop_table,
+    rename_table,
+)
+from migration_assets.targets.clickhouse.placement import Placement, StagedRows
+
+# With no merges, the rows stay as they were loaded until they have been checked.
+_FROZEN = {
+    "max_bytes_to_merge_at_max_space_in_pool": "0",
+    "max_number_of_merges_with_ttl_in_pool": "0",
+    "parts_to_delay_insert": "1000000",
+    "parts_to_throw_insert": "1000000",
+    "max_parts_in_total": "1000000",
+}
+_LOAD_SETTINGS: QuerySettings = {
+    "insert_allow_materialized_columns": 1,
+    "max_partitions_per_insert_block": 0,
+    "deduplicate_insert": "disable",
+}
+_IN_ORDER: QuerySettings = {
+    "max_threads": 1,
+    "max_insert_threads": 1,
+    "parallelize_output_from_storages": 0,
+    "input_format_parquet_preserve_order": 1,
+}
+# The caller has proved that an empty partition is meant.
+_SWAP_SETTINGS: QuerySettings = {
+    "allow_replace_partition_from_empty_source": 1,
+    "max_partition_size_to_drop": 0,
+}
+
+
+class ClickHouseScratch(Scratch):
+    def __init__(self, placement: Placement, name: TableName) -> None:
+        self._placement, self.name, self.token = placement, name, name.table
+        self._sql_name = identifier(*name)
+        self.exists = False
+        self._needs_drop = False
+
+    def create(self, comment: str) -> None:
+        live = self._placement.table
+        # A table without parts will be exchanged for the live one, so it must be its twin.
+        frozen = replace(live, settings=live.settings | _FROZEN, comment=comment)
+        storage = storage_sql(frozen if live.engine.has_parts else live, str(live.engine))
+        sql = f"CREATE TABLE {self._sql_name} AS {identifier(*live.stored_in)} {storage}"
+        self._needs_drop = True
+        self._on_each(lambda _, node: node.execute(sql))
+        self.exists = True
+
+    def drop(self) -> None:
+        if self._needs_drop:
+            self.exists = False
+            self._on_each(lambda _, node: drop_table(node, self.name))
+            self._needs_drop = False
+
+    def load(self, manifests: Sequence[Manifest]) -> None:
+        alike = defaultdict(list)
+        for manifest in manifests:
+            if manifest.route is Route.PARTS:
+                self._restore(manifest)
+            elif manifest.rows_in_files:
+                alike[manifest.route, manifest.has_row_digests, manifest.fields].append(manifest)
+        for group in alike.values():
+            self._load_rows(StagedRows(self._placement, group))
+
+    def link_live(self, partition: str) -> None:
+        live = self._placement.table.stored_in
+        slots = self._placement.slots(live, [partition])
+        self._alter(self._sql_name, slots, f"ATTACH $partition FROM {identifier(*live)}")
+
+    def load_additions(self, manifest: Manifest, previous: Manifest) -> None:
+        new, old = StagedRows(self._placement, [manifest]), StagedRows(self._placement, [previous])
+        aliases = [f"_v{index}" for index in range(len(new.converted))]
+        values = ", ".join(map("{} AS {}".format, new.converted.values(), aliases))
+        self._insert(
+            new,
+            lambda where: (
+                f"SELECT {', '.join(aliases)} FROM (SELECT {values}, {new.digest} AS _digest, "
+                f"row_number() OVER (PARTITION BY _digest) AS _copy FROM {new.sql} WHERE {where}"
+                f") AS _new LEFT JOIN (SELECT {old.digest} AS _digest, count() AS _copies "
+                f"FROM {old.sql} GROUP BY _digest) AS _old USING _digest WHERE _copy > _copies"
+            ),
+            {**old.settings, **SPILL_SETTINGS},
+        )
+
+    def fingerprints(
+        self, fields: Sequence[Field], *, settled: bool, instant: int | None = None
+    ) -> dict[Slot, Fingerprint]:
+        reading = self._placement.reading(self.name, fields, settled=settled, instant=instant)
+        ids = {slot.partition for slot in self.slots()}
+        return self._placement.fingerprints(reading, ids)
+
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        return self._placement.slots(self.name, ids)
+
+    def absorb(self, other: Scratch) -> None:
+        if not isinstance(other, ClickHouseScratch):
+            raise TypeError(other)
+        table, theirs = self._placement.table, identifier(*other.name)
+        if table.engine.has_parts:
+            self._alter(self._sql_name, other.slots(), f"ATTACH $partition FROM {theirs}")
+        else:
+            columns = ", ".join(identifier(column.name) for column in table.stored_columns)
+            sql = f"INSERT INTO {self._sql_name} ({columns}) SELECT {columns} FROM {theirs}"
+            self._on_each(lambda _, node: node.execute(sql, _LOAD_SETTINGS, heavy=True))
+        other.drop()
+
+    def publish(self, slots: Collection[Slot]) -> None:
+        table = self._placement.table
+        if table.engine.has_parts:
+            self._alter(
+                identifier(*table.stored_in), slots, f"REPLACE $partition FROM {self._sql_name}"
+            )
+        else:
+            for slot in slots:
+                sql = f"EXCHANGE TABLES {self._sql_name} AND {identifier(*table.stored_in)}"
+                self._placement.nodes[slot.shard].execute(sql, displacing=self.token)
+
+    def seal(self) -> Parcel:
+        sealed = TableName(self.name.database, self.name.table + SEALED_SUFFIX)
+        # From the first rename on, any shard's table may be the only copy of promised rows.
+        self._needs_drop = False
+        for node in self._placement.nodes:
+            rename_table(node, self.name, sealed)
+        return ClickHouseParcel(self._placement, sealed, self.token)
+
+    def _alter(self, table: str, slots: Collection[Slot], command: str) -> None:
+        def alter(shard: int, node: Node) -> None:
+            commands = [
+                command.replace("$partition", f"PARTITION ID {literal(slot.partition)}", 1)
+                for slot in sorted(slots)
+                if slot.shard == shard
+            ]
+            if commands:
+                node.execute(
+                    f"ALTER TABLE {table} {', '.join(commands)}",
+                    _SWAP_SETTINGS,
+                    displacing=self.token,
+                )
+
+        self._on_each(alter)
+
+    def _load_rows(self, rows: StagedRows) -> None:
+        values = ", ".join(rows.converted.values())
+        self._insert(rows, lambda where: f"SELECT {values} FROM {rows.sql} WHERE {where}")
+
+    def _restore(self, manifest: Manifest) -> None:
+        # Each source shard has a backup of its own, marked by this file.
+        backups = [
+            f.key.removesuffix("/.backup") for f in manifest.files if f.key.endswith("/.backup")
+        ]
+        for backup in backups:
+            self._read_staged(
+                self._placement.nodes[0],
+                f"RESTORE TABLE {identifier(*manifest.stored_in)} AS {self._sql_name} "
+                f"FROM {self._placement.staging.backup(backup)} SETTINGS create_table = false, "(
+                    "create_database = false, allow_different_table_def = 1, "
+                    "allow_non_empty_tables = 1"
+                ),
+                self._placement.plan.query_settings,
+            )
+
+    def _insert(
+        self, rows: StagedRows, select: Callable[[str], str], extra: QuerySettings | None = None
+    ) -> None:
+        self._refuse_misfits(rows)
+        settings = {**(extra or {}), **rows.settings, **_LOAD_SETTINGS}
+        if self._placement.plan.keeps_unmerged:
+            settings |= _IN_ORDER
+        insert = f"INSERT INTO {self._sql_name} ({', '.join(map(identifier, rows.converted))})"
+        self._on_each(
+            lambda shard, node: self._read_staged(
+                node, f"{insert} {select(self._placement.shard_condition(shard, rows))}", settings
+            )
+        )
+
+    def _refuse_misfits(self, rows: StagedRows) -> None:
+        for name, (value, source_type, _) in rows.values.items():
+            target_type = self._placement.stored_type(Field(name, source_type))
+            if type_change(source_type, target_type) != "narrows":
+                continue
+            sql = (
+                f"SELECT toValidUTF8(left(ifNull(toString({value}), 'NULL'), 200)) FROM {rows.sql} "
+                f"WHERE {misfit(value, source_type, target_type)} LIMIT 1"
+            )
+            for (shown,) in self._placement.nodes[0].rows(sql, rows.settings, heavy=True):
+                raise MigrationError(
+                    f"Column {name} of {self._placement.table.name} is {target_type}, which cannot "
+                    f"hold the value {shown}. Change it to {source_type}."
+                )
+
+    def _read_staged(self, node: Node, sql: str, settings: QuerySettings) -> None:
+        try:
+            node.execute(sql, settings, heavy=True, displacing=self.token)
+        except (AccessError, CancelledError, TransientError):
+            raise
+        except MigrationError as error:
+            raise BadExportError(f"The staged files did not load. {error}") from None
+
+    def _on_each(self, work: Callable[[int, Node], None]) -> None:
+        on_each(self._placement.nodes, work)

@@ -1,0 +1,178 @@
+"""The target interface, over each table's shards."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import replace
+
+from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
+from migration_assets.clickhouse.digests import DIGESTS
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.probe import check_server, read_probe
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, read_entries
+from migration_assets.clickhouse.topology import Shard, Topology, on_each
+from migration_assets.config.servers import ClickHouseTargetSettings
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import AccessError, MigrationError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import Route
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.base import ColumnChanges, LiveTable, Target
+from migration_assets.targets.clickhouse.claims import Claims
+from migration_assets.targets.clickhouse.design import Designer, alter_statements, for_node
+from migration_assets.targets.clickhouse.live import ClickHouseTable
+from migration_assets.targets.clickhouse.placement import Placement, read_slots
+
+_LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
+_SCRATCH_GRANTS = f"CREATE TABLE, DROP TABLE, {_LIVE_GRANTS}"
+
+
+class ClickHouseTarget(Target):
+    """Loads go to each shard's first replica, and replication does the rest."""
+
+    def __init__(self, own: ClickHouseTargetSettings, settings: MigrationSettings) -> None:
+        self._settings = own
+        self._topology = Topology("target", own)
+        self._staging = StagingSql(settings.staging.seen_from(own.staging))
+        self._entry = self._topology.entry.replicas[0]
+        self._claims = Claims(self._entry)
+        self._designer = Designer(self._entry, own, self.shards)
+
+    def shards(self, cluster: str) -> list[Shard]:
+        return self._topology.shards(cluster) if cluster else [self._topology.entry]
+
+    def facts(self) -> ServerFacts:
+        node = self._entry
+        names = (str(node.address), node.identity)
+        return ServerFacts(node.version, node.time_zone, names, tuple(DIGESTS), tuple(Route))
+
+    def precheck(self, probe_key: str) -> None:
+        def probe(_: int, node: Node) -> None:
+            check_server(node, self._settings.query_settings)
+            read_probe(node, self._staging, probe_key)
+
+        on_each(self._loaders(self._settings.cluster), probe)
+
+    def knows_setting(self, name: str) -> bool:
+        return self._entry.knows_setting(name)
+
+    def free_bytes(self) -> int | None:
+        sql = "SELECT sum(free_space), countIf(is_remote) FROM system.disks"
+        try:
+            disks = [node.rows(sql)[0] for node in self._loaders(self._settings.cluster)]
+        except AccessError:
+            return None
+        return None if any(remote for _, remote in disks) else sum(free for free, _ in disks)
+
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
+        found: dict[TableName, Table | str] = {}
+        for name, entry in read_entries(self._entry, names).items():
+            if entry.engine == "Distributed":
+                if table := self._describe_distributed(entry):
+                    found[name] = table
+            elif not entry.holds_rows:
+                found[name] = (
+                    f"{name} is a {entry.engine} on the target. Choose another name with `to`."
+                )
+            elif self._settings.cluster:
+                found[name] = (
+                    f"{name} is not a Distributed table on the target, but `cluster` is set."
+                )
+            else:
+                found[name] = entry.as_table()
+        return found
+
+    def design(self, wanted: Table, entry: TableSettings) -> Design:
+        return self._designer.design(wanted, entry)
+
+    def alter(self, table: Table, changes: ColumnChanges) -> tuple[str, ...]:
+        return alter_statements(table, changes)
+
+    def check(self, plan: TablePlan) -> None:
+        table = plan.target
+        if plan.mode is Mode.APPEND and not table.engine.has_parts:
+            raise MigrationError(f"`mode: append` needs a MergeTree table, not {table.engine}.")
+        if table.uuid and not table.engine.replicated and self._has_replicas(table):
+            raise MigrationError(
+                f"{table.stored_in} is not Replicated, so the other replicas would get no rows."
+            )
+        database = identifier(table.stored_in.database)
+        grants = [
+            f"{_LIVE_GRANTS} ON {identifier(*table.stored_in)}",
+            f"{_SCRATCH_GRANTS} ON {database}.{SCRATCH_PREFIX}*",
+        ]
+        for node in self._loaders(table.cluster):
+            if missing := [grant for grant in grants if not node.has_grant(grant)]:
+                raise AccessError(f"The user lacks a grant on the {node}: GRANT {missing[0]}.")
+
+    def apply(self, plan: TablePlan) -> None:
+        nodes = [
+            (number, node)
+            for number, shard in enumerate(self.shards(plan.target.cluster))
+            for node in shard.replicas
+        ]
+        for statement in plan.statements:
+            # `describe` looks at the first node, so an interrupted change still shows as due.
+            for number, node in reversed(nodes):
+                if not self._is_needless(statement, plan.target, node):
+                    node.execute(for_node(statement, number, node), {"mutations_sync": 1})
+
+    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+        by_cluster = defaultdict(list)
+        for table in tables:
+            by_cluster[table.cluster].append(table)
+        return {
+            name: slots
+            for cluster, members in by_cluster.items()
+            for name, slots in read_slots(self._loaders(cluster), members).items()
+        }
+
+    def open(self, plan: TablePlan) -> LiveTable:
+        placement = Placement(plan, self.shards(plan.target.cluster), self._staging)
+        return ClickHouseTable(placement, self._claims)
+
+    def sweep(self, tables: Collection[Table]) -> None:
+        for cluster in {table.cluster for table in tables}:
+            members = [table.stored_in for table in tables if table.cluster == cluster]
+            self._claims.sweep(self._loaders(cluster), members)
+
+    def cancel(self) -> None:
+        self._topology.cancel()
+
+    def _loaders(self, cluster: str) -> list[Node]:
+        return [shard.replicas[0] for shard in self.shards(cluster)]
+
+    def _has_replicas(self, table: Table) -> bool:
+        return any(len(shard.replicas) > 1 for shard in self.shards(table.cluster))
+
+    def _is_needless(self, statement: str, table: Table, node: Node) -> bool:
+        """CREATE DATABASE wants its grant even when the database exists."""
+        if not statement.startswith("CREATE DATABASE"):
+            return False
+        return bool(
+            node.rows(f"SHOW DATABASES LIKE {literal(table.name.database)}").count(
+                (table.name.database,)
+            )
+        )
+
+    def _describe_distributed(self, entry: Entry) -> Table | str | None:
+        cluster, local, shard_by = distributed_arguments(parse_engine(entry.engine_full))
+        nodes = self._loaders(cluster)
+        listings = on_each(nodes, lambda _, node: read_entries(node, [entry.name, local]))
+        for node, listing in zip(nodes, listings, strict=True):
+            if local not in listing or not listing[local].holds_rows:
+                return f"{entry.name} reads {local}, which stores no rows on the {node}. Create it."
+            if cluster == self._settings.cluster and entry.name not in listing:
+                return None  # its creation was interrupted
+        return replace(
+            listings[0][local].as_table(),
+            name=entry.name,
+            cluster=cluster,
+            shard_by=shard_by,
+            shards=len(nodes),
+            uuid=short_hash([listing[local].uuid for listing in listings]),
+        )
