@@ -1,0 +1,141 @@
+"""Delivers a source partition beside other rows, exactly once.
+
+Announce, seal, deliver, record. Whoever claims the partition next finishes a sealed parcel.
+"""
+
+import time
+
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import EMPTY, total
+from migration_assets.model.manifest import Manifest
+from migration_assets.model.outcome import Comparison, Imported
+from migration_assets.model.partition import Slot
+from migration_assets.model.receipt import Delivery
+from migration_assets.targets.base import Parcel, Scratch
+from migration_assets.transfer.checking import Loaded
+from migration_assets.transfer.exporting import export_one
+from migration_assets.transfer.job import Feeder, Results, TableJob, feed_of
+from migration_assets.transfer.publishing import discard_superseded
+from migration_assets.transfer.survey import target_version
+
+_CHANGED = (
+    "Rows that were appended have since changed or gone on the source, and `mode: append` only "
+    "adds. To start again, drop the target partitions that hold them: {targets}."
+)
+
+
+def append(job: TableJob, feeder: Feeder) -> Results:
+    started, key = time.monotonic(), feeder.partition.id
+    with job.live.claim([f"{feeder.plan.name}/{key}"]) as claim:
+        for parcel in claim.parcels():
+            _finish(job, parcel, job.receipts.pending_delivery(parcel.token))
+        last = job.receipts.delivery(*feeder.name) or _mirrored_before(job, feeder)
+        if last and not job.is_same_source(last.origins):
+            raise MigrationError(
+                f"A migration from {last.origins[0]} has appended a table of this name through the "
+                "same staging folder. Give each source a folder of its own."
+            )
+        is_there = last and (job.plan.target.has_ttl or job.live.slots(last.feed.targets))
+        previous = last if is_there else None
+        old = job.exports(feeder.plan.name).intact(key, previous.feed.attempt) if previous else None
+        manifest = old if old and _is_unchanged(job, feeder, old) else export_one(job, feeder)
+        if manifest is None:
+            return {}
+        discard_superseded(job, [manifest], [last.feed] if last else [])
+        comparison, has_added = _deliver(job, feeder, claim.scratch, manifest, old, previous, last)
+    discard_superseded(job, [manifest])
+    version = target_version(job.plan, job.live.slots([key] if job.state.aligned else None))
+    seconds = time.monotonic() - started
+    imported = Imported(
+        feeder.plan,
+        feeder.partition,
+        feeder.version,
+        version,
+        comparison,
+        seconds,
+        manifest if has_added else None,
+    )
+    return {feeder.name: imported}
+
+
+def _mirrored_before(job: TableJob, feeder: Feeder) -> Delivery | None:
+    """Rows that arrived under another mode count as delivered."""
+    key = feeder.partition.id if job.state.aligned else None
+    for receipt in job.receipts.read_for(key).values():
+        for feed in receipt.feeds:
+            if feed.name == feeder.name and job.is_same_source(receipt.origins):
+                return Delivery(
+                    origins=receipt.origins, feed=feed, sequence=0, fields=receipt.fields, before=()
+                )
+    return None
+
+
+def _is_unchanged(job: TableJob, feeder: Feeder, old: Manifest) -> bool:
+    if old.fields != feeder.plan.fields or not old.is_comparable or job.must_export(feeder):
+        return False
+    now = job.migration.source.fingerprints(feeder.plan, [old.partition])
+    return now.get(old.partition, EMPTY) == old.fingerprint and feeder.name not in job.distrusted
+
+
+def _deliver(
+    job: TableJob,
+    feeder: Feeder,
+    scratch: Scratch,
+    manifest: Manifest,
+    old: Manifest | None,
+    previous: Delivery | None,
+    last: Delivery | None,
+) -> tuple[Comparison, bool]:
+    targets = set(previous.feed.targets if previous else ())
+    changed = MigrationError(_CHANGED.format(targets=", ".join(sorted(targets))))
+    if previous is None:
+        scratch.load(manifest.layers)
+        comparison = Loaded(feeder.plan, scratch, manifest.fields).check_whole(manifest)
+    elif manifest.fingerprint.rows > previous.feed.fingerprint.rows:
+        if not old or old.fields != manifest.fields or not old.is_comparable:
+            raise changed
+        scratch.load_additions(manifest, old)
+        added = total(scratch.fingerprints(manifest.fields, settled=False).values())
+        comparison = Comparison(manifest.fingerprint, previous.feed.fingerprint + added)
+        if not comparison.equal:
+            raise changed
+    else:
+        is_comparable = previous.fields == manifest.fields
+        if manifest.fingerprint.rows < previous.feed.fingerprint.rows or (
+            is_comparable and manifest.fingerprint != previous.feed.fingerprint
+        ):
+            raise changed
+        comparison = Comparison(*job.live.rows_present(manifest, targets, instant=job.instant()))
+        if not comparison.equal:
+            raise MigrationError(
+                f"Appended rows are missing or altered on the target: {comparison}. To deliver "
+                "them again, drop the target partitions that hold the rest: "
+                f"{', '.join(sorted(targets))}."
+            )
+    staged = scratch.slots()
+    receiving = {slot.partition for slot in staged}
+    live = job.live.slots(receiving)
+    delivery = Delivery(
+        origins=job.origins,
+        feed=feed_of(feeder.plan, manifest, targets | receiving),
+        sequence=last.sequence + 1 if last else 1,
+        fields=manifest.fields,
+        before=tuple((*slot, state.blocks[1]) for slot, state in live.items() if state.blocks),
+    )
+    # Sealing even an empty table proves that the claim is still ours.
+    if staged or manifest is not old:
+        job.receipts.announce_delivery(scratch.token, delivery)
+        _finish(job, scratch.seal(), delivery)
+    return comparison, bool(staged)
+
+
+def _finish(job: TableJob, parcel: Parcel, delivery: Delivery | None) -> None:
+    if delivery is None:
+        raise MigrationError(
+            f"An append that was cut short left the table {parcel.token}_sealed on the target, "
+            "and the staging folder no longer says what it is. Restore the folder's receipts."
+        )
+    parcel.deliver({Slot(partition, shard): number for partition, shard, number in delivery.before})
+    job.receipts.record_delivery(delivery)
+    parcel.drop()
+    job.receipts.withdraw_delivery(parcel.token)

@@ -1,0 +1,69 @@
+"""Compares a loaded scratch table with the manifests that it was loaded from."""
+
+from collections.abc import Callable, Sequence
+
+from migration_assets.model.errors import BadExportError, MigrationError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
+from migration_assets.model.manifest import Field, Manifest
+from migration_assets.model.outcome import Comparison
+from migration_assets.model.partition import Slot
+from migration_assets.model.plan import TablePlan
+from migration_assets.targets.base import Scratch
+
+
+class MismatchError(BadExportError):
+    def __init__(self, comparison: Comparison) -> None:
+        super().__init__(
+            f"The loaded rows differ from the export's manifest: {comparison}. Nothing was "
+            "published."
+        )
+        self.comparison = comparison
+
+
+class CollapseError(MigrationError):
+    def __init__(self, plan: TablePlan, comparison: Comparison) -> None:
+        super().__init__(
+            f"The target's {plan.target.engine} with ORDER BY {plan.target.order_by} would merge "
+            f"away or alter rows that the source keeps: {comparison}. Nothing was published. "
+            "Give the target a sorting key that tells these rows apart, or a plain MergeTree."
+        )
+        self.comparison = comparison
+
+
+class Loaded:
+    """A scratch table's fingerprints, each scan made at most once."""
+
+    def __init__(self, plan: TablePlan, scratch: Scratch, fields: Sequence[Field]) -> None:
+        self._plan, self._scratch, self._fields = plan, scratch, fields
+        self.slots: dict[Slot, Fingerprint] = scratch.fingerprints(fields, settled=True)
+        self._unmerged = None if plan.target.engine.merges_rows else self.slots
+
+    @property
+    def unmerged(self) -> dict[Slot, Fingerprint]:
+        if self._unmerged is None:
+            self._unmerged = self._scratch.fingerprints(self._fields, settled=False)
+        return self._unmerged
+
+    def check_partition(self, manifest: Manifest) -> Comparison:
+        """For a scratch table that holds each export in the partition of the same id."""
+        return self._check(
+            manifest, lambda found: by_partition(found).get(manifest.partition, EMPTY)
+        )
+
+    def check_whole(self, manifest: Manifest) -> Comparison:
+        return self._check(manifest, lambda found: total(found.values()))
+
+    def _check(
+        self, manifest: Manifest, share: Callable[[dict[Slot, Fingerprint]], Fingerprint]
+    ) -> Comparison:
+        settled = manifest.settled and Comparison(manifest.settled, share(self.slots))
+        if settled and settled.equal and manifest.stored in (None, manifest.settled):
+            return settled
+        if manifest.stored is None:
+            raise MismatchError(settled or Comparison(EMPTY, share(self.slots)))
+        stored = Comparison(manifest.stored, share(self.unmerged))
+        if not stored.equal:
+            raise MismatchError(stored)
+        if settled and not settled.equal and not self._plan.rows_may_combine:
+            raise CollapseError(self._plan, settled)
+        return settled if settled and settled.equal else stored

@@ -1,0 +1,113 @@
+"""What every way of loading one target table works with."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Manifest
+from migration_assets.model.outcome import Imported, Outcome
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.receipt import Feed
+from migration_assets.model.table import TableName
+from migration_assets.staging.exports import Exports
+from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.survey import TargetState
+
+Report = Callable[[Outcome], None]
+# A source table and one of its partition ids.
+FeedName = tuple[TableName, str]
+# A partition that vanished from the source meanwhile has no result.
+Results = dict[FeedName, Imported | MigrationError]
+
+
+@dataclass(frozen=True)
+class Feeder:
+    plan: TablePlan
+    partition: Partition
+
+    @property
+    def name(self) -> FeedName:
+        return self.plan.name, self.partition.id
+
+    @property
+    def version(self) -> str:
+        return self.plan.version_of(self.partition.version)
+
+
+@dataclass
+class Request:
+    """What the orchestrator asks of one source table."""
+
+    partitions: list[Partition]
+    # The attempt of each partition's last recorded export, by partition key.
+    exports: Mapping[str, str] = field(default_factory=dict)
+    # Report an export of each partition, even where the target needs none.
+    must_export: bool = False
+    must_import: bool = True
+    # Keys of partitions whose last check failed: their target's metadata is not to be trusted.
+    suspects: frozenset[str] = frozenset()
+
+
+class TableJob:
+    def __init__(
+        self,
+        migration: Migration,
+        state: TargetState,
+        requests: Mapping[TableName, Request],
+        report: Report,
+    ) -> None:
+        self.migration, self.state, self.report = migration, state, report
+        self.plan = state.plan
+        self.live = migration.target.open(self.plan)
+        self.receipts = Receipts(migration.bucket, self.plan.target)
+        self.origins = migration.source_facts.names
+        self._requests = requests
+        # Exports of this run, which a retry picks up again.
+        self.exported: dict[FeedName, Manifest] = {}
+        # Partitions whose export did not load, to be exported anew and with more care.
+        self.distrusted: set[FeedName] = set()
+
+    def exports(self, table: TableName) -> Exports:
+        return Exports(self.migration.bucket, table)
+
+    def feeder(self, name: FeedName) -> Feeder | None:
+        """None if the source no longer has it."""
+        table, key = name
+        plan = next((plan for plan in self.state.plans if plan.name == table), None)
+        partition = self.state.partitions.get(table, {}).get(key)
+        return Feeder(plan, partition) if plan and partition else None
+
+    def recorded_attempt(self, feeder: Feeder) -> str | None:
+        request = self._requests.get(feeder.plan.name)
+        return request.exports.get(feeder.partition.key) if request else None
+
+    def must_export(self, feeder: Feeder) -> bool:
+        request = self._requests.get(feeder.plan.name)
+        return request is not None and request.must_export
+
+    def is_suspect(self, feeder: Feeder) -> bool:
+        request = self._requests.get(feeder.plan.name)
+        return request is not None and feeder.partition.key in request.suspects
+
+    def instant(self) -> int | None:
+        """The moment at which to apply TTLs to both sides of a comparison."""
+        return int(time.time()) if any(plan.has_ttl for plan in self.state.plans) else None
+
+    def is_same_source(self, origins: tuple[str, ...]) -> bool:
+        return not set(origins).isdisjoint(self.origins)
+
+
+def feed_of(plan: TablePlan, manifest: Manifest, targets: set[str]) -> Feed:
+    return Feed(
+        table=manifest.table,
+        partition=manifest.partition,
+        partition_by=plan.source.partition_by,
+        source_version=manifest.source_version,
+        fingerprint=manifest.fingerprint,
+        attempt=manifest.attempt,
+        base=manifest.base.attempt if manifest.base else "",
+        targets=tuple(sorted(targets)),
+    )

@@ -1,0 +1,238 @@
+"""Moves a list of partitions, pipelined from export to check, and reports each as it finishes."""
+
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from migration_assets.model.errors import (
+    AccessError,
+    BadExportError,
+    CancelledError,
+    MigrationError,
+    SupersededError,
+    TransientError,
+)
+from migration_assets.model.manifest import Route
+from migration_assets.model.outcome import Failed, Imported, Notice, Outcome, Started
+from migration_assets.model.plan import Mode
+from migration_assets.model.receipt import WrittenColumns
+from migration_assets.model.table import TableName
+from migration_assets.sources.base import Source
+from migration_assets.staging.keys import new_attempt
+from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer.append import append
+from migration_assets.transfer.exporting import export
+from migration_assets.transfer.job import Feeder, FeedName, Request, Results, TableJob
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.mirror import mirror
+from migration_assets.transfer.planner import Planner
+from migration_assets.transfer.regroup import Change, regroup
+from migration_assets.transfer.routes import choose_route
+from migration_assets.transfer.survey import TargetState
+from migration_assets.transfer.tasks import Tasks
+
+_BATCH_PARTITIONS = 50
+_BATCH_BYTES = 32 * 2**20
+
+Load = Callable[[TableJob, Sequence[Feeder]], Results]
+
+
+@dataclass(frozen=True)
+class Work:
+    state: TargetState
+    requests: Mapping[TableName, Request]
+    # Nothing else is due in this target table, so whatever older runs left there can go.
+    is_whole: bool = False
+
+    @property
+    def feeders(self) -> list[Feeder]:
+        plans = [plan for plan in self.state.plans if plan.name in self.requests]
+        return [Feeder(plan, p) for plan in plans for p in self.requests[plan.name].partitions]
+
+    @property
+    def imports(self) -> bool:
+        return any(request.must_import for request in self.requests.values())
+
+
+def move(migration: Migration, works: Sequence[Work]) -> Iterator[list[Outcome]]:
+    tasks = Tasks(migration)
+    for work in works:
+        for plan in work.state.plans:
+            if plan.name in work.requests:
+                tasks.report(Started(plan, tuple(work.requests[plan.name].partitions)))
+    for work in sorted(works, key=lambda work: -sum(f.partition.bytes for f in work.feeders)):
+        tasks.submit(_TableMove(migration, work, tasks).start)
+    return tasks.outcomes()
+
+
+def failure(feeders: Sequence[Feeder], table: TableName, error: Exception) -> Failed:
+    return Failed(
+        table,
+        tuple(feeder.partition for feeder in feeders if feeder.plan.name == table),
+        str(
+            error
+            if isinstance(error, MigrationError)
+            else MigrationError(f"Internal error: {error!r}")
+        ),
+        getattr(error, "comparison", None),
+        "newer run" if isinstance(error, SupersededError) else "data",
+    )
+
+
+def batches(source: Source, feeders: Sequence[Feeder], workers: int) -> list[list[Feeder]]:
+    """Large partitions alone and first. Small ones in runs of neighbours, which list together."""
+
+    if (
+        feeders
+        and all(f.plan is feeders[0].plan for f in feeders)
+        and source.reads_together(feeders[0].plan)
+    ):
+        return [list(feeders)]
+
+    def is_large(feeder: Feeder) -> bool:
+        route = choose_route(feeder.plan, feeder.partition)[0]
+        return route is Route.PARTS or feeder.partition.bytes > _BATCH_BYTES / 4
+
+    found = [[f] for f in sorted(filter(is_large, feeders), key=lambda f: -f.partition.bytes)]
+    small = sorted((f for f in feeders if not is_large(f)), key=lambda f: f.name)
+    longest, size = min(_BATCH_PARTITIONS, math.ceil(len(small) / workers)), math.inf
+    for feeder in small:
+        if size > _BATCH_BYTES or len(found[-1]) >= longest or found[-1][0].plan is not feeder.plan:
+            found.append([])
+            size = 0
+        found[-1].append(feeder)
+        size += feeder.partition.bytes
+    return found
+
+
+class _TableMove:
+    def __init__(self, migration: Migration, work: Work, tasks: Tasks) -> None:
+        self._migration, self._work, self._tasks = migration, work, tasks
+        self._began = new_attempt()
+        self._lock = threading.Lock()
+        self._unfinished = 0
+        self._has_failed = False
+
+    def start(self) -> None:
+        try:
+            if self._work.imports:
+                self._migration.retrying(self._prepare)
+            self._job = TableJob(
+                self._migration, self._work.state, self._work.requests, self._tasks.report
+            )
+        except CancelledError:
+            raise
+        except MigrationError as error:
+            for table in self._work.requests:
+                self._tasks.report(
+                    replace(failure(self._work.feeders, table, error), cause="schema")
+                )
+            return
+        units = self._units()
+        self._unfinished = len(units)
+        for load, feeders in units:
+            self._tasks.submit(partial(self._run_unit, load, feeders))
+
+    def _prepare(self) -> None:
+        migration, state = self._migration, self._work.state
+        if state.plan.statements:
+            migration.target.apply(state.plan)
+            name = state.plan.target.name
+            table = migration.target.describe([name]).get(
+                name, f"{name} was dropped as it was created."
+            )
+            if isinstance(table, str):
+                raise MigrationError(table)
+            plans = Planner(migration).plan([plan.source for plan in state.plans], table)
+            state = TargetState(plans, state.partitions, state.slots, state.is_partial)
+            self._work = replace(self._work, state=state)
+        columns = WrittenColumns(fields=state.plan.fields)
+        Receipts(migration.bucket, state.plan.target).record_columns(columns)
+
+    def _units(self) -> list[tuple[Load, list[Feeder]]]:
+        state, feeders = self._work.state, self._work.feeders
+        if not self._work.imports:
+            return [
+                (_export_only, batch)
+                for batch in batches(self._migration.source, feeders, self._tasks.workers)
+            ]
+        if state.plan.mode is Mode.APPEND:
+            return [(lambda job, batch: append(job, batch[0]), [feeder]) for feeder in feeders]
+        if state.plan.one_to_one:
+            return [
+                (mirror, batch)
+                for batch in batches(self._migration.source, feeders, self._tasks.workers)
+            ]
+        groups: dict[str | None, list[Feeder]] = defaultdict(list)
+        for feeder in feeders:
+            groups[feeder.partition.id if state.aligned else None].append(feeder)
+        return [(partial(_regroup, key), group) for key, group in groups.items()]
+
+    def _run_unit(self, load: Load, feeders: list[Feeder]) -> None:
+        self._attempt(load, feeders)
+        with self._lock:
+            self._unfinished -= 1
+            is_last = not self._unfinished
+        if is_last:
+            # Leftovers do no harm, and the next run tries again.
+            with suppress(MigrationError):
+                self._tidy()
+
+    def _attempt(self, load: Load, feeders: list[Feeder]) -> None:
+        job = self._job
+        results: dict[FeedName, Imported | Exception] = {}
+        try:
+            results |= self._migration.retrying(lambda: load(job, feeders))
+        except CancelledError:
+            raise
+        except Exception as error:  # noqa: BLE001  One partition must not end the others.
+            is_batch = len(feeders) > 1 and load in (mirror, _export_only)
+            if is_batch and not isinstance(error, AccessError | TransientError):
+                for single in feeders:
+                    self._attempt(load, [single])
+                return
+            results = {feeder.name: error for feeder in feeders}
+        self._conclude(load, feeders, results)
+
+    def _conclude(
+        self, load: Load, feeders: list[Feeder], results: Mapping[FeedName, Imported | Exception]
+    ) -> None:
+        job = self._job
+        for name, result in results.items():
+            feeder = job.feeder(name)
+            if isinstance(result, Imported):
+                self._tasks.report(result)
+            elif isinstance(result, BadExportError) and feeder and name not in job.distrusted:
+                job.distrusted.add(name)
+                self._tasks.report(
+                    Notice(name[0], f"Exporting partition {feeder.partition.key} again. {result}")
+                )
+                self._attempt(load, [feeder])
+            else:
+                self._has_failed = True
+                self._tasks.report(failure([feeder] if feeder else [], name[0], result))
+        for asked in feeders:
+            if asked.name not in results and load is not _export_only:
+                message = f"Partition {asked.partition.key} left the source before it was exported."
+                self._tasks.report(Notice(asked.plan.name, message))
+
+    def _tidy(self) -> None:
+        if self._work.is_whole and not self._has_failed:
+            self._job.receipts.withdraw_before(self._began)
+
+
+def _regroup(key: str | None, job: TableJob, feeders: Sequence[Feeder]) -> Results:
+    return regroup(job, Change(key, refresh=list(feeders)))
+
+
+def _export_only(job: TableJob, feeders: Sequence[Feeder]) -> Results:
+    exported = export(job, feeders).items()
+    return {
+        (feeders[0].plan.name, k): error
+        for k, error in exported
+        if isinstance(error, MigrationError)
+    }

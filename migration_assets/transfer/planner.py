@@ -1,0 +1,200 @@
+"""Decides, for the source tables that feed one target, what the target is and how rows reach it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from migration_assets.clickhouse.definition import ttl_rules
+from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer.evolution import changed, column_changes
+from migration_assets.transfer.likeness import Likeness
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.projection import Projection, copied_columns
+
+VIEW_STORAGE_SUFFIX = "__data"
+
+_SHAPING = (
+    "engine",
+    "partition_by",
+    "order_by",
+    "primary_key",
+    "ttl",
+    "storage_policy",
+    "shard_by",
+)
+
+
+def target_name(migration: Migration, source: Table) -> TableName:
+    database, table = migration.settings.target_of(source.name)
+    return TableName(database, table + VIEW_STORAGE_SUFFIX if source.is_view_storage else table)
+
+
+class Planner:
+    def __init__(self, migration: Migration) -> None:
+        self._migration = migration
+        self._rules = tuple(conversion.rule for conversion in migration.settings.conversions)
+
+    def plan(self, sources: Sequence[Table], existing: Table | None) -> list[TablePlan]:
+        entries = [self._entry(source) for source in sources]
+        columns = [copied_columns(s, e, self._rules) for s, e in zip(sources, entries, strict=True)]
+        _check_alike(sources, entries, columns)
+        design = self._design(sources[0], entries[0], columns[0], existing)
+        return [
+            self._plan(source, entry, copied, design, shared=len(sources) > 1)
+            for source, entry, copied in zip(sources, entries, columns, strict=True)
+        ]
+
+    def _entry(self, source: Table) -> TableSettings:
+        entry = self._migration.settings.entry_for(source.name)
+        if entry is None:
+            raise UsageError(f"{source.name} is no longer in the configuration.")
+        return entry
+
+    def _design(
+        self,
+        source: Table,
+        entry: TableSettings,
+        columns: Sequence[CopiedColumn],
+        existing: Table | None,
+    ) -> Design:
+        migration = self._migration
+        projection = Projection(source, entry, columns, migration.target_facts.time_zone)
+        if existing is None:
+            design = migration.target.design(
+                projection.table(target_name(migration, source)), entry
+            )
+            return replace(design, notes=(*projection.notes, *design.notes))
+        same_server = set(migration.source_facts.names) & set(migration.target_facts.names)
+        if same_server and existing.stored_in == source.stored_in:
+            raise UsageError(f"{source.name} is its own target. Set another target host, or `to`.")
+
+        def written() -> dict[str, str] | None:
+            record = Receipts(migration.bucket, existing).written_columns()
+            return dict(record.fields) if record else None
+
+        def renames() -> list[tuple[str, str]]:
+            history = migration.source.renamed_columns(source)
+            return [(old, entry.rename.get(new, new)) for old, new in history]
+
+        changes = column_changes(existing, _fields(columns), projection.columns(), written, renames)
+        notes = []
+        if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
+            notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")
+        return Design(
+            changed(existing, changes), migration.target.alter(existing, changes), tuple(notes)
+        )
+
+    def _plan(
+        self,
+        source: Table,
+        entry: TableSettings,
+        columns: tuple[CopiedColumn, ...],
+        design: Design,
+        *,
+        shared: bool,
+    ) -> TablePlan:
+        target = design.table
+        likeness = Likeness(source, target, columns)
+        as_stored = not entry.where and entry.mode is not Mode.APPEND
+        keeps_unmerged = (
+            source.engine.keeps_tombstones
+            and as_stored
+            and likeness.aligned
+            and likeness.merges_alike
+            and likeness.keeps_keys_together
+        )
+        obstacle = self._parts_obstacle(source, entry, likeness, shared=shared)
+        if entry.route is Route.PARTS and obstacle:
+            raise UsageError(f"{source.name} cannot take `route: parts`: {obstacle}.")
+        return TablePlan(
+            source=source,
+            target=target,
+            columns=columns,
+            mode=entry.mode,
+            digest=self._digest(),
+            where=entry.where,
+            query_settings=entry.query_settings,
+            conversions=self._rules,
+            aligned=likeness.aligned,
+            shared=shared,
+            keeps_unmerged=keeps_unmerged,
+            forced_route=entry.route,
+            row_route=self._row_route(source, entry, _fields(columns)),
+            parts_obstacle=obstacle,
+            statements=design.statements,
+            notes=(*source.notes, *design.notes, *_warnings(source, target)),
+        )
+
+    def _digest(self) -> str:
+        known = self._migration.target_facts.digests
+        return next(scheme for scheme in self._migration.source_facts.digests if scheme in known)
+
+    def _row_route(self, source: Table, entry: TableSettings, fields: Sequence[Field]) -> Route:
+        """The first route that both sides have and that carries every column exactly."""
+        migration, problem = self._migration, "the two sides share no such file format"
+        forced = entry.route not in (None, Route.PARTS)
+        for route in migration.source_facts.routes:
+            wanted = route is entry.route if forced else route is not Route.PARTS
+            if wanted and route in migration.target_facts.routes:
+                try:
+                    FileLayout(route, fields, self._rules)
+                except MigrationError as error:
+                    problem = str(error)
+                else:
+                    return route
+        raise MigrationError(f"{source.name} has no exact route. {problem}")
+
+    def _parts_obstacle(
+        self, source: Table, entry: TableSettings, likeness: Likeness, *, shared: bool
+    ) -> str:
+        ours, theirs = self._migration.source_facts, self._migration.target_facts
+        obstacles = {
+            "only ClickHouse exchanges parts": Route.PARTS not in {*ours.routes} & {*theirs.routes},
+            "`where` filters the rows": entry.where,
+            "`mode: append` compares rows between exports": entry.mode is Mode.APPEND,
+            f"the target ({theirs.release}) is older than the source ({ours.release})": (
+                theirs.version[:2] < ours.version[:2]
+            ),
+            "rows from several places may combine": (
+                source.engine.combines_rows and (shared or source.shards > 1)
+            ),
+        }
+        reason = next((text for text, applies in obstacles.items() if applies), "")
+        return (
+            reason or likeness.difference_in_parts or self._migration.source.parts_obstacle(source)
+        )
+
+
+def _fields(columns: Sequence[CopiedColumn]) -> list[Field]:
+    return [Field(column.target_name, column.type) for column in columns]
+
+
+def _check_alike(
+    sources: Sequence[Table],
+    entries: Sequence[TableSettings],
+    columns: Sequence[Sequence[CopiedColumn]],
+) -> None:
+    for source, entry, copied in zip(sources, entries, columns, strict=True):
+        pair = f"{sources[0].name} and {source.name} feed one table"
+        if odd := set(_fields(copied)) ^ set(_fields(columns[0])):
+            raise MigrationError(
+                f"{pair}, but differ in column {min(odd).name}. "
+                "Make them alike with columns, exclude_columns or rename."
+            )
+        if entry.mode is not entries[0].mode:
+            raise UsageError(f"{pair}, so they need the same mode.")
+
+
+def _warnings(source: Table, target: Table) -> list[str]:
+    notes = []
+    if source.engine.merges_rows and source.engine.name != target.engine.name:
+        notes.append(f"The target is {target.engine.name}: it gets the rows that FINAL shows.")
+    expires = [any(rule.removes_rows for rule in ttl_rules(t.ttl)) for t in (source, target)]
+    if expires == [False, True]:
+        notes.append(f"The target expires rows that the source keeps: TTL {target.ttl}")
+    return notes

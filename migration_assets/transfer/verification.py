@@ -1,0 +1,131 @@
+"""Runs the comparisons of `verify` side by side."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import CancelledError, MigrationError, UsageError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, Started, Verified
+from migration_assets.model.plan import Mode
+from migration_assets.transfer.job import Feeder
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.mover import batches, failure
+from migration_assets.transfer.refresh import leftovers
+from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.survey import TargetState, survey
+from migration_assets.transfer.tasks import Tasks
+from migration_assets.verify.compare import Comparer
+
+Compare = Callable[[], Sequence[Verified | Notice]]
+
+
+def verify(
+    migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
+) -> Iterator[list[Outcome]]:
+    found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    scope.check_partitions_exist(found.partitions)
+    for table, partitions in found.partitions.items():
+        memory.register(table, partitions.values())
+    tasks = Tasks(migration)
+    for table, error in found.problems.items():
+        if isinstance(error, UsageError):
+            raise error
+        chosen = scope.choose(table, found.partitions.get(table, {}).values())
+        yield [Failed(table, tuple(chosen), str(error), cause="schema")]
+    for state in found.targets:
+        chosen_by_plan = [
+            (plan, scope.choose(plan.name, state.partitions[plan.name].values()))
+            for plan in state.plans
+        ]
+        wanted = [
+            Feeder(plan, partition) for plan, chosen in chosen_by_plan for partition in chosen
+        ]
+        yield [
+            Started(plan, tuple(chosen))
+            for plan, chosen in chosen_by_plan
+            if plan.name in scope.tables
+        ]
+        if state.plan.statements:
+            yield _not_ready(state, wanted)
+            continue
+        for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
+            tasks.submit(partial(_run, migration, tasks, compare, feeders))
+        if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
+            yield [*leftovers(state, memory.records(list(state.partitions)))]
+    yield from tasks.outcomes()
+
+
+def _not_ready(state: TargetState, wanted: Sequence[Feeder]) -> list[Outcome]:
+    plan = state.plan
+    if plan.target.uuid:
+        error = MigrationError(
+            f"The columns of {plan.target.name} lag the source's. `run` alters them."
+        )
+        return [replace(failure(wanted, own.name, error), cause="schema") for own in state.plans]
+    absent = Notice(
+        plan.name, f"{plan.target.name} does not exist on the target.", is_difference=True
+    )
+    return [
+        absent,
+        *(
+            Verified(
+                f.plan, f.partition, Comparison(Fingerprint(f.partition.rows), EMPTY), "not loaded"
+            )
+            for f in wanted
+        ),
+    ]
+
+
+def _comparisons(
+    migration: Migration, state: TargetState, wanted: list[Feeder], workers: int
+) -> Iterator[tuple[Compare, list[Feeder]]]:
+    comparer = Comparer(
+        migration.source, migration.target.open(state.plan), migration.bucket, state.plans
+    )
+    members = [
+        (plan, partition)
+        for plan in state.plans
+        for partition in state.partitions[plan.name].values()
+    ]
+    if state.plan.mode is Mode.APPEND:
+        for feeder in wanted:
+            yield partial(_appended, comparer, feeder), [feeder]
+    elif not state.aligned:
+        yield partial(comparer.regrouped, members, is_partial=state.is_partial), wanted
+    else:
+        for batch in batches(
+            migration.source,
+            list({feeder.partition.id: feeder for feeder in wanted}.values()),
+            workers,
+        ):
+            ids = {feeder.partition.id for feeder in batch}
+            together = [member for member in members if member[1].id in ids]
+            yield partial(comparer.aligned, together), [f for f in wanted if f.partition.id in ids]
+
+
+def _appended(comparer: Comparer, feeder: Feeder) -> list[Verified]:
+    return [comparer.appended(feeder.plan, feeder.partition)]
+
+
+def _run(migration: Migration, tasks: Tasks, compare: Compare, wanted: list[Feeder]) -> None:
+    names = {feeder.name for feeder in wanted}
+    try:
+        outcomes = migration.retrying(compare)
+        if any(feeder.plan.has_ttl for feeder in wanted) and not all(map(_is_equal, outcomes)):
+            # A merge may have dropped rows that fell due just after the instant compared.
+            outcomes = migration.retrying(compare)
+    except CancelledError:
+        raise
+    except MigrationError as error:
+        for table in {feeder.plan.name for feeder in wanted}:
+            tasks.report(failure(wanted, table, error))
+        return
+    for outcome in outcomes:
+        if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
+            tasks.report(outcome)
+
+
+def _is_equal(outcome: Verified | Notice) -> bool:
+    return isinstance(outcome, Verified) and outcome.verdict == "equal"

@@ -1,0 +1,1 @@
+"""Compares source and target as they are now."""

@@ -1,0 +1,178 @@
+"""Compares values, and for a difference works out which side moved."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
+from migration_assets.model.outcome import Comparison, Notice, Verified
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.receipt import Feed, Receipt
+from migration_assets.model.table import TableName
+from migration_assets.sources.base import Source
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.exports import Exports
+from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.base import LiveTable
+
+Member = tuple[TablePlan, Partition]
+_Name = tuple[TableName, str]
+
+
+@dataclass(frozen=True)
+class Comparer:
+    """For one target table and the plans of all that feed it."""
+
+    source: Source
+    live: LiveTable
+    bucket: Bucket
+    plans: Sequence[TablePlan]
+
+    def aligned(self, members: Sequence[Member]) -> list[Verified]:
+        """For source partitions that land in the target partition of their own id."""
+        instant, ids = self._instant(), {partition.id for _, partition in members}
+        expected = self._on_source(members, instant)
+        found = by_partition(self.live.fingerprints(self.plans[0].fields, ids, instant=instant))
+        verdicts = []
+        for key in sorted(ids):
+            group = [member for member in members if member[1].id == key]
+            whole = Comparison(
+                total(expected[plan.name, key] for plan, _ in group), found.get(key, EMPTY)
+            )
+            verdicts += self._judge(group, expected, whole, key)
+        return verdicts
+
+    def regrouped(self, members: Sequence[Member], *, is_partial: bool) -> list[Verified | Notice]:
+        """For all the source partitions of a table that is partitioned its own way."""
+        instant, ids = self._instant(), {slot.partition for slot in self.live.slots()}
+        expected = self._on_source(members, instant)
+        found = self.live.fingerprints(self.plans[0].fields, ids, instant=instant)
+        whole = Comparison(total(expected.values()), total(found.values()))
+        outcomes: list[Verified | Notice] = [*self._judge(members, expected, whole, None)]
+        if not whole.equal and not is_partial:
+            receipts = self._receipts.read_for(None)
+            names = {(plan.name, partition.id) for plan, partition in members}
+            if extra := [
+                k
+                for k in ids
+                if k not in receipts or any(f.name not in names for f in receipts[k].feeds)
+            ]:
+                message = (
+                    f"Target partition {', '.join(sorted(extra)[:10])} holds rows that the source "
+                    "does not."
+                )
+                outcomes.append(Notice(self.plans[0].name, message, is_difference=True))
+        return outcomes
+
+    def appended(self, plan: TablePlan, partition: Partition) -> Verified:
+        """Other rows share the table, so the export stands in for ours: source, export, target."""
+        now = self._on_source([(plan, partition)], None)[plan.name, partition.id]
+        delivery = self._receipts.delivery(plan.name, partition.id)
+        if delivery is None:
+            return Verified(plan, partition, Comparison(now, EMPTY), "not loaded")
+        feed = delivery.feed
+        manifest = Exports(self.bucket, plan.name).intact(partition.id, feed.attempt)
+        if manifest is None:
+            raise MigrationError("The export of the appended rows is gone. `run` makes another.")
+        present = Comparison(
+            *self.live.rows_present(manifest, feed.targets, instant=self._instant())
+        )
+        if not present.equal:
+            return Verified(plan, partition, present, "copy is wrong")
+        comparison = Comparison(now, feed.fingerprint)
+        return Verified(
+            plan, partition, comparison, "equal" if comparison.equal else "source moved on"
+        )
+
+    @property
+    def _receipts(self) -> Receipts:
+        return Receipts(self.bucket, self.plans[0].target)
+
+    def _instant(self) -> int | None:
+        return int(time.time()) if any(plan.has_ttl for plan in self.plans) else None
+
+    def _on_source(
+        self, members: Sequence[Member], instant: int | None
+    ) -> dict[_Name, Fingerprint]:
+        found: dict[_Name, Fingerprint] = {}
+        for plan in self.plans:
+            if ids := [partition.id for own, partition in members if own.name == plan.name]:
+                fingerprints = self.source.fingerprints(plan, ids, instant=instant)
+                found |= {(plan.name, key): fingerprints.get(key, EMPTY) for key in ids}
+        return found
+
+    def _judge(
+        self,
+        members: Sequence[Member],
+        expected: Mapping[_Name, Fingerprint],
+        whole: Comparison,
+        key: str | None,
+    ) -> list[Verified]:
+        if whole.equal:
+            shares = [expected[plan.name, partition.id] for plan, partition in members]
+            return [
+                Verified(*member, Comparison(own, own), "equal")
+                for member, own in zip(members, shares, strict=True)
+            ]
+        receipts = self._receipts.read_for(key)
+        altered = self._altered(receipts)
+        feeds: dict[_Name, dict[str, Feed]] = defaultdict(dict)
+        for receipt in receipts.values():
+            for feed in receipt.feeds:
+                feeds[feed.name][receipt.partition] = feed
+        if self._instant():
+            expected = self._on_source(members, None)
+        verdicts = []
+        for plan, partition in members:
+            name = plan.name, partition.id
+            verdict = _trace(plan, partition, expected[name], feeds[name], altered)
+            if plan.one_to_one and not (plan.rows_may_combine and verdict.verdict == "equal"):
+                has_rows = verdict.verdict == "not loaded" and whole.found.rows
+                wrong = verdict.verdict == "equal" or has_rows
+                verdict = Verified(
+                    plan, partition, whole, "copy is wrong" if wrong else verdict.verdict
+                )
+            verdicts.append(verdict)
+        return verdicts
+
+    def _altered(self, receipts: Mapping[str, Receipt]) -> dict[str, Comparison]:
+        """Live partitions that no longer hold what was published."""
+        found = by_partition(self.live.fingerprints(self.plans[0].fields, receipts))
+        comparisons = {
+            k: Comparison(r.fingerprint, found.get(k, EMPTY)) for k, r in receipts.items()
+        }
+        return {key: comparison for key, comparison in comparisons.items() if not comparison.equal}
+
+
+def _trace(
+    plan: TablePlan,
+    partition: Partition,
+    now: Fingerprint,
+    feeds: Mapping[str, Feed],
+    altered: Mapping[str, Comparison],
+) -> Verified:
+    """Follows the rows by their receipts: from the source to an export, and on to the target."""
+    if not feeds:
+        return Verified(
+            plan, partition, Comparison(now, EMPTY), "equal" if now == EMPTY else "not loaded"
+        )
+    has_moved = any(
+        feed.source_version != plan.version_of(partition.version) for feed in feeds.values()
+    )
+    for key in feeds.keys() & altered.keys():
+        # Expiry alters a partition too, so there the source's version decides.
+        return Verified(
+            plan,
+            partition,
+            altered[key],
+            "source moved on" if plan.has_ttl and has_moved else "copy is wrong",
+        )
+    for feed in feeds.values():
+        if feed.fingerprint != now:
+            return Verified(plan, partition, Comparison(now, feed.fingerprint), "source moved on")
+        if not feeds.keys() >= set(feed.targets):
+            return Verified(plan, partition, Comparison(now, EMPTY), "not loaded")
+    return Verified(plan, partition, Comparison(now, now), "equal")
