@@ -1,23 +1,25 @@
 import os
+import shutil
 
 import pytest
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.s3 import S3Server
+from migration_assets_tests.scenario import USERS, Scenario
 
 os.environ.update(LOCAL_ONLY)
 
 
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    with ClickHouseServer(tmp_path_factory.mktemp("source")) as server:
+    with ClickHouseServer(tmp_path_factory.mktemp("source"), users=USERS) as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
-    with ClickHouseServer(tmp_path_factory.mktemp("target")) as server:
+    with ClickHouseServer(tmp_path_factory.mktemp("target"), users=USERS) as server:
         yield server
 
 
@@ -25,3 +27,34 @@ def target(tmp_path_factory):
 def s3():
     with S3Server() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def blank_home(tmp_path_factory):
+    """Copying an empty Dagster instance is far quicker than creating one."""
+    import dagster as dg
+
+    home = tmp_path_factory.mktemp("blank-home")
+    (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
+    with dg.DagsterInstance.from_config(str(home)):
+        return home
+
+
+@pytest.fixture
+def make_scenario(tmp_path, blank_home, monkeypatch, s3, source, target):
+    """Builds scenarios on the shared servers, or on those given."""
+    made = []
+    monkeypatch.setenv("DAGSTER_HOME", str(shutil.copytree(blank_home, tmp_path / "home")))
+
+    def make(kind=Scenario, **servers):
+        made.append(kind(tmp_path, **{"source": source, "target": target, "s3": s3, **servers}))
+        return made[-1]
+
+    yield make
+    for scenario in made:
+        scenario.clean_up()
+
+
+@pytest.fixture
+def scenario(make_scenario):
+    return make_scenario()

@@ -1,0 +1,3 @@
+from migration_assets.cli.main import main
+
+main()

@@ -1,0 +1,118 @@
+"""The commands and their options."""
+
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from migration_assets.model.errors import MigrationError, UsageError
+
+_INTERRUPTED = 130
+
+_file = click.argument("file", type=click.Path(path_type=Path))
+_port = click.option(
+    "--port", type=click.IntRange(1, 65535), help="The UI's port on 127.0.0.1. [default: 3000]"
+)
+
+
+def _reporting(command: Callable[..., int]) -> Callable[..., int]:
+    for option in (
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
+        click.option(
+            "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
+        ),
+        click.option(
+            "--table", "tables", multiple=True, help="Only this table or pattern. Repeatable."
+        ),
+        _file,
+    ):
+        command = option(command)
+    return command
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="migration-assets")
+def commands() -> None:
+    """Moves tables into ClickHouse through object storage, and proves that they arrived.
+
+    Exit status: 0 done and equal, 1 a failure or a difference, 2 a bad file or call.
+    """
+
+
+def _job_command(name: str, job: str, help_text: str) -> None:
+    @commands.command(name, help=help_text)
+    @_reporting
+    def command(**call: Any) -> int:
+        from migration_assets.cli.jobs import run_and_report
+
+        return run_and_report(job, **call)
+
+
+_job_command("run", "refresh", "Bring the target up to date once, and check it.")
+_job_command("verify", "verify", "Compare source and target as they are now, value by value.")
+_job_command("prune", "prune", "Drop the partitions that have left the source.")
+_job_command("restore", "restore", "Take back a refresh or a prune that removed most rows.")
+
+
+@commands.command()
+@_reporting
+def plan(**call: Any) -> int:
+    """Check access and show what a run would do. Changes no table."""
+    from migration_assets.cli.plan import show_plan
+
+    return show_plan(**call)
+
+
+@commands.command()
+@_reporting
+def status(**call: Any) -> int:
+    """Show each table's partitions done, stale and failed, and its lag."""
+    from migration_assets.cli.status import show_status
+
+    return show_status(**call)
+
+
+@commands.command()
+@_file
+@_port
+def up(file: Path, port: int | None) -> int:
+    """Serve the Dagster UI, and keep fresh what has been loaded."""
+    from migration_assets.cli.up import serve_ui
+
+    return serve_ui(file, port or 3000)
+
+
+@commands.command()
+@click.option("--no-ui", is_flag=True, help="Exit when the migration is done.")
+@_port
+def demo(no_ui: bool, port: int | None) -> int:
+    """Run a whole migration on local servers."""
+    from migration_assets.cli.demo import run_demo
+
+    return run_demo(with_ui=not no_ui, port=port)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    sys.exit(invoke(sys.argv[1:]))
+
+
+def invoke(arguments: list[str]) -> int:
+    try:
+        return int(commands.main(arguments, "migration-assets", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return _INTERRUPTED
+    except MigrationError as error:
+        click.echo(f"Error: {error}", err=True)
+        if "--json" in arguments:
+            from migration_assets.cli.output import print_json
+
+            print_json({"ok": False, "error": str(error)})
+        return 2 if isinstance(error, UsageError) else 1

@@ -1,0 +1,76 @@
+"""The `plan` command."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from migration_assets.cli.output import console, count, print_json, printable, size
+from migration_assets.orchestration.jobs import Selection, locate_selection
+from migration_assets.orchestration.local import open_instance
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.preview import Preview, TablePreview, preview
+
+_MOST_PARTITIONS_NAMED = 6
+
+
+def show_plan(
+    *, file: Path, tables: Sequence[str] = (), partitions: Sequence[str] = (), as_json: bool = False
+) -> int:
+    project = Project.load(file)
+    migration = Migration(project.settings)
+    selection = Selection(tables=list(tables), partitions=list(partitions))
+    catalogue, scope = locate_selection(project, selection, migration)
+    migration.precheck()
+    with open_instance(project) as instance:
+        plan = preview(migration, catalogue, scope, DagsterMemory(instance))
+    if as_json:
+        print_json({"ok": not plan.problems, **asdict(plan)})
+    else:
+        _print(plan)
+    return int(bool(plan.problems))
+
+
+def _print(plan: Preview) -> None:
+    out = console()
+    free = "" if plan.target_free_bytes is None else f", {size(plan.target_free_bytes)} free"
+    out.print(f"Source   {plan.source}\nTarget   {plan.target}{free}")
+    out.print(f"Staging  {plan.staging} (reached from the worker, the source and the target)")
+    for table in plan.tables:
+        out.print(printable(f"\n{table.table} -> {table.target}"), style="bold")
+        out.print(printable(textwrap.indent("\n".join(_details(table)), "  ")))
+    for heading, reasons, style in (
+        ("Not migrated", plan.not_migrated, "yellow"),
+        ("Problems", plan.problems, "red"),
+    ):
+        if reasons:
+            out.print(f"\n{heading}", style=f"bold {style}")
+            out.print(printable("\n".join(f"  {name}: {why}" for name, why in reasons.items())))
+    due = [partition for table in plan.tables for partition in table.partitions if partition.due]
+    rows, volume = sum(p.rows for p in due), sum(p.bytes for p in due)
+    out.print(f"\nDue: {count(len(due), 'partition')}, {count(rows, 'row')}, {size(volume)}.")
+
+
+def _details(table: TablePreview) -> list[str]:
+    due = sum(partition.due for partition in table.partitions)
+    lines = [
+        (
+            f"{count(len(table.partitions), 'partition')} ({due:,} due), "
+            f"{count(table.rows, 'row')}, "
+            f"{size(table.bytes)}; mode {table.mode}; {'existing' if table.exists else 'new'} table"
+        )
+    ]
+    for (route, reason), number in table.routes.items():
+        keys = [p.partition for p in table.partitions if (p.route, p.reason) == (route, reason)]
+        named = (
+            ", ".join(keys)
+            if number <= _MOST_PARTITIONS_NAMED
+            else f"{keys[0]} ... {keys[-1]} ({number:,})"
+        )
+        lines.append(f"route {route}{f' ({reason})' if reason else ''}: {named}")
+    lines += [f"column {conversion}" for conversion in table.conversions]
+    if table.expired_rows:
+        lines.append(f"TTL: {count(table.expired_rows, 'row')} already past it will expire")
+    return [*lines, *table.notes, *(f"{statement};" for statement in table.ddl)]

@@ -1,0 +1,140 @@
+"""Shows a job as it goes: bars on a terminal, and a line for each partition elsewhere."""
+
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    ProgressColumn,
+    Task,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+)
+from rich.text import Text
+
+from migration_assets.cli.output import count, duration, printable, size
+from migration_assets.model.outcome import (
+    Exported,
+    Failed,
+    Imported,
+    Notice,
+    Outcome,
+    Pruned,
+    Started,
+    Verified,
+)
+from migration_assets.model.partition import Partition
+from migration_assets.model.table import TableName
+
+# With more tables than this, a table's bar shows only while it is under way.
+_MOST_BARS = 12
+
+
+class _RateAndTimeLeft(ProgressColumn):
+    """From the average so far, since partitions finish in uneven steps."""
+
+    def render(self, task: Task) -> Text:
+        if not task.completed or not task.elapsed or not task.total:
+            return Text("")
+        rate = task.completed / (task.finished_time or task.elapsed)
+        left = (
+            ""
+            if task.finished
+            else f"  ETA {duration(round(task.remaining / rate))}"
+            if task.remaining
+            else ""
+        )
+        return Text(f"{rate:,.0f} rows/s{left}")
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            TextColumn("{task.fields[done]}/{task.fields[partitions]}"),
+            TimeElapsedColumn(),
+            _RateAndTimeLeft(),
+            console=console,
+            transient=True,
+        )
+        self._tasks: dict[TableName | None, TaskID] = {}
+        self._credit: dict[tuple[TableName, str], float] = {}
+
+    def show(self, outcomes: Sequence[Outcome]) -> None:
+        for outcome in outcomes:
+            if self._console.is_terminal:
+                self._advance(outcome)
+            line, style = _line(outcome)
+            if line and (style or not self._console.is_terminal):
+                self._console.print(printable(line), style=style)
+
+    def close(self) -> None:
+        if self._tasks:
+            self._bars.stop()
+
+    def _advance(self, outcome: Outcome) -> None:
+        match outcome:
+            case Started(plan=plan, partitions=partitions) if partitions:
+                self._credit |= {(plan.name, partition.id): 0.0 for partition in partitions}
+                for name in (None, plan.name):
+                    self._extend(name, partitions)
+            case Exported():
+                self._reach(outcome.plan.name, outcome.partition, 0.5)
+            case Imported() | Verified():
+                self._reach(outcome.plan.name, outcome.partition, 1)
+            case Failed():
+                for partition in outcome.partitions:
+                    self._reach(outcome.table, partition, 1)
+
+    def _extend(self, name: TableName | None, partitions: Sequence[Partition]) -> None:
+        if name not in self._tasks:
+            self._bars.start()
+            label, visible = printable(str(name or "all tables")), len(self._tasks) <= _MOST_BARS
+            self._tasks[name] = self._bars.add_task(
+                label, total=0, visible=visible, done=0, partitions=0
+            )
+        task = self._bars.tasks[self._tasks[name]]
+        rows = (task.total or 0) + sum(partition.rows for partition in partitions)
+        self._bars.update(
+            task.id, total=rows, partitions=task.fields["partitions"] + len(partitions)
+        )
+
+    def _reach(self, table: TableName, partition: Partition, share: float) -> None:
+        gain = share - self._credit.get((table, partition.id), 1)
+        if gain <= 0:
+            return
+        self._credit[table, partition.id] = share
+        for name in (None, table):
+            task = self._bars.tasks[self._tasks[name]]
+            done = task.fields["done"] + (share == 1)
+            visible = (
+                name is None or len(self._tasks) <= _MOST_BARS or done < task.fields["partitions"]
+            )
+            self._bars.update(task.id, advance=gain * partition.rows, done=done, visible=visible)
+
+
+def _line(outcome: Outcome) -> tuple[str, str]:
+    """The text and its style. Lines with a style show above the bars too."""
+    match outcome:
+        case Imported(plan=plan, partition=partition, manifest=manifest):
+            rows = count(outcome.comparison.found.rows, "row")
+            how = (
+                f"{size(manifest.bytes)} by {manifest.route}, checked"
+                if manifest
+                else "equal already"
+            )
+            return f"{plan.name} [{partition.key}]: {rows}, {how}", ""
+        case Verified(plan=plan, partition=partition, verdict=verdict):
+            lead, style = ("", "") if verdict == "equal" else (f"{verdict}: ", "red")
+            return f"{plan.name} [{partition.key}]: {lead}{outcome.comparison}", style
+        case Failed():
+            return f"{outcome.subject} FAILED: {outcome.message}", "red"
+        case Pruned():
+            return f"{outcome.table} [{outcome.partition}]: pruned", "none"
+        case Notice():
+            return f"{outcome.table}: {outcome.message}", "yellow"
+    return "", ""

@@ -1,0 +1,65 @@
+"""The `status` command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from migration_assets.cli.output import console, duration, print_json, print_table, printable
+from migration_assets.model.errors import UnreachableError
+from migration_assets.orchestration.jobs import Selection, locate_selection
+from migration_assets.orchestration.local import open_instance
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.snapshot import read_snapshot
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.scope import choose_tables
+from migration_assets.transfer.status import TableStatus, recorded_status, status
+
+_MOST_FAILURES_NAMED = 10
+
+
+def show_status(
+    *, file: Path, tables: Sequence[str] = (), partitions: Sequence[str] = (), as_json: bool = False
+) -> int:
+    project = Project.load(file)
+    migration = Migration(project.settings)
+    selection = Selection(tables=list(tables), partitions=list(partitions))
+    with open_instance(project) as instance:
+        memory = DagsterMemory(instance)
+        try:
+            statuses = status(migration, *locate_selection(project, selection, migration), memory)
+        except UnreachableError as error:
+            if not (known := [table.name for table in read_snapshot(project).tables]):
+                raise
+            console(stderr=True).print(f"Error: {error}", style="red")
+            names = choose_tables(project.settings, known, tables)
+            statuses = recorded_status(
+                names, memory, "As last recorded; it may have changed since."
+            )
+    ok = all(table.is_done for table in statuses)
+    if as_json:
+        print_json({"ok": ok, "tables": statuses})
+    else:
+        _print(statuses)
+    return int(not ok)
+
+
+def _print(statuses: Sequence[TableStatus]) -> None:
+    print_table(
+        ("table", "partitions", "done", "stale", "failed", "not loaded", "lag"),
+        [
+            (
+                t.table,
+                t.partitions,
+                t.done,
+                t.stale,
+                t.failed,
+                t.not_loaded,
+                duration(t.lag_seconds),
+            )
+            for t in statuses
+        ],
+    )
+    for table in statuses:
+        failed = ", ".join(table.failed_partitions[:_MOST_FAILURES_NAMED])
+        for line in filter(None, (table.problem, failed and f"failed: {failed}", *table.notes)):
+            console().print(printable(f"{table.table}: {line}"), style="yellow")

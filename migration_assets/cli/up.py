@@ -1,0 +1,37 @@
+"""The `up` command."""
+
+import webbrowser
+from contextlib import suppress
+from pathlib import Path
+
+from migration_assets.cli.output import console
+from migration_assets.model.errors import UnreachableError
+from migration_assets.orchestration.local import open_instance
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.snapshot import rediscover
+from migration_assets.orchestration.ui import serve
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.survey import survey
+
+
+def serve_ui(file: Path, port: int, *, open_browser: bool = False) -> int:
+    project = Project.load(file)
+    migration = Migration(project.settings)
+    with open_instance(project) as instance:
+        try:
+            catalogue = rediscover(project, migration, strict=True)
+            found = survey(migration, catalogue, catalogue.tables)
+            for table, partitions in found.partitions.items():
+                DagsterMemory(instance).register(table, partitions.values())
+        except UnreachableError as error:
+            console(stderr=True).print(f"{error} Showing the tables last seen.", style="yellow")
+
+    def announce(url: str) -> None:
+        console().print(f"The UI is at {url}. Ctrl-C ends it.", style="green")
+        if open_browser:
+            webbrowser.open(f"{url}/asset-groups")
+
+    with suppress(KeyboardInterrupt):
+        serve(project, port, announce)
+    return 0

@@ -1,0 +1,1 @@
+"""Assets, checks, jobs and sensors: the only package that knows Dagster."""

@@ -1,0 +1,63 @@
+"""What every op and asset does around its work."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import dagster as dg
+
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
+from migration_assets.orchestration.events import Event, events_of
+from migration_assets.orchestration.liveness import beating, run_tags
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.scope import Memory, Scope
+
+Locate = Callable[[Migration], tuple[Catalogue, Scope]]
+Operation = Callable[[Migration, Catalogue, Scope, Memory], Iterator[list[Outcome]]]
+
+_SHOWN_FAULTS = 5
+
+
+def execute(
+    context: dg.OpExecutionContext,
+    project: Project,
+    locate: Locate,
+    operation: Operation,
+    *,
+    verifies: bool = False,
+) -> Iterator[Event]:
+    """Reports everything that finishes, and only then fails if anything did."""
+    migration, faults = Migration(project.settings), list[str]()
+    try:
+        catalogue, scope = locate(migration)
+        with beating(context.instance, context.run_id, run_tags(project.id, scope.tables)):
+            for outcomes in operation(migration, catalogue, scope, DagsterMemory(context.instance)):
+                yield from events_of(context, outcomes)
+                project.listener.on_outcomes(outcomes)
+                faults += faults_in(outcomes, verifies=verifies)
+    except MigrationError as error:
+        project.listener.on_stop(error)
+        faults.insert(0, str(error))
+    finally:
+        migration.cancel()
+    if faults:
+        more = [f"... and {len(faults) - _SHOWN_FAULTS:,} more"] if faults[_SHOWN_FAULTS:] else []
+        raise dg.Failure("\n".join(faults[:_SHOWN_FAULTS] + more), allow_retries=False)
+
+
+def faults_in(outcomes: Sequence[Outcome], *, verifies: bool) -> list[str]:
+    """Rows that only the target has are kept by a run, but they are a difference to `verify`."""
+    faults = []
+    for outcome in outcomes:
+        if isinstance(outcome, Failed):
+            faults.append(f"{outcome.subject}: {outcome.message}")
+        elif isinstance(outcome, Verified) and outcome.verdict != "equal":
+            faults.append(
+                f"{outcome.plan.name} [{outcome.partition.key}]: {outcome.verdict}: "
+                f"{outcome.comparison}"
+            )
+        elif isinstance(outcome, Notice) and outcome.is_difference and verifies:
+            faults.append(f"{outcome.table}: {outcome.message}")
+    return faults

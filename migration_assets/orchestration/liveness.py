@@ -1,0 +1,65 @@
+"""Tells a run that is working from one that died, so that a dead run blocks nothing."""
+
+import json
+import threading
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+
+from migration_assets.model.table import TableName
+
+PROJECT_TAG = "migration/project"
+
+# Tags that start with .dagster/ stay out of the UI.
+_HEARTBEAT_TAG = ".dagster/migration_heartbeat"
+_TABLES_TAG = ".dagster/migration_tables"
+_BEAT_SECONDS = 10
+_SILENCE_SECONDS = 60
+_START_SECONDS = 300
+_STATUSES = [
+    dg.DagsterRunStatus.QUEUED,
+    dg.DagsterRunStatus.NOT_STARTED,
+    dg.DagsterRunStatus.STARTING,
+    dg.DagsterRunStatus.STARTED,
+]
+
+
+def run_tags(project_id: str, tables: Collection[TableName]) -> dict[str, str]:
+    return {PROJECT_TAG: project_id, _TABLES_TAG: json.dumps(sorted(tables))}
+
+
+@contextmanager
+def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> Iterator[None]:
+    stopped = threading.Event()
+
+    def beat() -> None:
+        while not stopped.wait(_BEAT_SECONDS):
+            instance.add_run_tags(run_id, {_HEARTBEAT_TAG: str(int(time.time()))})
+
+    instance.add_run_tags(run_id, {**tags, _HEARTBEAT_TAG: str(int(time.time()))})
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        stopped.set()
+
+
+def busy_tables(instance: dg.DagsterInstance, project_id: str) -> set[TableName]:
+    """Also marks runs that have fallen silent as failed."""
+    busy: set[TableName] = set()
+    for record in instance.get_run_records(
+        dg.RunsFilter(statuses=_STATUSES, tags={PROJECT_TAG: project_id})
+    ):
+        run, beat = record.dagster_run, record.dagster_run.tags.get(_HEARTBEAT_TAG)
+        deadline = (
+            int(beat) + _SILENCE_SECONDS
+            if beat
+            else record.update_timestamp.timestamp() + _START_SECONDS
+        )
+        if run.status is not dg.DagsterRunStatus.QUEUED and time.time() > deadline:
+            instance.report_run_failed(run, "The run's process has gone. Its work will be retried.")
+        else:
+            busy.update(TableName(*name) for name in json.loads(run.tags.get(_TABLES_TAG, "[]")))
+    return busy

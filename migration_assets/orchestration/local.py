@@ -1,0 +1,51 @@
+"""Runs a project's jobs in this process, on the instance that the UI reads."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import dagster as dg
+from dagster._core.instance.ref import InstanceRef
+from filelock import FileLock
+
+from migration_assets.model.errors import CancelledError, MigrationError
+from migration_assets.orchestration.jobs import Selection, build_job, run_config
+from migration_assets.orchestration.project import Project
+
+# Capturing this process's output would take the terminal away from the progress bars.
+_NO_CAPTURE = {
+    "compute_logs": {
+        "module": "dagster._core.storage.noop_compute_log_manager",
+        "class": "NoOpComputeLogManager",
+    }
+}
+
+
+@contextmanager
+def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
+    project.make_home()
+    warnings.filterwarnings("ignore", module="dagster")
+    # Two first runs would both try to create the database's tables.
+    with FileLock(project.snapshot_file.with_name("instance.lock")):
+        instance = dg.DagsterInstance.from_ref(
+            InstanceRef.from_dir(str(project.home), overrides=_NO_CAPTURE)
+        )
+    with instance:
+        yield instance
+
+
+def run_job(project: Project, name: str, selection: Selection) -> bool:
+    """Whether it succeeded. The project's listener hears the details."""
+    config = run_config(name, selection).to_config_dict()  # type: ignore[no-untyped-call]
+    config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
+    with open_instance(project) as instance:
+        result = build_job(project, name).execute_in_process(
+            config, instance=instance, raise_on_error=False
+        )
+    for event in result.all_events:
+        if event.is_step_failure and not event.step_failure_data.user_failure_data:
+            error = event.step_failure_data.error
+            if error and error.cls_name == "DagsterExecutionInterruptedError":
+                raise CancelledError("Stopped. The next run carries on from here.")
+            raise MigrationError(f"Internal error. {error.to_string() if error else ''}")
+    return result.success

@@ -1,0 +1,74 @@
+"""What the UI shows beside a materialization."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import dagster as dg
+
+from migration_assets.model.manifest import Manifest
+from migration_assets.model.outcome import Exported, Imported
+from migration_assets.model.table import Column
+from migration_assets.orchestration.keys import export_key, source_key
+
+Metadata = dict[str, Any]
+
+
+def column_schema(columns: Iterable[tuple[str, str, str]]) -> dg.TableSchema:
+    """From each column's name, type and comment."""
+    return dg.TableSchema(
+        [dg.TableColumn(name, kind, comment or None) for name, kind, comment in columns]
+    )
+
+
+def column_lineage(
+    upstream: dg.AssetKey, names: Iterable[tuple[str, str]]
+) -> dg.TableColumnLineage:
+    """From each column's name here and upstream."""
+    return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
+
+
+def export_metadata(exported: Exported) -> Metadata:
+    plan, manifest = exported.plan, exported.manifest
+    names = [(column.target_name, column.source_name) for column in plan.columns]
+    return {
+        **_transfer(manifest, manifest.seconds),
+        "partition": exported.partition.label,
+        "dagster/uri": exported.url,
+        "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
+        "dagster/column_lineage": column_lineage(source_key(plan.name), names),
+    }
+
+
+def import_metadata(imported: Imported) -> Metadata:
+    plan, rows = imported.plan, imported.comparison.found.rows
+    unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
+    moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
+    return {
+        **moved,
+        "duration_seconds": round(imported.seconds, 3),
+        "partition": imported.partition.label,
+        "dagster/partition_row_count": rows,
+        "dagster/table_name": str(plan.target.name),
+        "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
+        "dagster/column_lineage": column_lineage(
+            export_key(plan.name), ((f.name, f.name) for f in plan.fields)
+        ),
+    }
+
+
+def _described(column: Column) -> tuple[str, str, str]:
+    return column.name, column.type, column.comment
+
+
+def _transfer(manifest: Manifest, seconds: float) -> Metadata:
+    rows, seconds = manifest.fingerprint.rows, max(seconds, 0.001)
+    return {
+        "rows": rows,
+        "bytes": manifest.bytes,
+        "files": len(manifest.files),
+        "route": manifest.route.value,
+        "duration_seconds": round(seconds, 3),
+        "rows_per_second": round(rows / seconds),
+        "bytes_per_second": round(manifest.bytes / seconds),
+        "source_moved_on": manifest.source_moved,
+    }

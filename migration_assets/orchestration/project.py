@@ -1,0 +1,64 @@
+"""One migration file, and the folder that holds its state."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.yaml_file import read_yaml
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.outcome import Outcome
+
+_OWN_INSTANCE = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+
+
+class Listener:
+    """Hears what a run in this process reports, once Dagster has recorded it."""
+
+    def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        pass
+
+    def on_stop(self, error: MigrationError) -> None:
+        """The run as a whole cannot go on."""
+
+
+@dataclass(frozen=True)
+class Project:
+    file: Path
+    settings: MigrationSettings
+    home: Path
+    listener: Listener = field(default_factory=Listener)
+
+    @classmethod
+    def load(cls, file: Path) -> "Project":
+        settings = read_yaml(file)
+        file = file.resolve()
+        home = os.environ.get("DAGSTER_HOME")
+        return cls(
+            file,
+            settings,
+            Path(home).expanduser().resolve() if home else file.with_name(f"{file.name}.state"),
+        )
+
+    @property
+    def id(self) -> str:
+        """Tells migrations apart that share a Dagster instance."""
+        return short_hash(str(self.file))
+
+    @property
+    def snapshot_file(self) -> Path:
+        return self.home / "migration-assets" / f"catalogue-{self.id}.json"
+
+    def make_home(self) -> None:
+        try:
+            self.snapshot_file.parent.mkdir(parents=True, exist_ok=True)
+            instance_file = self.home / "dagster.yaml"
+            if not instance_file.exists():
+                instance_file.write_text(_OWN_INSTANCE)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot keep state in {self.home}: {error.strerror}. "
+                "Set DAGSTER_HOME to a folder that can be written."
+            ) from None

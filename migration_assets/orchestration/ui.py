@@ -1,0 +1,107 @@
+"""Dagster's UI and daemon for one project, on loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from contextlib import suppress
+
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.orchestration.project import Project
+
+_HOST = "127.0.0.1"
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 15
+
+
+def serve(project: Project, port: int, on_ready: Callable[[str], None]) -> None:
+    """Until interrupted. Reloads the definitions when the file or its list of tables changes."""
+    _check_port(port)
+    project.make_home()
+    environment = {
+        **os.environ,
+        "DAGSTER_HOME": str(project.home),
+        "MIGRATION_CONFIG": str(project.file),
+    }
+    # Dagster ends when this pipe closes, even if we are killed.
+    dagster_end, our_end = os.pipe()
+    command = [sys.executable, "-m", "dagster", "dev", "-m", "migration_assets.definitions"]
+    options = ["--host", _HOST, "--port", str(port), "--log-level", "warning"]
+    dagster = subprocess.Popen(
+        [*command, *options, "--shutdown-pipe", str(dagster_end)],
+        env={**environment, "PYTHONWARNINGS": "ignore"},
+        stdin=subprocess.DEVNULL,
+        pass_fds=[dagster_end],
+        start_new_session=True,
+    )
+    os.close(dagster_end)
+    try:
+        _watch(project, dagster, f"http://{_HOST}:{port}", on_ready)
+    finally:
+        _end_all(dagster)
+        os.close(our_end)
+
+
+def _watch(
+    project: Project, dagster: subprocess.Popen[bytes], url: str, on_ready: Callable[[str], None]
+) -> None:
+    loaded, is_ready = _stamps(project), False
+    while dagster.poll() is None:
+        time.sleep(_POLL_SECONDS)
+        if not is_ready and _ask(url, "{ version }"):
+            is_ready = True
+            on_ready(url)
+        stamps = _stamps(project)
+        if (
+            is_ready
+            and stamps != loaded
+            and _ask(url, "mutation { reloadWorkspace { __typename } }")
+        ):
+            loaded = stamps
+    raise MigrationError(f"Dagster ended with status {dagster.returncode}. Its messages are above.")
+
+
+def _stamps(project: Project) -> list[int]:
+    return [
+        file.stat().st_mtime_ns for file in (project.file, project.snapshot_file) if file.exists()
+    ]
+
+
+def _ask(url: str, query: str) -> bool:
+    body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        opener.open(urllib.request.Request(f"{url}/graphql", body, headers), timeout=300).close()  # noqa: S310
+    except OSError:
+        return False
+    return True
+
+
+def _check_port(port: int) -> None:
+    try:
+        socket.create_server((_HOST, port)).close()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}. Choose another with "
+            "--port."
+        ) from None
+
+
+def _end_all(dagster: subprocess.Popen[bytes]) -> None:
+    """Runs get the interrupt too, and so stop their statements on the servers."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    with suppress(ProcessLookupError):
+        try:
+            os.killpg(dagster.pid, signal.SIGINT)
+            while time.monotonic() < deadline:
+                dagster.poll()
+                os.killpg(dagster.pid, 0)
+                time.sleep(0.1)
+        finally:
+            os.killpg(dagster.pid, signal.SIGKILL)
+    dagster.wait()
