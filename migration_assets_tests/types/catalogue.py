@@ -22,16 +22,20 @@ class TypeCase:
         return " UNION ALL ".join(rows)
 
 
-def case(type, *values, native_only=False):
-    return TypeCase(type, [f"CAST({value}, {literal(type)})" for value in values], native_only)
+def case(data_type, *values, native_only=False):
+    return TypeCase(
+        data_type, [f"CAST({value}, {literal(data_type)})" for value in values], native_only
+    )
 
 
-def texts(type, *values, native_only=False):
-    return case(type, *map(literal, values), native_only=native_only)
+def texts(data_type, *values, native_only=False):
+    return case(data_type, *map(literal, values), native_only=native_only)
 
 
-def counts(type, integer, *numbers):
-    return case(type, *(f"reinterpret(to{integer}('{n}'), {literal(type)})" for n in numbers))
+def counts(data_type, integer, *numbers):
+    return case(
+        data_type, *(f"reinterpret(to{integer}('{n}'), {literal(data_type)})" for n in numbers)
+    )
 
 
 def states(function, argument_types, *inputs):
@@ -136,14 +140,17 @@ COMPOSITE_CASES = [
     case("Map(Date, Map(Int128, Array(String)))", "map()", "map(1, map(-1, ['x']))"),
     case("Nested(x Int8, y String)", "[]", "[(1, 'a'), (2, '')]", "[(2, 'a'), (1, '')]"),
     case("Point", "(0., 0.)", "(0., -0.)", "(1., 2.)", "(2., 1.)"),
-    *(case(type, "[]", _POINTS) for type in ("Ring", "LineString", "MultiPoint")),
-    *(case(type, "[]", "[[]]", f"[{_POINTS}]") for type in ("Polygon", "MultiLineString")),
+    *(case(data_type, "[]", _POINTS) for data_type in ("Ring", "LineString", "MultiPoint")),
+    *(
+        case(data_type, "[]", "[[]]", f"[{_POINTS}]")
+        for data_type in ("Polygon", "MultiLineString")
+    ),
     case("MultiPolygon", "[]", f"[[{_POINTS}], []]", f"[[], [{_POINTS}]]"),
     case(
         "Geometry",
         "NULL",
         "CAST((1., 2.), 'Point')",
-        *(f"CAST({_POINTS}, '{type}')" for type in ("Ring", "LineString")),
+        *(f"CAST({_POINTS}, '{data_type}')" for data_type in ("Ring", "LineString")),
         native_only=True,
     ),
     case("QBit(Float32, 2)", "[0., 0.]", "[0., -0.]", "[1.5, nan]"),
@@ -226,7 +233,7 @@ _KEYS = [each for each in SCALAR_CASES if each.type.startswith(("Int", "Date", "
 def random_schema(rng, columns=6, rows=4):
     """Columns of nested types that every format carries. Each has `rows` values, maybe equal."""
     types = (_random_type(rng, depth=3) for _ in range(columns))
-    return [case(type, *(draw() for _ in range(rows))) for type, draw in types]
+    return [case(data_type, *(draw() for _ in range(rows))) for data_type, draw in types]
 
 
 def _random_type(rng, depth):
@@ -234,21 +241,23 @@ def _random_type(rng, depth):
     kind = rng.choice(["scalar", "nullable", *(["array", "tuple", "map"] * 2 if depth else [])])
     if kind in ("scalar", "nullable"):
         scalar = rng.choice(SCALAR_CASES)
-        type = scalar.type if kind == "scalar" else f"Nullable({scalar.type})"
+        data_type = scalar.type if kind == "scalar" else f"Nullable({scalar.type})"
         values = scalar.values + ["NULL"] * (kind == "nullable")
-        return type, lambda: f"CAST({rng.choice(values)}, {literal(type)})"
+        return data_type, lambda: f"CAST({rng.choice(values)}, {literal(data_type)})"
     inner, draw = _random_type(rng, depth - 1)
     if kind == "array":
         return f"Array({inner})", lambda: _some(rng, "array", draw, f"Array({inner})")
     if kind == "map":
         key = rng.choice(_KEYS)
-        type = f"Map({key.type}, {inner})"
-        return type, lambda: _some(rng, "map", lambda: f"{rng.choice(key.values)}, {draw()}", type)
+        data_type = f"Map({key.type}, {inner})"
+        return data_type, lambda: _some(
+            rng, "map", lambda: f"{rng.choice(key.values)}, {draw()}", data_type
+        )
     other, draw_other = _random_type(rng, depth - 1)
-    type = rng.choice([f"Tuple({inner}, {other})", f"Tuple(a {inner}, `b c` {other})"])
-    return type, lambda: f"CAST(tuple({draw()}, {draw_other()}), {literal(type)})"
+    data_type = rng.choice([f"Tuple({inner}, {other})", f"Tuple(a {inner}, `b c` {other})"])
+    return data_type, lambda: f"CAST(tuple({draw()}, {draw_other()}), {literal(data_type)})"
 
 
-def _some(rng, constructor, draw, type):
+def _some(rng, constructor, draw, data_type):
     items = ", ".join(draw() for _ in range(rng.randrange(3)))
-    return f"CAST({constructor}({items}), {literal(type)})"
+    return f"CAST({constructor}({items}), {literal(data_type)})"

@@ -41,8 +41,8 @@ def new_table(server, columns, engine="Memory"):
 
 
 @cache
-def _filled_table(server, type, select):
-    table = new_table(server, f"id UInt32, value {type}")
+def _filled_table(server, data_type, select):
+    table = new_table(server, f"id UInt32, value {data_type}")
     run(server, f"INSERT INTO {table} {select}")
     return table
 
@@ -52,24 +52,24 @@ def table_of(server, case):
     return _filled_table(server, case.type, case.select())
 
 
-def staged_file(s3, key, format, structure):
+def staged_file(s3, key, file_format, structure):
     arguments = (
         f"{s3.endpoint}/{s3.bucket}/{key}",
         s3.access_key,
         s3.secret_key,
-        format,
+        file_format,
         structure,
     )
     return f"s3({', '.join(map(literal, arguments))})"
 
 
-def carry(source, s3, target, case, format):
+def carry(source, s3, target, case, file_format, into=None):
     """Moves a case's values through a staged file, and returns the target's table."""
-    wire, settings = wire_column(case.type, format), format_settings(format)
-    file = staged_file(s3, f"types/{uuid.uuid4()}", format, f"id UInt32, c0 {wire.wire_type}")
+    wire, settings = wire_column(case.type, file_format), format_settings(file_format)
+    file = staged_file(s3, f"types/{uuid.uuid4()}", file_format, f"id UInt32, c0 {wire.wire_type}")
     encoded, decoded = wire.encode.replace("$value", "value"), wire.decode.replace("$value", "c0")
     table = table_of(source, case)
     run(source, f"INSERT INTO FUNCTION {file} SELECT id, {encoded} FROM {table}", settings)
-    loaded = new_table(target, f"id UInt32, value {case.type}")
+    loaded = new_table(target, f"id UInt32, value {into or case.type}")
     run(target, f"INSERT INTO {loaded} SELECT id, {decoded} FROM {file}", settings)
     return loaded

@@ -158,13 +158,13 @@ def test_another_time_zone_is_no_change():
 
 
 def test_dates_that_an_old_server_would_clamp_are_found_at_any_depth(source):
-    type = "Map(Date32, Tuple(Int8, Array(Nullable(DateTime64(3, 'UTC')))))"
+    data_type = "Map(Date32, Tuple(Int8, Array(Nullable(DateTime64(3, 'UTC')))))"
     entries = [
         "'1900-01-01', (1, [NULL, '2299-12-31 23:59:59.999'])",
         "'1899-12-31', (1, [])",
         "'2000-01-01', (1, [NULL, '2300-01-01 00:00:00'])",
     ]
-    table = table_of(source, case(type, *(f"map({entry})" for entry in entries)))
-    sql = f"SELECT {outside_old_calendar('value', type)} FROM {table} ORDER BY id"
+    table = table_of(source, case(data_type, *(f"map({entry})" for entry in entries)))
+    sql = f"SELECT {outside_old_calendar('value', data_type)} FROM {table} ORDER BY id"
     assert column(source, sql) == ["0", "1", "1"]
     assert outside_old_calendar("value", "Array(Tuple(Date, DateTime))") is None

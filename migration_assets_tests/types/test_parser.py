@@ -11,7 +11,7 @@ from migration_assets_tests.types.test_quoting import awkward_texts
 
 
 def as_the_server_prints(server, types):
-    table = new_table(server, ", ".join(f"c{i} {type}" for i, type in enumerate(types)))
+    table = new_table(server, ", ".join(f"c{i} {data_type}" for i, data_type in enumerate(types)))
     sql = f"SELECT hex(type) FROM system.columns WHERE database || '.' || table = '{table}'"
     return [bytes.fromhex(text).decode() for text in column(server, f"{sql} ORDER BY position")]
 
@@ -19,7 +19,7 @@ def as_the_server_prints(server, types):
 def test_every_type_that_the_server_prints_is_printed_back(source):
     cases = [*TYPE_CASES, *random_schema(random.Random(1), columns=200, rows=0)]
     printed = as_the_server_prints(source, [case.type for case in cases])
-    assert [str(parse_type(type)) for type in printed] == printed
+    assert [str(parse_type(data_type)) for data_type in printed] == printed
 
 
 def test_labels_and_field_names_stay_data(source):

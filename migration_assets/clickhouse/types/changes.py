@@ -45,22 +45,21 @@ def misfit(expression: str, source_type: str, target_type: str) -> str:
     return f"({_column_change(expression, source_type, target_type).misfit or 0})"
 
 
-def change_back(expression: str, source_type: str, stored_type: str) -> tuple[str, str | None]:
-    """A stored value as the source held it, and the condition that the source cannot have."""
+def change_back(expression: str, source_type: str, stored_type: str) -> Change:
+    """A stored value as the source held it, where a misfit cannot have come from the source."""
     source = _with_all_digits(parse_type(source_type))
     stored = _with_all_digits(parse_type(stored_type))
-    change = _change(f"({expression})", stored, source, 0)
-    return change.converted, change.misfit
+    return _change(f"({expression})", stored, source, 0)
 
 
-def _with_all_digits(type: DataType) -> DataType:
+def _with_all_digits(data_type: DataType) -> DataType:
     """A Decimal column can hold more digits than it declares, so those are not foreign."""
-    if type.name == "Decimal":
-        return widest_decimal(type)
-    if not type.arguments or type.name in ("AggregateFunction", "Variant", "JSON"):
-        return type
-    arguments = (a if isinstance(a, str) else _with_all_digits(a) for a in type.arguments)
-    return replace(type, arguments=tuple(arguments))
+    if data_type.name == "Decimal":
+        return widest_decimal(data_type)
+    if not data_type.arguments or data_type.name in ("AggregateFunction", "Variant", "JSON"):
+        return data_type
+    arguments = (a if isinstance(a, str) else _with_all_digits(a) for a in data_type.arguments)
+    return replace(data_type, arguments=tuple(arguments))
 
 
 def _column_change(expression: str, source_type: str, target_type: str) -> Change:

@@ -16,6 +16,7 @@ from migration_assets.clickhouse.types.layout import (
     underlying,
 )
 from migration_assets.clickhouse.types.parser import DataType, parse_type
+from migration_assets.clickhouse.types.scalar_changes import Change
 from migration_assets.clickhouse.types.states import state_terms
 
 # Arbitrary. The second is odd, so no number of foreign rows adds up to zero.
@@ -33,8 +34,10 @@ _TERMS = {
     "JSON": ("toJSONString({0})", "mapValues(JSONAllPathsWithTypes({0}))"),
     "Dynamic": (
         "toString(dynamicType({0}))",
-        "if(position(toString(dynamicType({0})), 'JSON') > 0,"
-        " formatRow('JSONCompactEachRow', {0}), formatRow('RowBinary', {0}))",
+        (
+            "if(position(toString(dynamicType({0})), 'JSON') > 0,"
+            " formatRow('JSONCompactEachRow', {0}), formatRow('RowBinary', {0}))"
+        ),
     ),
     "Object": ("toJSONString({0})",),
 }
@@ -48,11 +51,11 @@ def row_digest(values: Sequence[tuple[str, str] | tuple[str, str, str]]) -> str:
     would, and spoils the digest if it holds a value that `source_type` cannot.
     """
     terms, foreign = [], []
-    for expression, type, *stored in values:
-        if stored:
-            expression, is_foreign = change_back(expression, type, stored[0])
-            foreign += [is_foreign] if is_foreign else []
-        terms += _terms(expression, parse_type(type), 0)
+    for expression, data_type, *stored in values:
+        original = change_back(expression, data_type, stored[0]) if stored else Change(expression)
+        terms += _terms(original.converted, parse_type(data_type), 0)
+        if original.misfit:
+            foreign.append(original.misfit)
     digest = _hash(terms)
     if foreign:
         digest += f" + ({' OR '.join(foreign)}) * {_FOREIGN}"
@@ -63,39 +66,47 @@ def _hash(terms: list[str]) -> str:
     return f"cityHash64({', '.join(terms) or 0})"
 
 
-def _terms(value: str, type: DataType, depth: int) -> list[str]:
+def _terms(value: str, data_type: DataType, depth: int) -> list[str]:
     """Arguments for cityHash64 that together determine the value."""
-    type = underlying(type)
-    match type.name:
+    data_type = underlying(data_type)
+    match data_type.name:
         case "Nullable":
-            present = _hash(_terms(f"assumeNotNull({value})", type.children[0], depth))
+            present = _hash(_terms(f"assumeNotNull({value})", data_type.children[0], depth))
             return [f"if(isNull({value}), {_NULL}, {present})"]
         case "Array":
-            return [_array_term(value, type.children[0], depth)]
+            return [_array_term(value, data_type.children[0], depth)]
         case "Map":
             return [
-                _array_term(f"mapKeys({value})", type.children[0], depth),
-                _array_term(f"mapValues({value})", type.children[1], depth),
+                _array_term(f"mapKeys({value})", data_type.children[0], depth),
+                _array_term(f"mapValues({value})", data_type.children[1], depth),
             ]
         case "Tuple":
             return [
                 term
-                for position, child in enumerate(type.children, 1)
+                for position, child in enumerate(data_type.children, 1)
                 for term in _terms(f"tupleElement({value}, {position})", child, depth)
             ]
         case "Variant":
-            return _variant_terms(value, type, depth)
+            return _variant_terms(value, data_type, depth)
         case "QBit":
-            return [_array_term(cast(value, f"Array({type.children[0]})"), type.children[0], depth)]
+            return [
+                _array_term(
+                    cast(value, f"Array({data_type.children[0]})"), data_type.children[0], depth
+                )
+            ]
         case "AggregateFunction":
-            return state_terms(value, type, depth)
-    if type.name in _HASHED_AS_THEY_ARE:
+            return state_terms(value, data_type, depth)
+    return _scalar_terms(value, data_type)
+
+
+def _scalar_terms(value: str, data_type: DataType) -> list[str]:
+    if data_type.name in _HASHED_AS_THEY_ARE:
         return [value]
-    if type.name in ("Time", "Time64"):
-        return [to_count(value, type)]
-    if stored_integer(type) and not type.name.startswith("Interval"):
+    if data_type.name in ("Time", "Time64"):
+        return [to_count(value, data_type)]
+    if stored_integer(data_type) and not data_type.name.startswith("Interval"):
         return [value]
-    return [term.format(value) for term in _TERMS.get(type.name, _ANY_OTHER_TYPE)]
+    return [term.format(value) for term in _TERMS.get(data_type.name, _ANY_OTHER_TYPE)]
 
 
 def _array_term(array: str, element_type: DataType, depth: int) -> str:
@@ -104,9 +115,9 @@ def _array_term(array: str, element_type: DataType, depth: int) -> str:
     return array if terms == [element] else f"arrayMap({element} -> {_hash(terms)}, {array})"
 
 
-def _variant_terms(value: str, type: DataType, depth: int) -> list[str]:
+def _variant_terms(value: str, data_type: DataType, depth: int) -> list[str]:
     terms = [f"toInt8(variantType({value}))"]
-    for member in type.children:
+    for member in data_type.children:
         # An absent member is NULL or empty, depending on its type and the server's version.
         held = f"assumeNotNull(variantElement({value}, {type_literal(member)}))"
         is_held = f"toString(variantType({value})) = {type_literal(member)}"

@@ -39,91 +39,96 @@ _STORED_AS = {
 }
 
 
-def underlying(type: DataType) -> DataType:
+def underlying(data_type: DataType) -> DataType:
     """The type that functions see. Only the outermost level is resolved."""
-    if type.name in ("LowCardinality", "SimpleAggregateFunction"):
-        return underlying(type.children[0])
-    if type.name == "Nested":
-        return DataType("Array", (DataType("Tuple", type.arguments),))
-    if type.name in _ALIASES:
-        return parse_type(_ALIASES[type.name])
-    if sized := re.fullmatch(r"Decimal(\d+)", type.name):
-        return DataType("Decimal", (str(DECIMAL_DIGITS[int(sized[1])]), *type.parameters))
-    return replace(type, field=None)
+    if data_type.name in ("LowCardinality", "SimpleAggregateFunction"):
+        return underlying(data_type.children[0])
+    if data_type.name == "Nested":
+        return DataType("Array", (DataType("Tuple", data_type.arguments),))
+    if data_type.name in _ALIASES:
+        return parse_type(_ALIASES[data_type.name])
+    if sized := re.fullmatch(r"Decimal(\d+)", data_type.name):
+        return DataType("Decimal", (str(DECIMAL_DIGITS[int(sized[1])]), *data_type.parameters))
+    return replace(data_type, field=None)
 
 
-def stored_integer(type: DataType) -> str | None:
+def stored_integer(data_type: DataType) -> str | None:
     """The integer type with the same bytes, for types that are a count of something."""
-    if type.name in INTEGER_BITS:
-        return type.name
-    if type.name == "Decimal":
-        digits = int(type.parameters[0])
+    if data_type.name in INTEGER_BITS:
+        return data_type.name
+    if data_type.name == "Decimal":
+        digits = int(data_type.parameters[0])
         return f"Int{min(bits for bits, most in DECIMAL_DIGITS.items() if digits <= most)}"
-    return "Int64" if type.name.startswith("Interval") else _STORED_AS.get(type.name)
+    return "Int64" if data_type.name.startswith("Interval") else _STORED_AS.get(data_type.name)
 
 
-def scale(type: DataType) -> int:
+def scale(data_type: DataType) -> int:
     """Digits after the point."""
-    if type.name == "Decimal":
-        return int(type.parameters[1]) if len(type.parameters) > 1 else 0
-    if type.name in ("DateTime64", "Time64"):
-        return int(type.parameters[0]) if type.parameters else 3
+    if data_type.name == "Decimal":
+        return int(data_type.parameters[1]) if len(data_type.parameters) > 1 else 0
+    if data_type.name in ("DateTime64", "Time64"):
+        return int(data_type.parameters[0]) if data_type.parameters else 3
     return 0
 
 
-def widest_decimal(type: DataType) -> DataType:
+def widest_decimal(data_type: DataType) -> DataType:
     """The Decimal with the most digits in the same bytes."""
-    digits = DECIMAL_DIGITS[INTEGER_BITS[str(stored_integer(type))]]
-    return replace(type, arguments=(str(digits), str(scale(type))))
+    digits = DECIMAL_DIGITS[INTEGER_BITS[str(stored_integer(data_type))]]
+    return replace(data_type, arguments=(str(digits), str(scale(data_type))))
 
 
-def enum_labels(type: DataType) -> list[str]:
+def enum_labels(data_type: DataType) -> list[str]:
     """Each label as a quoted SQL literal."""
-    return [member.rpartition("=")[0].strip() for member in type.parameters]
+    return [member.rpartition("=")[0].strip() for member in data_type.parameters]
 
 
-def enum_codes(type: DataType) -> list[str]:
-    return [member.rpartition("=")[2].strip() for member in type.parameters]
+def enum_codes(data_type: DataType) -> list[str]:
+    return [member.rpartition("=")[2].strip() for member in data_type.parameters]
 
 
-def with_state_version(type: DataType, version: str | None = None) -> DataType:
+def with_state_version(data_type: DataType, version: str | None = None) -> DataType:
     """An AggregateFunction that names the version of its serialized form, by default its own.
 
     Servers print no version for 0, yet some read a missing one as their latest.
     """
-    *printed, function = type.parameters
-    return replace(type, arguments=(version or "".join(printed) or "0", function, *type.children))
+    *printed, function = data_type.parameters
+    return replace(
+        data_type, arguments=(version or "".join(printed) or "0", function, *data_type.children)
+    )
 
 
-def type_literal(type: DataType | str) -> str:
+def type_literal(data_type: DataType | str) -> str:
     # With no dollar sign left, a label or field name cannot pass for a template's placeholder.
-    return literal(str(type)).replace("$", r"\x24")
+    return literal(str(data_type)).replace("$", r"\x24")
 
 
-def cast(expression: str, type: DataType | str) -> str:
-    return f"CAST({expression}, {type_literal(type)})"
+def cast(expression: str, data_type: DataType | str) -> str:
+    return f"CAST({expression}, {type_literal(data_type)})"
 
 
-def to_count(expression: str, type: DataType) -> str:
+def to_count(expression: str, data_type: DataType) -> str:
     """The stored integer of a value: its days, ticks, code or unscaled digits."""
-    if type.name in INTEGER_BITS:
+    if data_type.name in INTEGER_BITS:
         return expression
-    if type.name == "Time64":
-        expression = cast(expression, f"Decimal(18, {scale(type)})")
-    if type.name in ("Decimal", "DateTime64", "Time64"):
-        return f"reinterpret({expression}, '{stored_integer(type)}')"
-    return f"to{stored_integer(type)}({expression})"
+    if data_type.name == "Time64":
+        expression = cast(expression, f"Decimal(18, {scale(data_type)})")
+    if data_type.name in ("Decimal", "DateTime64", "Time64"):
+        return f"reinterpret({expression}, '{stored_integer(data_type)}')"
+    return f"to{stored_integer(data_type)}({expression})"
 
 
-def from_count(expression: str, type: DataType) -> str:
+def from_count(expression: str, data_type: DataType) -> str:
     """The reverse of `to_count`. Unlike CAST, it never clamps or consults a time zone."""
-    if type.name == "Date32":
+    if data_type.name == "Date32":
         return f"(toDate32('1970-01-01') + toInt32({expression}))"
-    if type.name == "Time64":
-        return cast(from_count(expression, DataType("Decimal", ("18", str(scale(type))))), type)
-    if type.name in ("Decimal", "Date", "DateTime", "DateTime64"):
-        return f"reinterpret({cast(expression, str(stored_integer(type)))}, {type_literal(type)})"
-    return cast(expression, type)
+    if data_type.name == "Time64":
+        return cast(
+            from_count(expression, DataType("Decimal", ("18", str(scale(data_type))))), data_type
+        )
+    if data_type.name in ("Decimal", "Date", "DateTime", "DateTime64"):
+        count = cast(expression, str(stored_integer(data_type)))
+        return f"reinterpret({count}, {type_literal(data_type)})"
+    return cast(expression, data_type)
 
 
 def element_name(depth: int) -> str:

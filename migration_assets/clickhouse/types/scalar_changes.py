@@ -76,24 +76,24 @@ def scalar_change(value: str, source: DataType, target: DataType) -> Change | No
     return None
 
 
-def _counts(type: DataType) -> tuple[int, int]:
+def _counts(data_type: DataType) -> tuple[int, int]:
     """The least and greatest stored integer."""
-    integer = str(stored_integer(type))
+    integer = str(stored_integer(data_type))
     bits = INTEGER_BITS[integer]
     low = 0 if integer.startswith("U") else -(2 ** (bits - 1))
     high = low + 2**bits - 1
-    if type.name == "Decimal":
-        most = 10 ** int(type.parameters[0]) - 1
+    if data_type.name == "Decimal":
+        most = 10 ** int(data_type.parameters[0]) - 1
         return max(low, -most), min(high, most)
-    if whole := _MEANINGFUL.get(type.name):
-        unit = 10 ** scale(type)
+    if whole := _MEANINGFUL.get(data_type.name):
+        unit = 10 ** scale(data_type)
         return max(low, whole.start * unit), min(high, whole.stop * unit - 1)
     return low, high
 
 
-def _integer(number: int, type: DataType) -> str:
+def _integer(number: int, data_type: DataType) -> str:
     # A bare literal beyond 64 bits would be read as a float.
-    return f"to{stored_integer(type)}('{number}')"
+    return f"to{stored_integer(data_type)}('{number}')"
 
 
 def _between_counts(value: str, source: DataType, target: DataType) -> Change:
@@ -138,17 +138,18 @@ def _float_to_integer(value: str, target: DataType) -> Change:
     return Change(cast(f"if({fits}, {number}, 0)", target), f"(NOT {fits})")
 
 
-def _codes(type: DataType) -> str:
-    return f"[{', '.join(enum_codes(type))}]"
+def _codes(data_type: DataType) -> str:
+    return f"[{', '.join(enum_codes(data_type))}]"
 
 
-def _labels(type: DataType) -> str:
-    return f"[{', '.join(enum_labels(type))}]"
+def _labels(data_type: DataType) -> str:
+    return f"[{', '.join(enum_labels(data_type))}]"
 
 
-def _label(value: str, type: DataType) -> str:
+def _label(value: str, data_type: DataType) -> str:
     # toString throws on the code that lies under a NULL.
-    return f"transform(toInt16({value}), {cast(_codes(type), 'Array(Int16)')}, {_labels(type)}, '')"
+    codes = cast(_codes(data_type), "Array(Int16)")
+    return f"transform(toInt16({value}), {codes}, {_labels(data_type)}, '')"
 
 
 def _to_enum(value: str, source: DataType, target: DataType) -> Change:

@@ -97,12 +97,12 @@ _BY_FORMAT: dict[str, dict[str, str | int]] = {
 }
 
 
-def check_format(format: str) -> None:
-    if format not in _BY_FORMAT:
-        raise MigrationError(f"Unknown format {format!r}: use one of {', '.join(_BY_FORMAT)}.")
+def check_format(file_format: str) -> None:
+    if file_format not in _BY_FORMAT:
+        raise MigrationError(f"Unknown format {file_format!r}: use one of {', '.join(_BY_FORMAT)}.")
 
 
-def format_settings(format: str) -> dict[str, str | int]:
+def format_settings(file_format: str) -> dict[str, str | int]:
     """For both writing and reading staged files. Includes `TYPE_SETTINGS`."""
-    check_format(format)
-    return _EVERY_FORMAT | _BY_FORMAT[format]
+    check_format(file_format)
+    return _EVERY_FORMAT | _BY_FORMAT[file_format]

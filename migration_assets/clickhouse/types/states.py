@@ -52,11 +52,11 @@ _KEYED = re.compile(
 )
 
 
-def state_terms(state: str, type: DataType, depth: int) -> list[str]:
+def state_terms(state: str, data_type: DataType, depth: int) -> list[str]:
     """Arguments for cityHash64."""
-    function, arguments = _without_input_combinators(type)
+    function, arguments = _without_input_combinators(data_type)
     # Version 0 is the one that every server can write.
-    serialized = cast(cast(state, with_state_version(type, "0")), "String")
+    serialized = cast(cast(state, with_state_version(data_type, "0")), "String")
     final = f"finalizeAggregation({state})"
     if _CANONICAL.fullmatch(function):
         return [serialized]
@@ -69,14 +69,14 @@ def state_terms(state: str, type: DataType, depth: int) -> list[str]:
         return [f"arraySort(arrayMap({member} -> formatRow('RowBinary', {member}), {final}))"]
     if function in _MEMBER_BYTES:
         width = _MEMBER_BYTES[function] or _argument_bytes(function, arguments)
-        return [_sorted_pieces(serialized, width)]
+        return [_pieces_in_any_order(serialized, width)]
     if function.startswith(("topK", "approx_top")):
         # Only old servers write a table of zeros after an empty list of counters.
         serialized = f"if(startsWith({serialized}, char(0)), '', {serialized})"
     if _KEYED.fullmatch(function):
-        return [f"formatRow('RowBinary', {final})", _sorted_pieces(serialized, 1)]
+        return [f"formatRow('RowBinary', {final})", _pieces_in_any_order(serialized, 1)]
     # The final values of the rest may throw (tests), or depend on the order of ties (topK).
-    return [_sorted_pieces(serialized, 1)]
+    return [_pieces_in_any_order(serialized, 1)]
 
 
 def _bitmap_member(argument: DataType) -> str | None:
@@ -85,10 +85,10 @@ def _bitmap_member(argument: DataType) -> str | None:
     return argument.name if argument.name in INTEGER_BITS else None
 
 
-def _without_input_combinators(type: DataType) -> tuple[str, list[DataType]]:
+def _without_input_combinators(data_type: DataType) -> tuple[str, list[DataType]]:
     """-If and -Array choose what goes into a state and leave its form alone."""
-    function = type.parameters[-1].partition("(")[0].replace("quantiles", "quantile")
-    arguments = [underlying(each) for each in type.children]
+    function = data_type.parameters[-1].partition("(")[0].replace("quantiles", "quantile")
+    arguments = [underlying(each) for each in data_type.children]
     while function not in _COLLECTIONS:
         if function.endswith("If"):
             function, arguments = function.removesuffix("If"), arguments[:-1]
@@ -112,6 +112,9 @@ def _argument_bytes(function: str, arguments: list[DataType]) -> int:
     return bits // 8 if function == "uniqExact" else min(bits // 8, hash_bytes)
 
 
-def _sorted_pieces(serialized: str, width: int) -> str:
+def _pieces_in_any_order(serialized: str, width: int) -> str:
     # Cut from the end, because the header's length varies.
-    return f"arraySort(extractAll(hex(reverse({serialized})), '.{{1,{2 * width}}}'))"
+    pieces = f"extractAll(hex(reverse({serialized})), '.{{1,{2 * width}}}')"
+    if width == 1:
+        pieces = f"splitByString('', {serialized})"
+    return f"arraySum(_piece -> cityHash64(_piece), {pieces})"

@@ -11,9 +11,9 @@ from migration_assets.clickhouse.types.parser import DataType, parse_type
 _ZONE_IS_DATA = ("Variant", "JSON")
 
 
-def pin_time_zone(type: str, zone: str) -> str:
+def pin_time_zone(data_type: str, zone: str) -> str:
     """Give `zone` to every DateTime and DateTime64 that has none, except in Variant and JSON."""
-    return str(_with_zone(parse_type(type), literal(zone)))
+    return str(_with_zone(parse_type(data_type), literal(zone)))
 
 
 def same_type(a: str, b: str) -> bool:
@@ -25,17 +25,17 @@ def same_type(a: str, b: str) -> bool:
     return _with_zone(parse_type(a), None) == _with_zone(parse_type(b), None)
 
 
-def _with_zone(type: DataType, zone: str | None) -> DataType:
+def _with_zone(data_type: DataType, zone: str | None) -> DataType:
     """Fill in missing zones or, given None, remove all zones and state versions."""
-    if type.name == "AggregateFunction" and zone is None:
-        type = with_state_version(type, "0")
-    if type.name in ("DateTime", "DateTime64"):
-        precision = (str(scale(type)),) if type.name == "DateTime64" else ()
-        zones = (type.parameters[len(precision) :] or (zone,)) if zone else ()
-        return replace(type, arguments=(*precision, *zones) or None)
-    if type.name in _ZONE_IS_DATA or type.arguments is None:
-        return type
+    if data_type.name == "AggregateFunction" and zone is None:
+        data_type = with_state_version(data_type, "0")
+    if data_type.name in ("DateTime", "DateTime64"):
+        precision = (str(scale(data_type)),) if data_type.name == "DateTime64" else ()
+        zones = (data_type.parameters[len(precision) :] or (zone,)) if zone else ()
+        return replace(data_type, arguments=(*precision, *zones) or None)
+    if data_type.name in _ZONE_IS_DATA or data_type.arguments is None:
+        return data_type
     arguments = (
-        each if isinstance(each, str) else _with_zone(each, zone) for each in type.arguments
+        each if isinstance(each, str) else _with_zone(each, zone) for each in data_type.arguments
     )
-    return replace(type, arguments=tuple(arguments))
+    return replace(data_type, arguments=tuple(arguments))

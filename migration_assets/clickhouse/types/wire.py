@@ -20,11 +20,11 @@ from migration_assets.model.errors import MigrationError
 __all__ = ["WireColumn", "wire_column"]
 
 
-def wire_column(type: str, format: str) -> WireColumn:
+def wire_column(data_type: str, file_format: str) -> WireColumn:
     """Raises MigrationError if the format cannot carry every value of the type."""
-    check_format(format)
-    tree = parse_type(type)
-    wire = _wire(tree, format, 0)
+    check_format(file_format)
+    tree = parse_type(data_type)
+    wire = _wire(tree, file_format, 0)
     if _is_plain(wire) and wire.wire_type == str(tree):
         return wire
     return WireColumn(
@@ -32,8 +32,8 @@ def wire_column(type: str, format: str) -> WireColumn:
     )
 
 
-def _cast_once(template: str, type: DataType | str) -> str:
-    return template if template == cast(VALUE, type) else cast(template, type)
+def _cast_once(template: str, data_type: DataType | str) -> str:
+    return template if template == cast(VALUE, data_type) else cast(template, data_type)
 
 
 def _is_plain(*wires: WireColumn) -> bool:
@@ -44,58 +44,60 @@ def _fill(template: str, value: str) -> str:
     return template.replace(VALUE, value)
 
 
-def _holds_state(type: DataType) -> bool:
-    return type.name == "AggregateFunction" or any(map(_holds_state, type.children))
+def _holds_state(data_type: DataType) -> bool:
+    if data_type.name == "JSON":
+        return False
+    return data_type.name == "AggregateFunction" or any(map(_holds_state, data_type.children))
 
 
-def _wire(declared: DataType, format: str, depth: int) -> WireColumn:
+def _wire(declared: DataType, file_format: str, depth: int) -> WireColumn:
     """The templates are exact up to wrappers and field names, which a final cast restores."""
-    type = underlying(declared)
-    if format == "Native" and not _holds_state(type):
+    data_type = underlying(declared)
+    if file_format == "Native" and not _holds_state(data_type):
         return WireColumn(str(declared))
-    match type.name:
+    match data_type.name:
         case "AggregateFunction":
-            return _state(with_state_version(type), format)
+            return _state(with_state_version(data_type), file_format)
         case "Nullable":
-            return _nullable(type.children[0], format, depth)
+            return _nullable(data_type.children[0], file_format, depth)
         case "Array":
-            return _array(_wire(type.children[0], format, depth + 1), depth)
+            return _array(_wire(data_type.children[0], file_format, depth + 1), depth)
         case "Tuple":
-            return _tuple(type, format, depth)
+            return _tuple(data_type, file_format, depth)
         case "Map":
-            return _map(type, format, depth)
+            return _map(data_type, file_format, depth)
         case "Variant":
-            return _variant(type, format, depth)
+            return _variant(data_type, file_format, depth)
         case "QBit":
-            array = DataType("Array", type.children)
-            wire = _wire(array, format, depth)
+            array = DataType("Array", data_type.children)
+            wire = _wire(array, file_format, depth)
             encode = _fill(wire.encode, cast(VALUE, array))
-            return WireColumn(wire.wire_type, encode, cast(wire.decode, type))
-    if scalar := scalar_wire(type, format):
+            return WireColumn(wire.wire_type, encode, cast(wire.decode, data_type))
+    if scalar := scalar_wire(data_type, file_format):
         return scalar
-    raise _refusal(type, format)
+    raise _refusal(data_type, file_format)
 
 
-def _refusal(type: DataType, format: str) -> MigrationError:
+def _refusal(data_type: DataType, file_format: str) -> MigrationError:
     return MigrationError(
-        f"{format} cannot carry {type} exactly: it has no form that keeps both the type and the"
-        " value of everything such a column may hold. Use the native route."
+        f"{file_format} cannot carry {data_type} exactly: it has no form that keeps every"
+        " value together with its type. Use the native route."
     )
 
 
-def _state(type: DataType, format: str) -> WireColumn:
+def _state(data_type: DataType, file_format: str) -> WireColumn:
     """Bytes, even in Native: its files hold version 0 of a state, in which sumMap overflows."""
-    serialized = cast(cast(VALUE, type), "String")
-    if format == "Native":
-        return WireColumn("String", serialized, cast(VALUE, type))
-    return WireColumn("String", f"hex({serialized})", cast(f"unhex({VALUE})", type))
+    serialized = cast(cast(VALUE, data_type), "String")
+    if file_format == "Native":
+        return WireColumn("String", serialized, cast(VALUE, data_type))
+    return WireColumn("String", f"hex({serialized})", cast(f"unhex({VALUE})", data_type))
 
 
-def _nullable(type: DataType, format: str, depth: int) -> WireColumn:
-    inner = _wire(type, format, depth)
-    if underlying(type).name == "Tuple":
+def _nullable(data_type: DataType, file_format: str, depth: int) -> WireColumn:
+    inner = _wire(data_type, file_format, depth)
+    if underlying(data_type).name == "Tuple":
         # Few readers and no old server have nullable tuples: this is an array of none or one.
-        array = _array(_wire(type, format, depth + 1), depth)
+        array = _array(_wire(data_type, file_format, depth + 1), depth)
         present = f"arrayResize([assumeNotNull({VALUE})], isNotNull({VALUE}))"
         return WireColumn(
             array.wire_type,
@@ -105,13 +107,13 @@ def _nullable(type: DataType, format: str, depth: int) -> WireColumn:
     wire_type = f"Nullable({inner.wire_type})"
     if _is_plain(inner):
         return WireColumn(wire_type)
-    if type.name in ENUMS:
+    if data_type.name in ENUMS:
         # Old servers look up the label of the invalid code that lies under a NULL.
-        valid = f"ifNull({VALUE}, {cast(enum_codes(type)[0], type)})"
+        valid = f"ifNull({VALUE}, {cast(enum_codes(data_type)[0], data_type)})"
         encode = f"if(isNull({VALUE}), NULL, {_fill(inner.encode, valid)})"
-        return WireColumn(wire_type, encode, cast(VALUE, f"Nullable({type})"))
-    if inner == by_cast(underlying(type), inner.wire_type):
-        return by_cast(DataType("Nullable", (underlying(type),)), wire_type)
+        return WireColumn(wire_type, encode, cast(VALUE, f"Nullable({data_type})"))
+    if inner == by_cast(underlying(data_type), inner.wire_type):
+        return by_cast(DataType("Nullable", (underlying(data_type),)), wire_type)
     # Every decoder that is not a cast accepts zero, which stands in for NULL on the way.
     zero = "'0'" if inner.wire_type == "String" else cast("0", inner.wire_type)
     encode = _fill(inner.encode, f"assumeNotNull({VALUE})")
@@ -132,11 +134,11 @@ def _array(inner: WireColumn, depth: int) -> WireColumn:
     )
 
 
-def _tuple(type: DataType, format: str, depth: int) -> WireColumn:
-    if not type.children:
+def _tuple(data_type: DataType, file_format: str, depth: int) -> WireColumn:
+    if not data_type.children:
         return WireColumn("UInt8", "0", "tuple()")
-    wires = [_wire(child, format, depth) for child in type.children]
-    names = [child.field or "" for child in type.children]
+    wires = [_wire(child, file_format, depth) for child in data_type.children]
+    names = [child.field or "" for child in data_type.children]
     keeps_names = all(re.fullmatch(r"[A-Za-z_]\w*", name) for name in names)
     fields = [
         f"{name} {wire.wire_type}" if keeps_names else wire.wire_type
@@ -160,29 +162,32 @@ def _tuple(type: DataType, format: str, depth: int) -> WireColumn:
     )
 
 
-def _map(type: DataType, format: str, depth: int) -> WireColumn:
-    key, value = (_wire(child, format, depth + 1) for child in type.children)
-    if format == "Parquet" and _is_plain(key, value):
+def _map(data_type: DataType, file_format: str, depth: int) -> WireColumn:
+    key, value = (_wire(child, file_format, depth + 1) for child in data_type.children)
+    if file_format == "Parquet" and _is_plain(key, value):
         return WireColumn(f"Map({key.wire_type}, {value.wire_type})")
     # Pairs, because a JSON object has only text keys and most readers drop repeated ones.
-    fields = (replace(type.children[0], field="key"), replace(type.children[1], field="value"))
-    pairs = _wire(DataType("Array", (DataType("Tuple", fields),)), format, depth)
-    unnamed = DataType("Array", (DataType("Tuple", type.children),))
+    fields = (
+        replace(data_type.children[0], field="key"),
+        replace(data_type.children[1], field="value"),
+    )
+    pairs = _wire(DataType("Array", (DataType("Tuple", fields),)), file_format, depth)
+    unnamed = DataType("Array", (DataType("Tuple", data_type.children),))
     return WireColumn(
-        pairs.wire_type, _fill(pairs.encode, cast(VALUE, unnamed)), cast(pairs.decode, type)
+        pairs.wire_type, _fill(pairs.encode, cast(VALUE, unnamed)), cast(pairs.decode, data_type)
     )
 
 
-def _variant(type: DataType, format: str, depth: int) -> WireColumn:
+def _variant(data_type: DataType, file_format: str, depth: int) -> WireColumn:
     """A tuple with an array for each member type. At most one of them has an element."""
     wire_types, encoders, decoders = [], [], []
-    for position, member in enumerate(type.children, 1):
-        inner = _wire(member, format, depth + 1)
+    for position, member in enumerate(data_type.children, 1):
+        inner = _wire(member, file_format, depth + 1)
         held = f"assumeNotNull(variantElement({VALUE}, {type_literal(member)}))"
         is_held = f"toString(variantType({VALUE})) = {type_literal(member)}"
         # Cast straight to the whole type, a string may be parsed as another member.
         alone = cast(cast(inner.decode, member), f"Variant({member})")
-        array = _array(replace(inner, decode=cast(alone, type)), depth)
+        array = _array(replace(inner, decode=cast(alone, data_type)), depth)
         wire_types.append(array.wire_type)
         encoders.append(_fill(array.encode, f"arrayResize([{held}], {is_held})"))
         decoders.append(_fill(array.decode, f"tupleElement({VALUE}, {position})"))
