@@ -25,6 +25,7 @@ _OVERFLOW_MODES = ("read", "result", "timeout", "set", "join", "group_by", "sort
 
 # A user's profile must not be able to cut, cache, reorder or reinterpret what we read and write.
 PINNED_SETTINGS: QuerySettings = {
+    **TYPE_SETTINGS,
     **{f"{kind}_overflow_mode": "throw" for kind in _OVERFLOW_MODES},
     "read_overflow_mode_leaf": "throw",
     "limit": 0,
@@ -53,7 +54,6 @@ PINNED_SETTINGS: QuerySettings = {
     "use_cache_for_count_from_files": 0,
 }
 _DEFAULT_SETTINGS: QuerySettings = {
-    **TYPE_SETTINGS,
     "max_query_size": 64 * 2**20,
     "max_ast_elements": 5_000_000,
     "max_expanded_ast_elements": 5_000_000,

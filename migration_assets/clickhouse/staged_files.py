@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.clickhouse.types import WireColumn, format_settings, wire_column
+from migration_assets.clickhouse.types import WireColumn, format_settings, same_type, wire_column
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field, Route
@@ -82,7 +82,7 @@ class FileLayout:
 
     def _wire_column(self, field: Field, route: Route, rules: Sequence[Conversion]) -> WireColumn:
         for rule in rules:
-            if rule.type == field.type and rule.decode and route is not Route.NATIVE:
+            if same_type(rule.type, field.type) and rule.decode and route is not Route.NATIVE:
                 decode = f"CAST({rule.decode}, {literal(field.type)})"
                 return WireColumn(wire_type=rule.wire_type, encode=rule.encode, decode=decode)
         try:

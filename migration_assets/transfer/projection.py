@@ -12,7 +12,7 @@ from migration_assets.clickhouse.sql_text import (
     key_items,
     rename_columns,
 )
-from migration_assets.clickhouse.types import pin_time_zone
+from migration_assets.clickhouse.types import pin_time_zone, same_type
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.model.plan import Conversion, CopiedColumn
@@ -36,7 +36,7 @@ def copied_columns(
     for column in table.stored_columns:
         if is_chosen(column.name, entry):
             expression, kind = identifier(column.name), column.type
-            if rule := next((r for r in rules if r.type == kind and not r.decode), None):
+            if rule := next((r for r in rules if same_type(r.type, kind) and not r.decode), None):
                 kind = rule.wire_type
                 expression = f"CAST({rule.encode.replace('$value', expression)}, {literal(kind)})"
             name = entry.rename.get(column.name, column.name)

@@ -180,10 +180,9 @@ class ClickHouseScratch(Scratch):
             self._read_staged(
                 self._placement.nodes[0],
                 f"RESTORE TABLE {identifier(*manifest.stored_in)} AS {self._sql_name} "
-                f"FROM {self._placement.staging.backup(backup)} SETTINGS create_table = false, "(
-                    "create_database = false, allow_different_table_def = 1, "
-                    "allow_non_empty_tables = 1"
-                ),
+                f"FROM {self._placement.staging.backup(backup)} SETTINGS create_table = false, "
+                "create_database = false, allow_different_table_def = 1, "
+                "allow_non_empty_tables = 1",
                 self._placement.plan.query_settings,
             )
 
