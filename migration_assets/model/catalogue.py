@@ -10,10 +10,19 @@ class SchemaObject:
     """A view, a dictionary, or another definition with no rows to copy."""
 
     name: TableName
-    kind: str
-    statement: str
+    engine: str
+    kind: str  # the words after CREATE
+    # All that follows its name, without what belongs to the source's server alone.
+    body: str
     # How creating it would touch production; empty if it would not.
     hazard: str = ""
+    # Why it cannot be created from this text; empty if it can.
+    obstacle: str = ""
+    notes: tuple[str, ...] = ()
+
+    @property
+    def is_refreshable(self) -> bool:
+        return self.body.startswith("REFRESH ")
 
 
 @dataclass
@@ -24,6 +33,10 @@ class Catalogue:
     skipped: dict[TableName, str] = field(default_factory=dict)
     # Should move but cannot, with the reason.
     problems: dict[TableName, str] = field(default_factory=dict)
+    # What follows AS in each SQL function that an object may call.
+    functions: dict[str, str] = field(default_factory=dict)
+    # Whether it covers the whole configuration, not only the tables of one run.
+    is_complete: bool = False
 
     @property
     def names(self) -> list[TableName]:

@@ -1,0 +1,267 @@
+"""Where a definition names other tables, and the same text with other names."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql_text import Token, tokens, unquote
+from migration_assets.model.table import TableName
+
+# Table functions that reach nothing outside the server. Any other counts as external.
+_LOCAL_CALLS = re.compile(
+    r"(numbers|zeros)(_mt)?|generate_?series|generateRandom|primes|(SQLStandard)?values|null"
+    r"|format|view|viewIfPermitted|merge|dictionary|loop",
+    re.IGNORECASE,
+)
+# These may also stand after IN, where ordinary functions do too.
+_EXTERNAL_CALLS = re.compile(r"remote(Secure)?|cluster(AllReplicas)?|url|s3|mysql|postgresql|file")
+_TAKES_A_NAME = re.compile(r"dict(Get\w*|Has|IsIn|ionary)|joinGet(OrNull)?|loop", re.IGNORECASE)
+_IN_CALLS = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
+_ENDS_FROM = re.compile(r"PREWHERE|WHERE|GROUP|HAVING|WINDOW|QUALIFY|ORDER|LIMIT|SETTINGS|UNION")
+_FOLLOWS_A_TABLE = re.compile(
+    rf"{_ENDS_FROM.pattern}|FINAL|SAMPLE|ON|USING|JOIN|GLOBAL|ANY|ALL|ASOF|SEMI|ANTI|INNER|LEFT"
+    r"|RIGHT|FULL|CROSS|PASTE|ARRAY|EXCEPT|INTERSECT|OFFSET|COMMENT|FORMAT"
+)
+_DICTIONARY_SQL = ("QUERY", "WHERE", "INVALIDATE_QUERY")
+_DICTIONARY_ELSEWHERE = {"HOST", "PORT", "NAME"}
+
+
+class Role(Enum):
+    READS = auto()
+    # Inserts into this table fire the materialized view.
+    TRIGGER = auto()
+    WRITES = auto()
+    # A refreshable view that must refresh first.
+    FOLLOWS = auto()
+    # `x IN a.b` names a table only if `a` is a database.
+    PERHAPS = auto()
+
+
+@dataclass(frozen=True)
+class Merged:
+    """The arguments of Merge."""
+
+    database: str
+    tables: str
+    is_database_pattern: bool = False
+
+
+class Rewriter:
+    """Reads one text. `rename` and `remerge` see everything that it names."""
+
+    def __init__(
+        self,
+        sql: str,
+        database: str,
+        rename: Callable[[TableName, Role], TableName] = lambda name, _: name,
+        remerge: Callable[[Merged], Merged] = lambda merged: merged,
+        *,
+        is_triggered: bool = False,
+    ) -> None:
+        self._sql, self._database, self._rename, self._remerge = sql, database, rename, remerge
+        self._awaits_trigger = is_triggered
+        self._tokens = tokens(sql)
+        self._edits: list[tuple[int, int, str]] = []
+        self._selected: dict[TableName, TableName] = {}
+        self._read_up_to = 0
+        # The table functions and dictionary sources through which it leaves the server.
+        self.external: list[str] = []
+        self.calls: set[str] = set()
+        self._scan()
+        self._requalify_columns()
+
+    @property
+    def text(self) -> str:
+        sql = self._sql
+        for start, end, text in sorted(self._edits, reverse=True):
+            sql = sql[:start] + text + sql[end:]
+        return sql
+
+    def _scan(self) -> None:
+        clauses: dict[int, str] = {}
+        for at, token in enumerate(self._tokens):
+            word, before, depth = self._word(at), self._word(at - 1), token.depth
+            if at < self._read_up_to:
+                continue
+            if token.text == "(":
+                clauses.pop(depth + 1, None)
+            elif word == "SELECT" or (depth in clauses and _ENDS_FROM.fullmatch(word)):
+                clauses[depth] = word
+            elif word == "JOIN" and before == "ARRAY":
+                clauses[depth] = "ARRAY JOIN"
+            elif (
+                (word == "FROM" and clauses.get(depth) == "SELECT" and before != "DISTINCT")
+                or (word == "JOIN" and depth in clauses)
+                or (token.text == "," and clauses.get(depth) == "FROM")
+            ):
+                clauses[depth] = "FROM"
+                self._table_expression(at + 1)
+            elif word:
+                self._keyword(at, is_clause=not depth and not clauses)
+            if token.name and self._text(at + 1) == "(":
+                self._call(at, token.name, is_clause=not depth and not clauses)
+
+    def _keyword(self, at: int, *, is_clause: bool) -> None:
+        word = self._word(at)
+        if word == "IN" and self._text(at + 1) != "(":
+            self._dotted(at + 1, Role.PERHAPS)
+        elif word == "IN" and self._text(at + 5) == ")":
+            self._dotted(at + 2, Role.PERHAPS)
+        elif word == "TO" and is_clause:
+            self._dotted(at + 1, Role.WRITES)
+        elif word == "ON" and is_clause and self._word(at - 1) == "DEPENDS":
+            while self._dotted(at + 1, Role.FOLLOWS) and self._text(at + 4) == ",":
+                at += 4
+
+    def _table_expression(self, at: int) -> None:
+        if self._text(at + 1) == "(" and (called := self._tokens[at].name):
+            if not _LOCAL_CALLS.fullmatch(called):
+                self._leaves(at)
+            return
+        role = Role.TRIGGER if self._awaits_trigger else Role.READS
+        if not (names := self._dotted(at, role)):
+            return  # a subquery, or a name from WITH
+        self._awaits_trigger = False
+        old, new = names
+        self._selected.setdefault(old, new)
+        after = self._tokens[at + 3 : at + 4]
+        has_alias = after and after[0].name and not _FOLLOWS_A_TABLE.fullmatch(self._word(at + 3))
+        qualifies = any(
+            token.name == old.table and self._text(i + 1) == "." and self._text(i - 1) != "."
+            for i, token in enumerate(self._tokens)
+        )
+        if old.table != new.table and qualifies and not has_alias:
+            end = self._tokens[at + 2].end
+            self._edits.append((end, end, f" AS {identifier(old.table)}"))
+
+    def _call(self, at: int, name: str, *, is_clause: bool) -> None:
+        self.calls.add(name)
+        arguments = list(self._arguments(at))
+        if not arguments:
+            return
+        if _EXTERNAL_CALLS.fullmatch(name):
+            self._leaves(at)
+        elif _TAKES_A_NAME.fullmatch(name):
+            self._name_argument(arguments[0])
+        elif _IN_CALLS.fullmatch(name) and len(arguments) == 2 and len(arguments[1]) == 3:
+            self._dotted(arguments[1].start, Role.PERHAPS)
+        elif name.lower() == "merge":
+            self._merge(arguments)
+        elif is_clause and name == "Buffer" and all(pair := self._values(arguments[:2])):
+            new = self._rename(TableName(*pair), Role.WRITES)
+            self._replace(arguments[0].start, arguments[1][-1], ", ".join(map(literal, new)))
+        elif is_clause and name == "SOURCE":
+            self._dictionary_source(at + 2)
+
+    def _name_argument(self, argument: range) -> None:
+        token = self._tokens[argument.start]
+        if len(argument) == 3:
+            self._dotted(argument.start, Role.READS)
+        elif len(argument) == 1 and token.kind in ("string", "quoted"):
+            database, _, table = unquote(token.text).rpartition(".")
+            old = TableName(unquote(database) or self._database, unquote(table))
+            # A bare name may be a dictionary from the server's own configuration.
+            new = self._rename(old, Role.READS) if database else old
+            if new != old:
+                self._replace(argument.start, argument.start, literal(str(new)))
+
+    def _merge(self, arguments: list[range]) -> None:
+        is_pattern = self._word(arguments[0].start) == "REGEXP"
+        places = list(self._arguments(arguments[0].start)) if is_pattern else arguments[:-1]
+        database = "".join(self._values(places)) or self._database
+        old = Merged(database, self._values(arguments[-1:])[0], is_pattern)
+        if (new := self._remerge(old)) != old:
+            place = literal(new.database)
+            place = f"REGEXP({place})" if new.is_database_pattern else place
+            self._replace(arguments[0].start, arguments[-1][-1], f"{place}, {literal(new.tables)}")
+
+    def _dictionary_source(self, at: int) -> None:
+        inside = [i for argument in self._arguments(at) for i in argument]
+        keys = {self._word(i): i + 1 for i in inside[::2]}
+        if self._word(at) == "NULL":
+            return
+        if self._word(at) != "CLICKHOUSE" or keys.keys() & _DICTIONARY_ELSEWHERE:
+            self._leaves(at)
+            return
+        values = {key: unquote(self._text(i)) for key, i in keys.items()}
+        if "TABLE" in keys:
+            old = TableName(values.get("DB") or self._database, values["TABLE"])
+            new = self._rename(old, Role.READS)
+            place = "" if "DB" in keys else f" DB {literal(new.database)}"
+            self._replace(keys["TABLE"], keys["TABLE"], literal(new.table) + place)
+            if "DB" in keys:
+                self._replace(keys["DB"], keys["DB"], literal(new.database))
+        for key in keys.keys() & _DICTIONARY_SQL:
+            inner = Rewriter(values[key], self._database, self._rename, self._remerge)
+            self.external += inner.external
+            self.calls |= inner.calls
+            self._replace(keys[key], keys[key], literal(inner.text))
+
+    def _requalify_columns(self) -> None:
+        """As in `db.table.column`."""
+        for at in range(len(self._tokens)):
+            old = self._name_at(at)
+            if old and self._text(at + 3) == "." and self._selected.get(old, old) != old:
+                self._replace(at, at + 2, identifier(*self._selected[old]))
+
+    def _leaves(self, at: int) -> None:
+        """The names inside are the other server's, so they stay."""
+        self.external.append(self._tokens[at].name or "")
+        self._read_up_to = max((a.stop for a in self._arguments(at)), default=at)
+
+    def _dotted(self, at: int, role: Role) -> tuple[TableName, TableName] | None:
+        if not (old := self._name_at(at)):
+            return None
+        if (new := self._rename(old, role)) != old:
+            self._replace(at, at + 2, identifier(*new))
+        return old, new
+
+    def _name_at(self, at: int) -> TableName | None:
+        if self._text(at + 1) != "." or self._text(at - 1) == "." or not self._text(at + 2):
+            return None
+        database, table = self._tokens[at].name, self._tokens[at + 2].name
+        return TableName(database, table) if database and table else None
+
+    def _arguments(self, at: int) -> Iterator[range]:
+        depth, start = self._tokens[at].depth, at + 2
+        for index in range(start, len(self._tokens)):
+            token = self._tokens[index]
+            if token.depth == depth or (token.text == "," and token.depth == depth + 1):
+                if index > start:
+                    yield range(start, index)
+                if token.depth == depth:
+                    return
+                start = index + 1
+
+    def _values(self, arguments: list[range]) -> list[str]:
+        """Empty for an argument that is an expression."""
+        return [unquote(self._text(a.start)) if len(a) == 1 else "" for a in arguments]
+
+    def _replace(self, first: int, last: int, text: str) -> None:
+        self._edits.append((self._tokens[first].start, self._tokens[last].end, text))
+
+    def _token(self, at: int) -> Token | None:
+        return self._tokens[at] if 0 <= at < len(self._tokens) else None
+
+    def _text(self, at: int) -> str:
+        return token.text if (token := self._token(at)) else ""
+
+    def _word(self, at: int) -> str:
+        token = self._token(at)
+        is_word = token and token.kind == "word" and self._text(at - 1) != "."
+        return self._text(at).upper() if is_word else ""
+
+
+def mentions(
+    sql: str, database: str, *, is_triggered: bool = False
+) -> list[tuple[TableName, Role]]:
+    found = []
+
+    def note(name: TableName, role: Role) -> TableName:
+        found.append((name, role))
+        return name
+
+    Rewriter(sql, database, note, is_triggered=is_triggered)
+    return found

@@ -1,0 +1,125 @@
+"""Takes apart the CREATE statement of a view, a dictionary or a table with no rows of its own."""
+
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import Token, tokens, unquote
+from migration_assets.model.table import TableName
+
+HIDDEN = "[HIDDEN]"
+# Engines that reach nothing outside their server.
+LOCAL_ENGINES = (
+    *("View", "MaterializedView", "Dictionary", "Null", "Merge", "Buffer", "GenerateRandom"),
+)
+
+_HEAD = re.compile(r"CREATE ((?:\w+ )?VIEW|DICTIONARY|TABLE) ")
+_UUID = re.compile(r"^(?:\s*(?:TO INNER )?UUID '[0-9a-f-]{36}')*\s*")
+_SECRET_WORD = re.compile(r"password|secret|token|credential", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class View:
+    schedule: str  # REFRESH and all that belongs to it
+    destination: str
+    columns: str
+    engine: str  # the name of its hidden table's
+    security: str
+    query: str
+    comment: str
+
+    def body(self, destination: str) -> str:
+        """It never fills itself on creation: the rows that it has made so far are copied."""
+        parts = (
+            self.schedule,
+            destination and f"TO {destination}",
+            self.columns,
+            self.engine and not destination and f"ENGINE = {self.engine}",
+            self.schedule and "EMPTY",
+            f"AS ({self.query}) COMMENT {self.comment}" if self.comment else f"AS {self.query}",
+        )
+        return " ".join(part for part in parts if part)
+
+
+def split_statement(statement: str) -> tuple[str, str]:
+    """The words after CREATE, and what follows the name and any UUID."""
+    head = _HEAD.match(statement)
+    if not head:
+        return "", statement
+    rest = statement[head.end() :].removeprefix("IF NOT EXISTS ")
+    return head[1], _UUID.sub("", rest[tokens(rest)[2].end :])
+
+
+def create_statement(kind: str, name: TableName, body: str) -> str:
+    return f"CREATE {kind} IF NOT EXISTS {identifier(*name)} {body}"
+
+
+def parse_view(body: str) -> View:
+    top = [token for token in tokens(body) if token.depth == 0]
+    split = next(i for i, token in enumerate(top) if token.text == "AS")
+    head, tail = top[:split], top[split + 1 :]
+    comment = ""
+    for part in (head, tail):
+        if len(part) > 1 and part[-2].text == "COMMENT" and part[-1].kind == "string":
+            comment = part[-1].text
+            del part[-2:]
+    query = _span(body, tail)
+    query = query[1:-1] if [token.text for token in tail] == ["(", ")"] else query
+
+    def first(*texts: str) -> int:
+        return next((i for i, token in enumerate(head) if token.text in texts), len(head))
+
+    security, engine = first("DEFINER", "SQL"), first("ENGINE")
+    columns = first("(", "ENGINE", "EMPTY", "DEFINER", "SQL")
+    to = min(first("TO"), columns)
+    return View(
+        schedule=_span(body, head[:to]),
+        destination=_span(body, head[to + 1 : to + 4]) if head[to + 2 : columns] else "",
+        columns=_span(body, head[columns : columns + 2]) if first("(") == columns else "",
+        engine=unquote(_span(body, head[engine + 2 : engine + 3])),
+        security=_span(body, head[security:]),
+        query=query,
+        comment=comment,
+    )
+
+
+def essence(statement: str) -> str:
+    """Without what a server adds or infers, to compare one server's text with another's."""
+    kind, body = split_statement(statement)
+    if kind in ("VIEW", "MATERIALIZED VIEW"):
+        view = parse_view(body)
+        body = View(view.schedule, "", "", view.engine, "", view.query, "").body(view.destination)
+    return create_statement(kind, TableName("a", "b"), body) if kind else statement
+
+
+def spelling(sql: str) -> list[str]:
+    return [
+        f"'{unquote(token.text)}" if token.kind == "string" else token.name or token.text
+        for token in tokens(sql)
+    ]
+
+
+def doubtful_strings(sql: str, *, is_external: bool) -> list[str]:
+    """Servers hide only the secrets that they know of, so any string here may be one."""
+    parts = tokens(sql)
+    return [
+        token.text
+        for before, token in pairwise(parts)
+        if token.kind == "string" and (is_external or _SECRET_WORD.fullmatch(before.text))
+    ]
+
+
+def read_functions(node: Node) -> dict[str, str]:
+    """What follows AS in each SQL user-defined function."""
+    sql = "SELECT name, create_query FROM system.functions WHERE create_query != ''"
+    return {
+        name: text[token.end :].strip()
+        for name, text in node.rows(sql)
+        if (token := tokens(text)[3]).text == "AS"
+    }
+
+
+def _span(sql: str, parts: list[Token]) -> str:
+    return sql[parts[0].start : parts[-1].end] if parts else ""

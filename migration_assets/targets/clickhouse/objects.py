@@ -1,0 +1,88 @@
+"""Views, dictionaries and functions, on every node."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeVar
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.object_text import (
+    LOCAL_ENGINES,
+    essence,
+    read_functions,
+    spelling,
+)
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.system_tables import Entry, read_entries
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.table import TableName
+from migration_assets.targets.objects import ObjectHost, Present
+
+K = TypeVar("K")
+
+# A profile must not make a view lend our rights to its readers, or accept one that cannot run.
+_SETTINGS: dict[str, str | int] = {
+    "default_normal_view_sql_security": "INVOKER",
+    "allow_materialized_view_with_bad_select": 0,
+}
+_FORMATS_QUERIES = (23, 11)
+
+
+class ClickHouseObjects(ObjectHost):
+    def __init__(self, shards: Sequence[Shard], *, spans_cluster: bool) -> None:
+        self.spans_cluster = spans_cluster
+        everywhere = [node for shard in shards for node in shard.replicas]
+        self._nodes = everywhere if spans_cluster else everywhere[:1]
+
+    def find(self, names: Collection[TableName]) -> dict[TableName, Present]:
+        listings = on_each(self._nodes, lambda _, node: read_entries(node, names))
+        external = {n for listing in listings for n, e in listing.items() if _is_external(e)}
+        texts = [{name: e.statement for name, e in listing.items()} for listing in listings]
+        return _joined(texts, external)
+
+    def functions(self) -> dict[str, Present]:
+        return _joined(on_each(self._nodes, lambda _, node: read_functions(node)))
+
+    def materialized_views(self) -> dict[TableName, str]:
+        sql = (
+            "SELECT database, name, create_table_query FROM system.tables "
+            "WHERE engine = 'MaterializedView' AND create_table_query != ''"
+        )
+        return {TableName(*row[:2]): row[2] for row in self._nodes[0].rows(sql)}
+
+    def is_same(self, wanted: str, found: str) -> bool:
+        node, texts = self._nodes[0], [essence(wanted), essence(found)]
+        if spelling(texts[0]) == spelling(texts[1]):
+            return True
+        if node.version < _FORMATS_QUERIES:
+            return False
+        left, right = (f"formatQuerySingleLine({literal(text)})" for text in texts)
+        return bool(node.rows(f"SELECT {left} = {right}")[0][0])
+
+    def create(self, database: str, statements: Sequence[str]) -> None:
+        for node in self._nodes:
+            if not _has_database(node, database):
+                node.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(database)}")
+            for statement in statements:
+                node.execute(statement, _SETTINGS)
+
+
+def _has_database(node: Node, database: str) -> bool:
+    return bool(node.rows(f"SELECT 1 FROM system.databases WHERE name = {literal(database)}"))
+
+
+def _is_external(entry: Entry) -> bool:
+    is_builtin = entry.name.database == "system"
+    return not (
+        is_builtin or entry.holds_rows or entry.engine in (*LOCAL_ENGINES, "Distributed", "Set")
+    )
+
+
+def _joined(listings: Sequence[Mapping[K, str]], external: Collection[K] = ()) -> dict[K, Present]:
+    texts = defaultdict(list)
+    for listing in listings:
+        for name, text in listing.items():
+            texts[name].append(text)
+    return {
+        name: Present(frozenset(found), len(found) == len(listings), name in external)
+        for name, found in texts.items()
+    }
