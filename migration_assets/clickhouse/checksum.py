@@ -8,11 +8,12 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literals
 from migration_assets.clickhouse.sql_text import key_items
 from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.zero_sums import survives_merges
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.table import Table
 
-# These shortcuts pass some parts through unmerged, which would keep rows that sum to zero.
+# These shortcuts pass some parts through unmerged, and a part may hold one key twice.
 FINAL_SETTINGS: QuerySettings = {
     "do_not_merge_across_partitions_select_final": 0,
     "enable_automatic_decision_for_merging_across_partitions_for_final": 0,
@@ -48,6 +49,8 @@ class Reading:
         if self.table.engine.has_parts:
             conditions.insert(0, f"_partition_id IN {literals(ids)}")
         modifier = " FINAL" if (self.is_final if final is None else final) else ""
+        if modifier and (survives := survives_merges(self.table)):
+            conditions.append(f"({survives})")
         name = identifier(*self.table.stored_in)
         return f"FROM {name}{modifier} WHERE {' AND '.join(conditions) or 1}"
 

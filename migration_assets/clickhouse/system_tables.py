@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from migration_assets.clickhouse.definition import parse_table
 from migration_assets.clickhouse.node import NO_UUID, Node
@@ -12,6 +12,7 @@ from migration_assets.model.table import Column, Table, TableName
 
 SCRATCH_PREFIX = "_migration_"
 
+_WIDE_DATES_SINCE = (26, 7)
 _ENGINES_WITHOUT_PARTS = ("Log", "TinyLog", "StripeLog", "Memory", "Join", "EmbeddedRocksDB")
 
 # `newest` rises with every insert, mutation and patch, and no merge changes it.
@@ -54,13 +55,14 @@ class Entry:
     sorting_key: str
     columns: list[Column]
     time_zone: str
+    version: tuple[int, ...]
 
     @property
     def holds_rows(self) -> bool:
         return self.engine.endswith("MergeTree") or self.engine in _ENGINES_WITHOUT_PARTS
 
     def as_table(self) -> Table:
-        return parse_table(
+        table = parse_table(
             self.name,
             self.statement,
             self.engine_full,
@@ -71,6 +73,7 @@ class Entry:
             partition_key=self.partition_key,
             sorting_key=self.sorting_key,
         )
+        return replace(table, has_wide_dates=self.version >= _WIDE_DATES_SINCE)
 
 
 @dataclass(frozen=True)
@@ -131,6 +134,7 @@ def read_entries(node: Node, names: Collection[TableName]) -> dict[TableName, En
             order,
             columns[name],
             node.time_zone,
+            node.version,
         )
     return entries
 

@@ -26,6 +26,7 @@ class Field(NamedTuple):
 class StagedFile:
     key: str
     size: int
+    etag: str
 
 
 @dataclass(frozen=True, kw_only=True)

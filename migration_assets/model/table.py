@@ -84,6 +84,8 @@ class Table:
     shard_by: str = ""
     shards: int = 1
     time_zone: str = "UTC"  # the server's
+    # Whether its server shows dates outside the years 1900 to 2299 as they are.
+    has_wide_dates: bool = True
     is_view_storage: bool = False  # the hidden table of a materialized view
     # The source has read `partition_by` from the settings itself, and cuts its partitions so.
     has_chosen_partitions: bool = False

@@ -11,6 +11,7 @@ from filelock import FileLock
 from migration_assets.model.errors import CancelledError, MigrationError
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.sqlite_log import keep_connections_open
 
 # Capturing this process's output would take the terminal away from the progress bars.
 _NO_CAPTURE = {
@@ -30,6 +31,7 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
         instance = dg.DagsterInstance.from_ref(
             InstanceRef.from_dir(str(project.home), overrides=_NO_CAPTURE)
         )
+    keep_connections_open(instance)
     with instance:
         yield instance
 

@@ -15,6 +15,7 @@ from migration_assets.model.outcome import Imported
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import export_key, import_key, table_id
+from migration_assets.orchestration.sqlite_log import keep_connections_open
 from migration_assets.transfer.survey import Record
 
 DATA_VERSION_TAG = "dagster/data_version"
@@ -33,6 +34,7 @@ def export_version(attempt: str) -> str:
 
 class DagsterMemory:
     def __init__(self, instance: dg.DagsterInstance) -> None:
+        keep_connections_open(instance)
         self._instance = instance
 
     def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]:

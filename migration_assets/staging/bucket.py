@@ -81,7 +81,7 @@ class Bucket:
                     key = item["Key"].removeprefix(self._prefix)
                     if last and key > last and not key.startswith(last):
                         return found
-                    found.append(StagedFile(key, item["Size"]))
+                    found.append(StagedFile(key, item["Size"], item["ETag"].strip('"')))
             return found
 
         return self._call(fetch)

@@ -60,7 +60,7 @@ class Exports:
         self._bucket.write(self.prefix(manifest.partition, manifest.attempt) + _MANIFEST, manifest)
 
     def intact(self, partition: str, attempt: str) -> Manifest | None:
-        """The attempt's manifest, if it and every file that it lists are there at full size."""
+        """The attempt's manifest, if it and every file that it lists are as they were written."""
         if not attempt:
             return None
         prefix = self.prefix(partition, attempt)

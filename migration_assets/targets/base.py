@@ -26,8 +26,15 @@ class Parcel(ABC):
     token: str
 
     @abstractmethod
-    def deliver(self, before: Mapping[Slot, int]) -> None:
-        """Safe to repeat. `before` holds each slot's highest insert number ahead of any try."""
+    def deliver(self, skipping: Collection[Slot] = ()) -> None: ...
+
+    @abstractmethod
+    def arrived(self, before: Mapping[Slot, int], manifest: Manifest) -> set[Slot]:
+        """The slots that an earlier try delivered, though the parcel still holds their rows.
+
+        `before` is each slot's highest insert number ahead of that try. The manifest has all
+        the partition's rows, so it tells how often each should now be there.
+        """
 
     @abstractmethod
     def drop(self) -> None: ...

@@ -28,7 +28,7 @@ def append(job: TableJob, feeder: Feeder) -> Results:
     started, key = time.monotonic(), feeder.partition.id
     with job.live.claim([f"{feeder.plan.name}/{key}"]) as claim:
         for parcel in claim.parcels():
-            _finish(job, parcel, job.receipts.pending_delivery(parcel.token))
+            _recover(job, parcel)
         last = job.receipts.delivery(*feeder.name) or _mirrored_before(job, feeder)
         if last and not job.is_same_source(last.origins):
             raise MigrationError(
@@ -89,8 +89,7 @@ def _deliver(
     targets = set(previous.feed.targets if previous else ())
     changed = MigrationError(_CHANGED.format(targets=", ".join(sorted(targets))))
     if previous is None:
-        scratch.load(manifest.layers)
-        comparison = Loaded(feeder.plan, scratch, manifest.fields).check_whole(manifest)
+        comparison = Loaded(job, feeder.plan, scratch, [manifest]).check_whole(manifest)
     elif manifest.fingerprint.rows > previous.feed.fingerprint.rows:
         if not old or old.fields != manifest.fields or not old.is_comparable:
             raise changed
@@ -125,17 +124,27 @@ def _deliver(
     # Sealing even an empty table proves that the claim is still ours.
     if staged or manifest is not old:
         job.receipts.announce_delivery(scratch.token, delivery)
-        _finish(job, scratch.seal(), delivery)
+        parcel = scratch.seal()
+        parcel.deliver()
+        _record(job, parcel, delivery)
     return comparison, bool(staged)
 
 
-def _finish(job: TableJob, parcel: Parcel, delivery: Delivery | None) -> None:
+def _recover(job: TableJob, parcel: Parcel) -> None:
+    delivery = job.receipts.pending_delivery(parcel.token)
     if delivery is None:
         raise MigrationError(
             f"An append that was cut short left the table {parcel.token}_sealed on the target, "
             "and the staging folder no longer says what it is. Restore the folder's receipts."
         )
-    parcel.deliver({Slot(partition, shard): number for partition, shard, number in delivery.before})
+    feed = delivery.feed
+    before = {Slot(partition, shard): number for partition, shard, number in delivery.before}
+    manifest = job.exports(feed.table).intact(feed.partition, feed.attempt)
+    parcel.deliver(parcel.arrived(before, manifest) if manifest else ())
+    _record(job, parcel, delivery)
+
+
+def _record(job: TableJob, parcel: Parcel, delivery: Delivery) -> None:
     job.receipts.record_delivery(delivery)
     parcel.drop()
     job.receipts.withdraw_delivery(parcel.token)

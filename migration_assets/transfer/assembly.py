@@ -107,8 +107,7 @@ class Assembly:
     ) -> tuple[Scratch, Piece]:
         plan = feeder.plan if feeder else self._job.plan
         scratch = self._claim.another_scratch()
-        scratch.load(manifest.layers)
-        loaded = Loaded(plan, scratch, manifest.fields)
+        loaded = Loaded(self._job, plan, scratch, [manifest])
         comparison = loaded.check_whole(manifest)
         targets = {slot.partition for slot in scratch.slots()}
         slots = loaded.slots

@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 
 from migration_assets.model.errors import BadExportError, MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
-from migration_assets.model.manifest import Field, Manifest
+from migration_assets.model.manifest import Manifest, Route
 from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import Slot
 from migration_assets.model.plan import TablePlan
 from migration_assets.targets.base import Scratch
+from migration_assets.transfer.job import TableJob
 
 
 class MismatchError(BadExportError):
@@ -31,11 +32,21 @@ class CollapseError(MigrationError):
 
 
 class Loaded:
-    """A scratch table's fingerprints, each scan made at most once."""
+    """Loads a scratch table and holds its fingerprints, each scan made at most once."""
 
-    def __init__(self, plan: TablePlan, scratch: Scratch, fields: Sequence[Field]) -> None:
-        self._plan, self._scratch, self._fields = plan, scratch, fields
-        self.slots: dict[Slot, Fingerprint] = scratch.fingerprints(fields, settled=True)
+    def __init__(
+        self, job: TableJob, plan: TablePlan, scratch: Scratch, manifests: Sequence[Manifest]
+    ) -> None:
+        self._plan, self._scratch, self._fields = plan, scratch, manifests[0].fields
+        layers = [layer for manifest in manifests for layer in manifest.layers]
+        scratch.load(layers)
+        # No scan reads the indexes and projections that come with parts.
+        for layer in layers:
+            if layer.route is Route.PARTS and not job.exports(layer.table).intact(
+                layer.partition, layer.attempt
+            ):
+                raise BadExportError("Staged files have changed since they were exported.")
+        self.slots: dict[Slot, Fingerprint] = scratch.fingerprints(self._fields, settled=True)
         self._unmerged = None if plan.target.engine.merges_rows else self.slots
 
     @property

@@ -18,12 +18,22 @@ from migration_assets.transfer.exporting import export, export_one
 from migration_assets.transfer.extending import extend, extendable_export
 from migration_assets.transfer.job import Feeder, Results, TableJob, feed_of
 from migration_assets.transfer.ownership import ForeignRowsError, Ownership
+from migration_assets.transfer.regroup import Change, regroup
 from migration_assets.transfer.survey import slots_by_partition, target_version
 
 
 def mirror(job: TableJob, feeders: Sequence[Feeder]) -> Results:
     with job.live.claim([feeder.partition.id for feeder in feeders]) as claim:
-        return _Batch(job, feeders, claim).run()
+        results = _Batch(job, feeders, claim).run()
+    for feeder in feeders:
+        if isinstance(results.get(feeder.name), _SharedError):
+            del results[feeder.name]
+            results |= regroup(job, Change(feeder.partition.id, refresh=[feeder]))
+    return results
+
+
+class _SharedError(MigrationError):
+    """The partition also keeps the rows of a listed table that has left the source."""
 
 
 class _Batch:
@@ -44,6 +54,8 @@ class _Batch:
         }
 
     def run(self) -> Results:
+        for key in filter(self._is_shared, self._receipts):
+            self._fail(key, _SharedError(key))
         self._pass_equal()
         for key in self._open():
             if not self._may_replace(key):
@@ -93,6 +105,14 @@ class _Batch:
         feeds = receipt.feeds if receipt else ()
         return next((feed for feed in feeds if feed.name == self._feeders[key].name), None)
 
+    def _is_shared(self, key: str) -> bool:
+        settings = self._job.migration.settings
+        others = {feed.table for feed in self._receipts[key].feeds} - {self._plan.name}
+        target = settings.target_of(self._plan.name)
+        return bool(others) and all(
+            settings.entry_for(t) and settings.target_of(t) == target for t in others
+        )
+
     def _may_replace(self, key: str) -> bool:
         receipt = self._receipts.get(key)
         if receipt and any(feed.name != self._feeders[key].name for feed in receipt.feeds):
@@ -124,7 +144,7 @@ class _Batch:
     def _pass_equal(self) -> None:
         """A new version need not mean new content: merges, no-op mutations and lost records."""
         job, instant = self._job, self._job.instant()
-        candidates = [key for key in self._feeders if self._might_be_equal(key)]
+        candidates = [key for key in self._open() if self._might_be_equal(key)]
         if not candidates:
             return
         expected = job.migration.source.fingerprints(self._plan, candidates, instant=instant)
@@ -179,8 +199,7 @@ class _Batch:
         if not whole:
             return staged, comparisons
         scratch = self._claim.another_scratch() if comparisons else self._claim.scratch
-        scratch.load([layer for manifest in whole.values() for layer in manifest.layers])
-        loaded = Loaded(self._plan, scratch, self._plan.fields)
+        loaded = Loaded(self._job, self._plan, scratch, list(whole.values()))
         if strays := {slot.partition for slot in loaded.slots} - whole.keys():
             if len(whole) == 1:  # a damaged or swapped file is the likelier cause
                 loaded.check_whole(*whole.values())

@@ -7,10 +7,11 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Slot
 from migration_assets.model.table import TableName
 from migration_assets.targets.base import Parcel
-from migration_assets.targets.clickhouse.placement import Placement
+from migration_assets.targets.clickhouse.placement import Placement, StagedRows
 
 SEALED_SUFFIX = "_sealed"
 SPILL_SETTINGS: QuerySettings = {
@@ -49,15 +50,10 @@ class ClickHouseParcel(Parcel):
     def __init__(self, placement: Placement, name: TableName, token: str) -> None:
         self._placement, self._name, self.token = placement, name, token
 
-    def deliver(self, before: Mapping[Slot, int]) -> None:
+    def deliver(self, skipping: Collection[Slot] = ()) -> None:
         table = self._placement.table
         live_name, own_name = identifier(*table.stored_in), identifier(*self._name)
-        waiting = self._placement.slots(self._name)
-        live = self._placement.slots(table.stored_in, {slot.partition for slot in waiting})
-        for slot in waiting:
-            blocks = live[slot].blocks if slot in live else None
-            if blocks and blocks[1] > before.get(slot, -1) and self._has_arrived(slot):
-                continue
+        for slot in self._placement.slots(self._name).keys() - set(skipping):
             partition = f"PARTITION ID {literal(slot.partition)}"
             # MOVE empties this table as it goes, but cannot reach a Replicated one.
             sql = f"ALTER TABLE {own_name} MOVE {partition} TO TABLE {live_name}"
@@ -70,13 +66,27 @@ class ClickHouseParcel(Parcel):
         for node in reversed(self._placement.nodes):
             drop_table(node, self._name)
 
-    def _has_arrived(self, slot: Slot) -> bool:
-        """A server that died inside MOVE leaves the rows in both tables."""
+    def arrived(self, before: Mapping[Slot, int], manifest: Manifest) -> set[Slot]:
+        """After ATTACH, or if the server died inside MOVE, the rows are in both tables."""
+        waiting = self._placement.slots(self._name)
+        live = self._placement.slots(
+            self._placement.table.stored_in, {s.partition for s in waiting}
+        )
+        grown = [
+            s for s, state in live.items() if state.blocks and state.blocks[1] > before.get(s, -1)
+        ]
+        return {slot for slot in grown if slot in waiting and self._is_present(slot, manifest)}
+
+    def _is_present(self, slot: Slot, manifest: Manifest) -> bool:
         placement, ids = self._placement, [slot.partition]
+        rows = StagedRows(placement, [manifest])
         own, live = (
-            placement.reading(name, placement.plan.fields, settled=False, instant=None)
+            placement.reading(name, manifest.fields, settled=False, instant=None)
             for name in (self._name, placement.table.stored_in)
         )
-        wanted = f"{own.digest} AS _digest {own.rows_sql(ids)}"
-        expected, found = rows_among(placement.nodes[slot.shard], wanted, live, ids, own.settings)
+        wanted = (
+            f"{rows.digest} AS _digest FROM {rows.sql} WHERE _digest IN (SELECT {own.digest} "
+            f"{own.rows_sql(ids)})"
+        )
+        expected, found = rows_among(placement.nodes[slot.shard], wanted, live, ids, rows.settings)
         return expected == found

@@ -13,8 +13,8 @@ from migration_assets.clickhouse.sql_text import columns_in, substitute
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import read_partitions
 from migration_assets.clickhouse.topology import Shard, on_each
-from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.clickhouse.types import convert
+from migration_assets.clickhouse.transports import QuerySettings, Row
+from migration_assets.clickhouse.types import convert, misfit, outside_old_calendar, type_change
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
@@ -118,6 +118,31 @@ class StagedRows:
     @property
     def digest(self) -> str:
         return digest_sql(self._scheme, self.values)
+
+    def refuse_misfits(self) -> None:
+        """Names the first value that its target column would not hold, or would show clamped."""
+        plan = self._placement.plan
+        for name, (value, source_type, _) in self.values.items():
+            kind = self._placement.stored_type(Field(name, source_type))
+            tests = {}
+            if type_change(source_type, kind) == "narrows":
+                tests[misfit(value, source_type, kind)] = f"Change it to {source_type}."
+            if plan.source.has_wide_dates and not plan.target.has_wide_dates:
+                outside = outside_old_calendar(value, source_type) or ""
+                tests[outside] = (
+                    "This server knows only the years 1900 to 2299: upgrade it to 26.7."
+                )
+            for test, remedy in tests.items():
+                for (shown,) in self._first(value, test) if test else ():
+                    raise MigrationError(
+                        f"Column {name} of {plan.target.name} is {kind}, which cannot hold the "
+                        f"value {shown}. {remedy}"
+                    )
+
+    def _first(self, value: str, condition: str) -> list[Row]:
+        shown = f"toValidUTF8(left(ifNull(toString({value}), 'NULL'), 200))"
+        sql = f"SELECT {shown} FROM {self.sql} WHERE {condition} LIMIT 1"
+        return self._placement.nodes[0].rows(sql, self.settings, heavy=True)
 
     def evaluate(self, expression: str) -> str:
         """An expression over the target's columns, rewritten to read the files."""

@@ -9,7 +9,6 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.clickhouse.types import misfit, type_change
 from migration_assets.model.errors import (
     AccessError,
     BadExportError,
@@ -189,7 +188,7 @@ class ClickHouseScratch(Scratch):
     def _insert(
         self, rows: StagedRows, select: Callable[[str], str], extra: QuerySettings | None = None
     ) -> None:
-        self._refuse_misfits(rows)
+        rows.refuse_misfits()
         settings = {**(extra or {}), **rows.settings, **_LOAD_SETTINGS}
         if self._placement.plan.keeps_unmerged:
             settings |= _IN_ORDER
@@ -199,21 +198,6 @@ class ClickHouseScratch(Scratch):
                 node, f"{insert} {select(self._placement.shard_condition(shard, rows))}", settings
             )
         )
-
-    def _refuse_misfits(self, rows: StagedRows) -> None:
-        for name, (value, source_type, _) in rows.values.items():
-            target_type = self._placement.stored_type(Field(name, source_type))
-            if type_change(source_type, target_type) != "narrows":
-                continue
-            sql = (
-                f"SELECT toValidUTF8(left(ifNull(toString({value}), 'NULL'), 200)) FROM {rows.sql} "
-                f"WHERE {misfit(value, source_type, target_type)} LIMIT 1"
-            )
-            for (shown,) in self._placement.nodes[0].rows(sql, rows.settings, heavy=True):
-                raise MigrationError(
-                    f"Column {name} of {self._placement.table.name} is {target_type}, which cannot "
-                    f"hold the value {shown}. Change it to {source_type}."
-                )
 
     def _read_staged(self, node: Node, sql: str, settings: QuerySettings) -> None:
         try:

@@ -1,0 +1,68 @@
+"""Dagster's SQLite event log, with its connections kept open.
+
+Dagster builds a new engine for each event, which costs several times as much as storing it.
+The files are the same, so the stock storage reads and writes them too.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import dagster as dg
+import sqlalchemy as db
+from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
+    INDEX_SHARD_NAME,
+    SqliteEventLogStorage,
+)
+from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
+
+_OPEN_SHARDS = 4
+
+
+def keep_connections_open(instance: dg.DagsterInstance) -> None:
+    """In place, so that it also holds in a run that Dagster launched on a user's own instance."""
+    storage = getattr(instance.event_log_storage, "_storage", None)
+    log = storage.event_log_storage if storage else instance.event_log_storage
+    if type(log) is SqliteEventLogStorage:
+        log.__class__ = _KeptOpenEventLog
+
+
+class _KeptOpenEventLog(SqliteEventLogStorage):
+    @cached_property
+    def _engines(self) -> dict[str, db.Engine]:
+        return {}
+
+    @contextmanager
+    def _connect(self, shard: str) -> Iterator[db.Connection]:
+        with self._db_lock:
+            # Taken out and put back, so that the first is the one longest unused.
+            self._engines[shard] = engine = self._engines.pop(shard, None) or self._open(shard)
+            if len(self._engines) > _OPEN_SHARDS:
+                self._engines.pop(next(iter(self._engines))).dispose()
+            with engine.begin() as connection:
+                yield connection
+
+    def _open(self, shard: str) -> db.Engine:
+        options = {"timeout": SQLITE_BUSY_TIMEOUT_SECONDS, "check_same_thread": False}
+        engine = db.create_engine(self.conn_string_for_shard(shard), connect_args=options)
+        # A power cut may then lose the last events, whose work is checked again, but no more.
+        db.event.listen(
+            engine, "connect", lambda link, _: link.execute("PRAGMA synchronous = NORMAL")
+        )
+        if shard not in self._initialized_dbs:
+            self._initdb(engine)
+            self._initialized_dbs.add(shard)
+        return engine
+
+    @cached_property
+    def _known_tables(self) -> set[str]:
+        # Asked for inside other transactions, so it cannot wait for their lock.
+        return set(db.inspect(self._open(INDEX_SHARD_NAME)).get_table_names())
+
+    def has_table(self, table_name: str) -> bool:
+        return table_name in self._known_tables
+
+    def dispose(self) -> None:
+        super().dispose()
+        while self._engines:
+            self._engines.popitem()[1].dispose()
