@@ -18,7 +18,7 @@ _LOCAL_CALLS = re.compile(
 # These may also stand after IN, where ordinary functions do too.
 _EXTERNAL_CALLS = re.compile(r"remote(Secure)?|cluster(AllReplicas)?|url|s3|mysql|postgresql|file")
 _TAKES_A_NAME = re.compile(r"dict(Get\w*|Has|IsIn|ionary)|joinGet(OrNull)?|loop", re.IGNORECASE)
-_IN_CALLS = re.compile(r"(global)?(not)?(null)?in", re.IGNORECASE)
+_IN_CALLS = re.compile(r"in|(global|not|globalNot)In|(null|notNull|globalNull|globalNotNull)In")
 _ENDS_FROM = re.compile(r"PREWHERE|WHERE|GROUP|HAVING|WINDOW|QUALIFY|ORDER|LIMIT|SETTINGS|UNION")
 _FOLLOWS_A_TABLE = re.compile(
     rf"{_ENDS_FROM.pattern}|FINAL|SAMPLE|ON|USING|JOIN|GLOBAL|ANY|ALL|ASOF|SEMI|ANTI|INNER|LEFT"
@@ -61,8 +61,8 @@ class Rewriter:
         is_triggered: bool = False,
     ) -> None:
         self._sql, self._database, self._rename, self._remerge = sql, database, rename, remerge
-        self._awaits_trigger = is_triggered
         self._tokens = tokens(sql)
+        self._trigger = self._main_table(range(len(self._tokens))) if is_triggered else None
         self._edits: list[tuple[int, int, str]] = []
         self._selected: dict[TableName, TableName] = {}
         self._read_up_to = 0
@@ -103,6 +103,27 @@ class Rewriter:
             if token.name and self._text(at + 1) == "(":
                 self._call(at, token.name, is_clause=not depth and not clauses)
 
+    def _main_table(self, span: range) -> int | None:
+        """The leftmost table of the outermost query, through subqueries and WITH."""
+        starts = [i for i in span if self._word(i) == "FROM" and self._word(i - 1) != "DISTINCT"]
+        if not starts:
+            return None
+        at = min(starts, key=lambda i: self._tokens[i].depth) + 1
+        if self._text(at + 1) == ".":
+            return at
+        named = (self._text(at), "AS", "(")
+        brackets = [
+            i + 2
+            for i in range(at)
+            if tuple(map(self._text, range(i, i + 3))) == named and at not in self._inside(i + 2)
+        ]
+        bracket = at if self._text(at) == "(" else max(brackets, default=None)
+        return None if bracket is None else self._main_table(self._inside(bracket))
+
+    def _inside(self, bracket: int) -> range:
+        depth, later = self._tokens[bracket].depth, range(bracket + 1, len(self._tokens))
+        return range(later.start, next((i for i in later if self._tokens[i].depth == depth), 0))
+
     def _keyword(self, at: int, *, is_clause: bool) -> None:
         word = self._word(at)
         if word == "IN" and self._text(at + 1) != "(":
@@ -120,10 +141,9 @@ class Rewriter:
             if not _LOCAL_CALLS.fullmatch(called):
                 self._leaves(at)
             return
-        role = Role.TRIGGER if self._awaits_trigger else Role.READS
+        role = Role.TRIGGER if at == self._trigger else Role.READS
         if not (names := self._dotted(at, role)):
             return  # a subquery, or a name from WITH
-        self._awaits_trigger = False
         old, new = names
         self._selected.setdefault(old, new)
         after = self._tokens[at + 3 : at + 4]
@@ -178,7 +198,7 @@ class Rewriter:
             self._replace(arguments[0].start, arguments[-1][-1], f"{place}, {literal(new.tables)}")
 
     def _dictionary_source(self, at: int) -> None:
-        inside = [i for argument in self._arguments(at) for i in argument]
+        inside = self._inside(at + 1)
         keys = {self._word(i): i + 1 for i in inside[::2]}
         if self._word(at) == "NULL":
             return
@@ -209,7 +229,7 @@ class Rewriter:
     def _leaves(self, at: int) -> None:
         """The names inside are the other server's, so they stay."""
         self.external.append(self._tokens[at].name or "")
-        self._read_up_to = max((a.stop for a in self._arguments(at)), default=at)
+        self._read_up_to = self._inside(at + 1).stop
 
     def _dotted(self, at: int, role: Role) -> tuple[TableName, TableName] | None:
         if not (old := self._name_at(at)):

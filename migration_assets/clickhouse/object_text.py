@@ -1,7 +1,7 @@
 """Takes apart the CREATE statement of a view, a dictionary or a table with no rows of its own."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from migration_assets.clickhouse.node import Node
@@ -83,6 +83,18 @@ def parse_view(body: str) -> View:
         query=query,
         comment=comment,
     )
+
+
+def with_global_joins(body: str) -> str:
+    """A server refuses to join Distributed tables unless it is told how."""
+    view = parse_view(body)
+    parts = tokens(view.query)
+    if any(token.text == "distributed_product_mode" for token in parts):
+        return body
+    clauses = [t.text for t in parts if not t.depth and t.text in ("SELECT", "SETTINGS")]
+    joint = "," if clauses[-1:] == ["SETTINGS"] else " SETTINGS"
+    query = f"{view.query}{joint} distributed_product_mode = 'global'"
+    return replace(view, query=query).body(view.destination)
 
 
 def essence(statement: str) -> str:

@@ -6,7 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from migration_assets.clickhouse.object_mentions import Merged, Rewriter, Role
-from migration_assets.clickhouse.object_text import create_statement, doubtful_strings
+from migration_assets.clickhouse.object_text import (
+    create_statement,
+    doubtful_strings,
+    with_global_joins,
+)
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import tokens
 from migration_assets.config.patterns import NamePart, Pattern
@@ -37,6 +41,8 @@ class Draft:
     objects: set[TableName] = field(default_factory=set)
     # What it does not bring, with the name that each would have on the target.
     others: dict[TableName, TableName] = field(default_factory=dict)
+    # How often it names a table that only the target spreads over shards.
+    newly_sharded: int = 0
 
     def masked(self, text: str) -> str:
         whole = " ".join((*self.functions.values(), self.statement))
@@ -76,6 +82,12 @@ class Drafter:
             draft.obstacle = "every node would refresh it, and so repeat its rows"
         is_triggered = source.engine == "MaterializedView" and not source.is_refreshable
         body = self._rewritten(draft, source.body, is_triggered=is_triggered)
+        if (
+            source.kind == "VIEW"
+            and draft.newly_sharded + len(draft.objects) > 1
+            and self._spans_cluster
+        ):
+            body = with_global_joins(body)
         draft.statement = create_statement(source.kind, target, body)
         return draft
 
@@ -121,6 +133,7 @@ class Drafter:
         if not (plan := self._plan_of(carrier)):
             return self._migration.settings.target_of(carrier)
         draft.obstacle = draft.obstacle or self._misfit(draft, plan, role, merged)
+        draft.newly_sharded += name == carrier and not plan.source.cluster
         # A view on the local table sees each row once, by whichever way it was inserted.
         is_local = name != carrier or (role is Role.TRIGGER and not plan.source.cluster)
         return plan.target.stored_in if is_local and self._spans_cluster else plan.target.name
@@ -134,6 +147,8 @@ class Drafter:
             feeders = {n for n in self._catalogue.tables if settings.target_of(n) == target}
             if not feeders <= merged:
                 return f"it reads {plan.name}, whose target holds other tables' rows too"
+        if plan.target.cluster and plan.target.engine.name == "Join":
+            return f"it uses the Join table {plan.name}, of which each node holds only a share"
         entry = settings.entry_for(plan.name)
         changed = {
             column.name

@@ -1,9 +1,11 @@
 """Views, dictionaries and other definitions, created once their data has arrived."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Failed, Notice, Outcome
 from migration_assets.model.table import TableName
 from migration_assets.targets.objects import ObjectHost
@@ -125,11 +127,15 @@ def due_objects(
 ) -> list[TableName]:
     """Those that a run could create now. `found` covers the whole catalogue."""
     names = [name for name in catalogue.objects if is_followed(name)]
-    if not (names and (host := migration.target.objects())):
-        return []
-    is_loaded = _loaded(found, records).__contains__
-    review = Review(migration, host, catalogue, found, is_loaded=is_loaded, is_wanted=is_followed)
-    return [name for name in names if review.verdict(name).state is State.DUE]
+    # Objects need every replica to answer. The refresh of tables must not wait for that.
+    with suppress(MigrationError):
+        if names and (host := migration.target.objects()):
+            loaded = _loaded(found, records).__contains__
+            review = Review(
+                migration, host, catalogue, found, is_loaded=loaded, is_wanted=is_followed
+            )
+            return [name for name in names if review.verdict(name).state is State.DUE]
+    return []
 
 
 @dataclass
@@ -200,7 +206,3 @@ def _loaded(found: Survey, records: Records) -> set[TableName]:
 
 def _left_out(name: TableName, reason: str) -> Notice:
     return Notice(name, f"Not migrated: {reason}.")
-
-
-def create_objects(migration: Migration, catalogue: Catalogue, scope: Scope) -> list[Outcome]:
-    return []
