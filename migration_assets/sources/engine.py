@@ -1,0 +1,230 @@
+"""ClickHouse inside the worker, which writes staged files for sources that cannot.
+
+It touches only a private folder. The bucket's own client uploads the files, so the engine
+holds no keys and opens no connection.
+"""
+
+import atexit
+import json
+import os
+import secrets
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.types import TYPE_SETTINGS
+from migration_assets.model.errors import CancelledError, MigrationError
+from migration_assets.staging.bucket import Bucket
+
+if TYPE_CHECKING:
+    import pyarrow
+
+# Bounds the disk that one export needs, and stays under the size of a single upload.
+_LARGEST_SPOOL = 2**30
+_FOLDER_PREFIX = "migration-assets-engine-"
+_BLOCK_ROWS, _BLOCK_BYTES = 16_384, 2 * 2**20
+# One thread and small blocks: exports run side by side, and each must take little memory.
+_SETTINGS: QuerySettings = {
+    **TYPE_SETTINGS,
+    "session_timezone": "UTC",
+    "async_insert": 0,
+    "max_threads": 1,
+    "max_insert_threads": 1,
+    "max_block_size": _BLOCK_ROWS,
+    "max_insert_block_size": _BLOCK_ROWS,
+    "input_format_max_block_size_bytes": _BLOCK_BYTES,
+    "min_insert_block_size_rows": 0,
+    "min_insert_block_size_bytes": 0,
+    "input_format_parallel_parsing": 0,
+    "input_format_null_as_default": 0,
+    "input_format_tsv_detect_header": 0,
+    "output_format_parallel_formatting": 0,
+    "output_format_parquet_parallel_encoding": 0,
+    "output_format_parquet_row_group_size_bytes": 16 * 2**20,
+    "compile_expressions": 0,
+    "compile_aggregate_expressions": 0,
+    "optimize_on_insert": 0,
+    "storage_file_read_method": "pread",
+}
+_SORTED = (
+    "MergeTree ORDER BY {} SETTINGS index_granularity = 1024, min_bytes_for_wide_part = '1Ti', "
+    "max_bytes_to_merge_at_max_space_in_pool = 0, parts_to_delay_insert = 1000000, "
+    "parts_to_throw_insert = 1000000, max_compress_block_size = 65536"
+)
+_starting = threading.Lock()
+
+
+class Engine:
+    """Starts on first use. Safe across threads; a spool belongs to one."""
+
+    def __init__(self, bucket: Bucket, file_size: int) -> None:
+        self.bucket, self.spool_size = bucket, min(file_size, _LARGEST_SPOOL)
+        self._connections: set[Any] = set()
+        self._cancelled = threading.Event()
+
+    @contextmanager
+    def spool(self, structure: str, *, sorted_by: str = "") -> Iterator["Spool"]:
+        """`sorted_by` names a column by which the rows will be written out, a few at a time."""
+        with _starting:
+            folder = _folder()
+        connection = _connect(folder)
+        spool = Spool(self, connection, folder)
+        kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
+        self._connections.add(connection)
+        try:
+            spool.execute(f"SET {_assignments(_SETTINGS)}")
+            spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
+            yield spool
+        finally:
+            self._connections.discard(connection)
+            connection.close()
+            with _connect(folder) as cleaner:
+                cleaner.query(f"DROP TABLE IF EXISTS {spool.table} SYNC")
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        for connection in list(self._connections):
+            connection.interrupt()
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Around each call to chdb."""
+        self.check_not_cancelled()
+        try:
+            yield
+        except RuntimeError as error:
+            self.check_not_cancelled()
+            cause = str(error).split("DB::Exception: ")[-1][:600]
+            raise MigrationError(
+                f"The worker could not encode the rows in {tempfile.gettempdir()}: {cause}"
+            ) from None
+
+    def check_not_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError("The run was cancelled.")
+
+
+class Spool:
+    """Rows on the worker's disk, as the SQL table `table`. Add, query, write, clear, repeat."""
+
+    def __init__(self, engine: Engine, connection: Any, folder: Path) -> None:
+        self._engine, self._connection, self._folder = engine, connection, folder
+        self.table = f"spool_{secrets.token_hex(8)}"
+        self._bytes = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= self._engine.spool_size
+
+    def fill(self, chunks: Iterator[bytes], input_format: str) -> bool:
+        """Takes chunks of whole rows until it is full. False once they have run out."""
+        first = next(chunks, None)
+        if first is None:
+            return False
+        sql = f"INSERT INTO {self.table}"
+        with self._engine.guarded(), self._connection.send_insert(sql, input_format) as inserter:
+            for chunk in chain([first], chunks):
+                self._engine.check_not_cancelled()
+                inserter.append(chunk)
+                self._bytes += len(chunk)
+                if self.is_full:
+                    break
+            inserter.finish()
+        return self.is_full
+
+    def fill_from_arrow(self, batches: Iterator["pyarrow.RecordBatch"]) -> bool:
+        """As `fill`. Columns are matched by name and cast to the spool's types."""
+        return self.fill(_arrow_stream(batches), "ArrowStream")
+
+    def rows(self, sql: str) -> list[list[Any]]:
+        """A small result, with values as JSON has them."""
+        lines = self.execute(f"{sql} SETTINGS output_format_json_validate_utf8 = 1").splitlines()
+        return [json.loads(line) for line in lines]
+
+    def write(
+        self, name: str, layout: FileLayout, expressions: Sequence[str], where: str = "1"
+    ) -> None:
+        """Stages one file, whose key is `name` and the format's extension.
+
+        There is one expression for each field, and then the digest if the layout has one.
+        """
+        fields = len(layout.fields)
+        values = ", ".join([*layout.encoded(expressions[:fields]), *expressions[fields:]])
+        path, kind = self._folder / f"{self.table}.out", layout.format
+        file = ", ".join(map(literal, (str(path), kind.name, layout.structure, kind.compression)))
+        try:
+            self.execute(
+                f"INSERT INTO FUNCTION file({file}) SETTINGS {_assignments(layout.settings)} "
+                f"SELECT {values} FROM {self.table} WHERE {where}"
+            )
+            self._engine.bucket.upload(f"{name}.{kind.extension}", path)
+        finally:
+            path.unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        self.execute(f"TRUNCATE TABLE {self.table} SYNC")
+        self._bytes = 0
+
+    def execute(self, sql: str) -> bytes:
+        with self._engine.guarded():
+            return bytes(self._connection.query(sql, "JSONCompactEachRow").bytes())
+
+
+def _arrow_stream(batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[bytes]:
+    for number, batch in enumerate(batches):
+        schema = b"" if number else batch.schema.serialize().to_pybytes()
+        yield schema + batch.serialize().to_pybytes()
+
+
+def _assignments(settings: QuerySettings) -> str:
+    return ", ".join(f"{name} = {literal(value)}" for name, value in settings.items())
+
+
+def _connect(folder: Path) -> Any:
+    import chdb
+
+    return chdb.connect(str(folder / "data"))
+
+
+@cache
+def _folder() -> Path:
+    """chdb allows a process one folder, and shuts down whenever its last connection closes."""
+    from chdb import _chdb
+
+    _remove_abandoned_folders()
+    folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
+    lock = FileLock(folder / "lock", thread_local=False)
+    lock.acquire()
+    (folder / "locked").touch()
+    _chdb.set_signal_handlers_enabled(False)  # Ctrl-C belongs to the command.
+    keeper = _connect(folder)
+
+    def stop() -> None:
+        keeper.close()
+        lock.release()
+        shutil.rmtree(folder, ignore_errors=True)
+
+    atexit.register(stop)
+    return folder
+
+
+def _remove_abandoned_folders() -> None:
+    """A killed worker leaves rows behind."""
+    for marker in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/locked"):
+        try:
+            if os.access(marker, os.W_OK):
+                with FileLock(marker.with_name("lock"), timeout=0):
+                    shutil.rmtree(marker.parent, ignore_errors=True)
+        except (Timeout, FileNotFoundError):
+            continue
