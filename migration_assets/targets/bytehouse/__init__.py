@@ -1,0 +1,1 @@
+"""ByteHouse Cloud Data Warehouse, by way of what it shares with ClickHouse."""

@@ -1,0 +1,51 @@
+"""Appends checked rows exactly once, with an INSERT that ByteHouse commits whole or not at all."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.manifest import Manifest
+from migration_assets.model.partition import Slot
+from migration_assets.targets.bytehouse.placement import ByteHousePlacement
+from migration_assets.targets.clickhouse.parcel import ClickHouseParcel, rows_among
+
+COPY_SETTINGS: QuerySettings = {
+    "insert_allow_materialized_columns": 1,
+    "max_partitions_per_insert_block": 0,
+}
+
+_LAST_INSERT = "toInt64(splitByChar('_', _part)[3])"
+
+
+class ByteHouseParcel(ClickHouseParcel):
+    _placement: ByteHousePlacement
+
+    def deliver(self, skipping: Collection[Slot] = ()) -> None:
+        placement = self._placement
+        if due := [slot.partition for slot in placement.slots(self._name) if slot not in skipping]:
+            live = identifier(*placement.table.stored_in)
+            with placement.writing:
+                placement.tenant.execute(
+                    f"INSERT INTO {live} {placement.copying(self._name, due)}",
+                    {**placement.plan.query_settings, **COPY_SETTINGS},
+                    heavy=True,
+                    displacing=self._name.table,
+                )
+
+    def arrived(self, before: Mapping[Slot, int], manifest: Manifest | None) -> set[Slot]:
+        """The INSERT leaves this table full, so we have to look even if the export is gone."""
+        slots = super().arrived(before, manifest) if manifest else self._placement.slots(self._name)
+        return {slot for slot in slots if self._came_after(slot, before.get(slot, -1))}
+
+    def _came_after(self, slot: Slot, insert: int) -> bool:
+        """Equal rows that were there beforehand are somebody else's."""
+        placement, ids = self._placement, [slot.partition]
+        own, live = (
+            placement.reading(name, placement.plan.fields, settled=False, instant=None)
+            for name in (self._name, placement.table.stored_in)
+        )
+        newer = replace(live, conditions=(f"{_LAST_INSERT} > {insert}",))
+        wanted = f"{own.digest} AS _digest {own.rows_sql(ids)}"
+        expected, found = rows_among(placement.tenant, wanted, newer, ids, own.settings)
+        return expected == found

@@ -1,0 +1,117 @@
+"""The target interface, on a ByteHouse tenant."""
+
+from collections.abc import Collection
+
+from migration_assets.clickhouse.digests import DIGESTS, native, portable
+from migration_assets.clickhouse.probe import check_not_pinned
+from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import UsageError
+from migration_assets.model.manifest import Route
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.base import ColumnChanges, LiveTable, Target
+from migration_assets.targets.bytehouse import engines, probes
+from migration_assets.targets.bytehouse.claims import ByteHouseClaims, create_database
+from migration_assets.targets.bytehouse.column_types import (
+    BITMAP,
+    conversion_for,
+    refuse_types_not_held,
+)
+from migration_assets.targets.bytehouse.design import Designer
+from migration_assets.targets.bytehouse.placement import ByteHousePlacement
+from migration_assets.targets.bytehouse.system_tables import read_tables, watch_slots
+from migration_assets.targets.bytehouse.tenant import TENANT_PINNED, CnchStaging, Tenant
+from migration_assets.targets.clickhouse.live import ClickHouseTable
+
+# Native files and parts hold ClickHouse's own encodings, which have moved on since the fork.
+_ROUTES = (Route.PARQUET, Route.JSON)
+
+
+class ByteHouseTarget(Target):
+    def __init__(self, own: ByteHouseSettings, settings: MigrationSettings) -> None:
+        self._settings = own
+        self._tenant = Tenant(own)
+        self._staging = CnchStaging(settings.staging.seen_from(own.staging))
+        self._claims = ByteHouseClaims(self._tenant, own.scratch_database)
+        self._probed: set[tuple[str, Route]] = set()
+
+    def facts(self) -> ServerFacts:
+        tenant = self._tenant
+        digests = tuple(scheme for scheme in DIGESTS if scheme != native.SCHEME)
+        return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), digests, _ROUTES)
+
+    def precheck(self, probe_key: str) -> None:
+        for name in self._settings.query_settings:
+            if not self.knows_setting(name):
+                raise UsageError(
+                    f"query_settings: the {self._tenant} has no setting {name} that we may change."
+                )
+        _check_not_pinned(self._settings.query_settings)
+        probes.probe_engine(self._tenant)
+        probes.probe_staging(self._tenant, self._staging, probe_key)
+
+    def knows_setting(self, name: str) -> bool:
+        return self._tenant.knows_setting(name)
+
+    def free_bytes(self) -> None:
+        return None
+
+    def conversions(self, source: Table) -> tuple[Conversion, ...]:
+        types = dict.fromkeys(column.type for column in source.stored_columns)
+        return tuple(filter(None, map(conversion_for, types)))
+
+    def omits(self, source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
+        return engines.replaced_marker(source, entry, existing)
+
+    def differences(self, source: Table, target: Table) -> list[str]:
+        return engines.differences(source, target)
+
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
+        return read_tables(self._tenant, names)
+
+    def design(self, wanted: Table, entry: TableSettings) -> Design:
+        return Designer(self._tenant, wanted).design(entry)
+
+    def alter(self, table: Table, changes: ColumnChanges) -> tuple[str, ...]:
+        return Designer(self._tenant, table).alter(changes)
+
+    def check(self, plan: TablePlan) -> None:
+        _check_not_pinned(plan.query_settings)
+        refuse_types_not_held(plan.target.name, plan.fields)
+        if any(column.declared_type == BITMAP for column in plan.target.columns):
+            assumption = "a BitMap64 can be built from an array and read back"
+            probes.probe_answer(self._tenant, assumption, *probes.BITMAP_ANSWER)
+        if plan.digest == portable.SCHEME:
+            for name in sorted(probes.sampled_types(field.type for field in plan.fields)):
+                if (name, plan.row_route) not in self._probed:
+                    probes.probe_type(self._tenant, name, plan.row_route)
+                    self._probed.add((name, plan.row_route))
+
+    def apply(self, plan: TablePlan) -> None:
+        for statement in plan.statements:
+            if statement.startswith("CREATE DATABASE"):
+                create_database(self._tenant, plan.target.name.database)
+            else:
+                self._tenant.execute(statement, {"mutations_sync": 1})
+
+    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+        return watch_slots(self._tenant, tables)
+
+    def open(self, plan: TablePlan) -> LiveTable:
+        return ClickHouseTable(ByteHousePlacement(plan, self._tenant, self._staging), self._claims)
+
+    def sweep(self, tables: Collection[Table]) -> None:
+        self._claims.sweep([self._tenant], [table.stored_in for table in tables])
+
+    def cancel(self) -> None:
+        self._tenant.cancel()
+
+
+def _check_not_pinned(query_settings: dict[str, str]) -> None:
+    check_not_pinned(query_settings)
+    for name, value in query_settings.items():
+        if str(TENANT_PINNED.get(name, value)).lower() != value.lower():
+            raise UsageError(f"query_settings: {name} could change the values copied; remove it.")

@@ -1,0 +1,70 @@
+"""The connection to a tenant, and its way to the staging area."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from functools import cached_property
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
+from migration_assets.clickhouse.transports import QuerySettings, Row
+from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.model.errors import MigrationError, TransientError
+
+# A tenant may default to the ANSI or MySQL dialect, in which types and NULLs behave otherwise.
+TENANT_PINNED: QuerySettings = {"dialect_type": "CLICKHOUSE", "enable_query_cache": 0}
+
+_DEFAULTS: QuerySettings = {"max_execution_time": 3600, "optimize_unique_table_write": 1}
+_LOCK_IS_HELD = re.compile(r"(unable|failed) to acquired? .{0,20}lock", re.IGNORECASE)
+
+
+class Tenant(Node):
+    def __init__(self, settings: ByteHouseSettings) -> None:
+        connection = settings.connection
+        super().__init__(
+            "target", connection.shards[0][0], connection, native=True, tls=settings.secure
+        )
+        warehouse = settings.virtual_warehouse
+        self._warehouse = {"virtual_warehouse": warehouse} if warehouse else {}
+
+    @cached_property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self._about[0])[:3]))
+
+    @cached_property
+    def identity(self) -> str:
+        return str(self.address)
+
+    @cached_property
+    def _about(self) -> Row:
+        return self.rows("SELECT version(), timezone()")[0]
+
+    @cached_property
+    def _changeable(self) -> frozenset[str]:
+        sql = "SELECT name FROM system.settings WHERE NOT readonly"
+        return frozenset(row[0] for row in self._send(sql, {}, str(uuid.uuid4()), read=True))
+
+    def _usable(self, settings: QuerySettings | None) -> QuerySettings:
+        merged = {**_DEFAULTS, **super()._usable(settings), **TENANT_PINNED}
+        return {name: value for name, value in merged.items() if self.knows_setting(name)}
+
+    def _send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        try:
+            return super()._send(sql, {**settings, **self._warehouse}, query_id, read=read)
+        except MigrationError as error:
+            if _LOCK_IS_HELD.search(str(error)):
+                raise TransientError(f"{error}. Another write holds the table.") from None
+            raise
+
+
+class CnchStaging(StagingSql):
+    def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
+        """One call a file: a missing file is an error, whereas a pattern would read as no rows."""
+        layout = [*map(literal, (structure, file_format.name, file_format.compression))]
+        calls = [
+            f"CnchS3({', '.join([literal(self.url(key)), *layout, *self._keys])})" for key in keys
+        ]
+        if len(calls) == 1:
+            return calls[0]
+        return f"({' UNION ALL '.join(f'SELECT * FROM {call}' for call in calls)})"
