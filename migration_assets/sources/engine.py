@@ -55,6 +55,7 @@ _SETTINGS: QuerySettings = {
     "compile_expressions": 0,
     "compile_aggregate_expressions": 0,
     "optimize_on_insert": 0,
+    "engine_file_empty_if_not_exists": 1,
     "storage_file_read_method": "pread",
 }
 _SORTED = (
