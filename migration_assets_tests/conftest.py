@@ -30,6 +30,15 @@ def s3():
 
 
 @pytest.fixture(scope="session")
+def tenant(tmp_path_factory):
+    """A stand-in for ByteHouse."""
+    from migration_assets_tests.bytehouse.stand_in import StandIn
+
+    with StandIn(tmp_path_factory.mktemp("tenant")) as stand_in:
+        yield stand_in
+
+
+@pytest.fixture(scope="session")
 def blank_home(tmp_path_factory):
     """Copying an empty Dagster instance is far quicker than creating one."""
     import dagster as dg

@@ -29,6 +29,7 @@ USERS = {
         "GRANT CREATE DATABASE, CREATE TABLE, DROP TABLE, SELECT, INSERT, ALTER ON test_*.*",
         "GRANT SELECT ON system.parts",
         "GRANT SELECT ON system.merge_tree_settings",
+        "GRANT TABLE ENGINE ON MergeTree",
         *_STAGING,
     ],
 }

@@ -111,7 +111,8 @@ def test_awkward_names_and_partition_values_stay_data(scenario):
         "SETTINGS allow_nullable_key = 1",
         "CREATE TABLE $db.strings (k String) ENGINE = MergeTree PARTITION BY k ORDER BY k",
     )
-    values = r"['', 'all', 'a/b', '../..', 'it''s', 'a\nb', '...', '{1..3}', '%41', '\xff\0', '山水', 'a,b|c']"
+    values = r"['', 'all', 'a/b', '../..', 'it''s', 'a\nb', '...', '{1..3}', '%41', '\xff\0', "
+    values += "'山水', 'a,b|c']"
     scenario.on_source(
         f"INSERT INTO $db.{table} SELECT arrayJoin({values}), arrayJoin([NULL, -1]), 5, 1",
         f"INSERT INTO $db.strings SELECT arrayJoin({values})",

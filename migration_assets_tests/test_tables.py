@@ -18,8 +18,9 @@ CREATE TABLE $db.rich (
     INDEX by_name name TYPE set(10) GRANULARITY 2,
     PROJECTION totals (SELECT name, count() GROUP BY name),
     CONSTRAINT small CHECK id < 1000
-) ENGINE = MergeTree PARTITION BY toYear(at) PRIMARY KEY id ORDER BY (id, intHash32(id)) 
-TTL at + INTERVAL 60 YEAR DELETE WHERE name = 'old' SETTINGS index_granularity = 1024 COMMENT 'A table'
+) ENGINE = MergeTree PARTITION BY toYear(at) PRIMARY KEY id ORDER BY (id, intHash32(id))
+TTL at + INTERVAL 60 YEAR DELETE WHERE name = 'old'
+SETTINGS index_granularity = 1024 COMMENT 'A table'
 """
 
 

@@ -41,6 +41,11 @@ def _print(plan: Preview) -> None:
     for table in plan.tables:
         out.print(printable(f"\n{table.table} -> {table.target}"), style="bold")
         out.print(printable(textwrap.indent("\n".join(_details(table)), "  ")))
+    for item in plan.objects:
+        out.print(printable(f"\n{item.name} -> {item.target}"), style="bold")
+        lines = [f"{'existing' if item.exists else 'new'} {item.engine}", *item.notes]
+        lines += [f"{statement};" for statement in item.ddl]
+        out.print(printable(textwrap.indent("\n".join(lines), "  ")))
     for heading, reasons, style in (
         ("Not migrated", plan.not_migrated, "yellow"),
         ("Problems", plan.problems, "red"),

@@ -44,7 +44,7 @@ _NOISE = re.compile(
     r"^.*?DB::Exception: |\s*\(version [^\n]*|\s*\(for url [^)]*\)|:? Expected one of:.*", re.DOTALL
 )
 # A syntax error echoes the statement cut at any byte, where a secret no longer matches whole.
-_ECHOED_CALL = re.compile(r"\b([sS]3)\('.*", re.DOTALL)
+_ECHOED_CALL = re.compile(r"\b(s3|S3|CnchS3)\('.*", re.DOTALL)
 _MAX_MESSAGE = 900
 
 

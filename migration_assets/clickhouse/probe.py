@@ -1,9 +1,18 @@
 """Tests one server's way to the staging area before any data moves."""
 
+from collections.abc import Sequence
+
 from migration_assets.clickhouse.node import PINNED_SETTINGS, Node
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
-from migration_assets.model.errors import AccessError, MigrationError, UnreachableError, UsageError
+from migration_assets.model.errors import (
+    AccessError,
+    MigrationError,
+    TransientError,
+    UnreachableError,
+    UsageError,
+)
+from migration_assets.model.plan import Conversion
 
 OLDEST_VERSION = (23, 8)
 
@@ -27,6 +36,18 @@ def check_not_pinned(query_settings: dict[str, str]) -> None:
     for name, value in query_settings.items():
         if str(PINNED_SETTINGS.get(name, value)) != value:
             raise UsageError(f"query_settings: {name} could change the values copied; remove it.")
+
+
+def check_rules(node: Node, rules: Sequence[Conversion]) -> None:
+    """A server logs a statement that it cannot parse as it is, with any keys in it."""
+    for rule in rules:
+        expressions = ", ".join(filter(None, (rule.encode, rule.decode))).replace("$value", "x")
+        try:
+            node.execute(f"EXPLAIN AST SELECT {expressions}, CAST(x AS {rule.wire_type})")
+        except (AccessError, TransientError):
+            raise
+        except MigrationError as error:
+            raise UsageError(f"The conversion for {rule.type} is not valid SQL. {error}") from None
 
 
 def write_probe(node: Node, staging: StagingSql, key: str, text: str) -> None:

@@ -65,6 +65,7 @@ def is_self_contained(sql: str) -> bool:
     """Whether the text stays inside the brackets that we put around it."""
     parts = tokens(f"({sql}\n)")
     stray = any(token.text in (";", "'", "`", '"') for token in parts)
+    stray |= any(token.text == "/" and f"({sql}"[token.end :].startswith("*") for token in parts)
     inside = all(token.depth > 0 for token in parts[1:-1])
     return inside and not stray and parts[-1].text == ")" and parts[-1].depth == 0
 

@@ -69,7 +69,7 @@ class _Reader:
         path = tuple(normal_key(part) for part in details["loc"])
         keys = _keys_under(path[:-1])
         # The location also names the alternative that pydantic tried, which is not in the file.
-        for depth in reversed(range(len(path) - 1)):
+        for depth in range(len(path) - (details["type"] == "missing") - 1, -1, -1):
             if (
                 not any(path[: depth + 1] == known[: depth + 1] for known in self._lines)
                 and path[:depth] in self._lines
@@ -78,7 +78,8 @@ class _Reader:
         known = next((path[:n] for n in range(len(path), 0, -1) if path[:n] in self._lines), ())
         where = ".".join(part for part in path if not part.isdigit())
         if details["type"] == "extra_forbidden":
-            close = difflib.get_close_matches(path[-1], keys, n=1)
+            same_letters = [key for key in keys if sorted(key) == sorted(path[-1])]
+            close = same_letters or difflib.get_close_matches(path[-1], keys, n=1)
             hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(keys)}"
             message = f"unknown key {where}. {hint}"
         elif details["type"] in ("union_tag_not_found", "union_tag_invalid"):

@@ -26,6 +26,7 @@ class Column:
     storage: str = ""  # CODEC and STATISTICS clauses
     settings: str = ""
     native_type: str = ""  # what a source other than ClickHouse calls its type
+    declared_type: str = ""  # what a target other than ClickHouse calls it
 
     @property
     def is_stored(self) -> bool:

@@ -15,6 +15,7 @@ from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import rediscover
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.objects import due_objects
 from migration_assets.transfer.survey import survey
 from migration_assets.transfer.watch import Due, Timers, Watch
 
@@ -79,6 +80,5 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due
             followed.add(table)
         memory.register(table, partitions.values())
     interval = project.settings.refresh.min_interval
-    return Watch(records, followed.__contains__, busy, timers, interval, int(time.time())).due(
-        found
-    )
+    watch = Watch(records, followed.__contains__, busy, timers, interval, int(time.time()))
+    return watch.due(found, due_objects(migration, catalogue, found, records, watch.is_followed))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from migration_assets.config.patterns import Pattern
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest, Route, Snapshot
@@ -81,6 +82,12 @@ class Source(ABC):
     def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
         """How many of the rows that it stores either side's TTL has no further use for."""
         return 0
+
+    def column_sum(
+        self, plan: TablePlan, ids: Collection[str], column: str, *, instant: int | None
+    ) -> ColumnSum:
+        """Over the rows that `fingerprints` reads. The column has its name on the target."""
+        raise MigrationError("sum_columns needs a ClickHouse source.")
 
     def knows_setting(self, name: str) -> bool:
         return False

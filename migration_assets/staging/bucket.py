@@ -1,8 +1,9 @@
-"""Small objects and listings. Rows never pass through here."""
+"""Objects and listings in the staging folder."""
 
 import threading
 from collections.abc import Callable, Iterable
-from functools import cache, cached_property
+from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _DELETES_PER_REQUEST = 1000
+_CONNECTING = threading.Lock()
 
 
 class UnreadableError(MigrationError):
@@ -35,14 +37,16 @@ class Bucket:
         self.location = settings.location
         self._name, self._prefix = self.location.bucket, self.location.prefix
         self._settings = settings
-        self._lock = threading.Lock()
-
-    @cached_property
-    def _client(self) -> "S3Client":
-        return _connect(self._settings)
 
     def put(self, key: str, body: bytes) -> None:
         self._call(lambda s3: s3.put_object(Bucket=self._name, Key=self._prefix + key, Body=body))
+
+    def upload(self, key: str, path: Path) -> None:
+        """Streams a file of up to 5 GiB."""
+        with path.open("rb") as body:
+            self._call(
+                lambda s3: s3.put_object(Bucket=self._name, Key=self._prefix + key, Body=body)
+            )
 
     def get(self, key: str) -> bytes | None:
         def fetch(s3: "S3Client") -> bytes | None:
@@ -106,8 +110,8 @@ class Bucket:
 
         url = self.location.url()
         try:
-            with self._lock:
-                client = self._client
+            with _CONNECTING:
+                client = _connect(self._settings)
             return request(client)
         except exceptions.ClientError as error:
             status = error.response["ResponseMetadata"]["HTTPStatusCode"]
@@ -139,6 +143,7 @@ class Bucket:
         )
 
 
+@cache
 def _connect(settings: StagingSettings) -> "S3Client":
     import boto3
     from botocore.config import Config

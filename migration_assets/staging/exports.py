@@ -56,6 +56,12 @@ class Exports:
                 found[f"{self._root}{partition}/{attempt}/"].append(file)
         return dict(found)
 
+    def partitions(self) -> set[str]:
+        """The folder of every partition that has an export."""
+        return {
+            f.key.removeprefix(self._root).split("/")[0] for f in self._bucket.files(self._root)
+        }
+
     def write(self, manifest: Manifest) -> None:
         self._bucket.write(self.prefix(manifest.partition, manifest.attempt) + _MANIFEST, manifest)
 

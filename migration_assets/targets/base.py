@@ -6,11 +6,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from migration_assets.config.tables import TableSettings
+from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
-from migration_assets.model.plan import Design, ServerFacts, TablePlan
+from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
+from migration_assets.targets.objects import ObjectHost
 
 
 @dataclass
@@ -29,7 +31,7 @@ class Parcel(ABC):
     def deliver(self, skipping: Collection[Slot] = ()) -> None: ...
 
     @abstractmethod
-    def arrived(self, before: Mapping[Slot, int], manifest: Manifest) -> set[Slot]:
+    def arrived(self, before: Mapping[Slot, int], manifest: Manifest | None) -> set[Slot]:
         """The slots that an earlier try delivered, though the parcel still holds their rows.
 
         `before` is each slot's highest insert number ahead of that try. The manifest has all
@@ -105,6 +107,11 @@ class LiveTable(ABC):
     ) -> dict[Slot, Fingerprint]: ...
 
     @abstractmethod
+    def column_sum(
+        self, ids: Collection[str], column: str, *, instant: int | None
+    ) -> ColumnSum: ...
+
+    @abstractmethod
     def partitions_for(self, manifest: Manifest) -> set[str]:
         """Where the export's rows would land."""
 
@@ -163,3 +170,19 @@ class Target(ABC):
 
     @abstractmethod
     def cancel(self) -> None: ...
+
+    def objects(self) -> ObjectHost | None:
+        """None if it cannot hold ClickHouse's views and dictionaries."""
+        return None
+
+    def conversions(self, source: Table) -> tuple[Conversion, ...]:
+        """For types that it holds in another form. The user's own rules come first."""
+        return ()
+
+    def omits(self, source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
+        """Source columns whose job its engine does, so that it does not store them."""
+        return set()
+
+    def differences(self, source: Table, target: Table) -> list[str]:
+        """For `plan`: how the table behaves otherwise here."""
+        return []

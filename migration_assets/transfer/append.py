@@ -140,7 +140,7 @@ def _recover(job: TableJob, parcel: Parcel) -> None:
     feed = delivery.feed
     before = {Slot(partition, shard): number for partition, shard, number in delivery.before}
     manifest = job.exports(feed.table).intact(feed.partition, feed.attempt)
-    parcel.deliver(parcel.arrived(before, manifest) if manifest else ())
+    parcel.deliver(parcel.arrived(before, manifest))
     _record(job, parcel, delivery)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
@@ -27,7 +28,7 @@ def discover(settings: MigrationSettings, source: Source, *, strict: bool = True
             f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
             "Split them over several files."
         )
-    return source.describe(names)
+    return replace(source.describe(names), is_complete=True)
 
 
 def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:

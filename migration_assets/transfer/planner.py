@@ -8,12 +8,13 @@ from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.manifest import Field, Route
-from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
+from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.evolution import changed, column_changes
 from migration_assets.transfer.likeness import Likeness
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.object_needs import with_target_names
 from migration_assets.transfer.projection import Projection, copied_columns
 
 VIEW_STORAGE_SUFFIX = "__data"
@@ -37,17 +38,27 @@ def target_name(migration: Migration, source: Table) -> TableName:
 class Planner:
     def __init__(self, migration: Migration) -> None:
         self._migration = migration
-        self._rules = tuple(conversion.rule for conversion in migration.settings.conversions)
 
     def plan(self, sources: Sequence[Table], existing: Table | None) -> list[TablePlan]:
         entries = [self._entry(source) for source in sources]
-        columns = [copied_columns(s, e, self._rules) for s, e in zip(sources, entries, strict=True)]
+        columns = [self._columns(s, e, existing) for s, e in zip(sources, entries, strict=True)]
         _check_alike(sources, entries, columns)
         design = self._design(sources[0], entries[0], columns[0], existing)
         return [
             self._plan(source, entry, copied, design, shared=len(sources) > 1)
             for source, entry, copied in zip(sources, entries, columns, strict=True)
         ]
+
+    def _rules(self, source: Table) -> tuple[Conversion, ...]:
+        own = (conversion.rule for conversion in self._migration.settings.conversions)
+        return (*own, *self._migration.target.conversions(source))
+
+    def _columns(
+        self, source: Table, entry: TableSettings, existing: Table | None
+    ) -> tuple[CopiedColumn, ...]:
+        omitted = self._migration.target.omits(source, entry, existing)
+        copied = copied_columns(source, entry, self._rules(source))
+        return tuple(column for column in copied if column.source_name not in omitted)
 
     def _entry(self, source: Table) -> TableSettings:
         entry = self._migration.settings.entry_for(source.name)
@@ -63,7 +74,8 @@ class Planner:
         existing: Table | None,
     ) -> Design:
         migration = self._migration
-        projection = Projection(source, entry, columns, migration.target_facts.time_zone)
+        renamed = with_target_names(migration.settings, source)
+        projection = Projection(renamed, entry, columns, migration.target_facts.time_zone)
         if existing is None:
             design = migration.target.design(
                 projection.table(target_name(migration, source)), entry
@@ -111,6 +123,7 @@ class Planner:
         obstacle = self._parts_obstacle(source, entry, likeness, shared=shared)
         if entry.route is Route.PARTS and obstacle:
             raise UsageError(f"{source.name} cannot take `route: parts`: {obstacle}.")
+        differences = self._migration.target.differences(source, target)
         return TablePlan(
             source=source,
             target=target,
@@ -119,7 +132,7 @@ class Planner:
             digest=self._digest(),
             where=entry.where,
             query_settings=entry.query_settings,
-            conversions=self._rules,
+            conversions=self._rules(source),
             aligned=likeness.aligned,
             shared=shared,
             keeps_unmerged=keeps_unmerged,
@@ -127,7 +140,7 @@ class Planner:
             row_route=self._row_route(source, entry, _fields(columns)),
             parts_obstacle=obstacle,
             statements=design.statements,
-            notes=(*source.notes, *design.notes, *_warnings(source, target)),
+            notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
 
     def _digest(self) -> str:
@@ -142,7 +155,7 @@ class Planner:
             wanted = route is entry.route if forced else route is not Route.PARTS
             if wanted and route in migration.target_facts.routes:
                 try:
-                    FileLayout(route, fields, self._rules)
+                    FileLayout(route, fields, self._rules(source))
                 except MigrationError as error:
                     problem = str(error)
                 else:

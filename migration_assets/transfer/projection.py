@@ -83,7 +83,8 @@ class Projection:
         self.notes: list[str] = []
 
     def columns(self) -> tuple[Column, ...]:
-        return tuple(self._column(c) for c in self._source.columns if c.name not in self._left_out)
+        chosen = (c for c in self._source.columns if c.name not in self._left_out)
+        return tuple(self._column(c) for c in chosen if c.name in self._types or not c.is_stored)
 
     def table(self, name: TableName) -> Table:
         source, entry = self._source, self._entry
@@ -137,7 +138,8 @@ class Projection:
     def _column(self, column: Column) -> Column:
         kind = self._types.get(column.name, column.type)
         if kind != column.type:
-            column = Column(column.name, kind, comment=column.comment)
+            native = column.native_type or column.type
+            column = Column(column.name, kind, comment=column.comment, native_type=native)
         if self._time_zone != self._source.time_zone:
             kind = pin_time_zone(kind, self._source.time_zone)
         default = self._optional(column.default)

@@ -15,9 +15,10 @@ from migration_assets.staging.exports import expire_kept
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
-from migration_assets.transfer.objects import create_objects
+from migration_assets.transfer.objects import move_with_objects
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import Record, Survey, TargetState, survey
+from migration_assets.verify.sums import summed_columns
 
 Records = Mapping[TableName, Mapping[str, Record]]
 
@@ -60,8 +61,10 @@ def refresh(
     for table, partitions in found.partitions.items():
         memory.register(table, partitions.values())
     yield [_stopped(table, error, found, scope, records) for table, error in found.problems.items()]
-    yield from move(migration, due)
-    yield create_objects(migration, catalogue, scope)
+    if effort.imports:
+        yield from move_with_objects(migration, catalogue, scope, memory, due)
+    else:
+        yield from move(migration, due)
     whole = [work.state for work in works if work.is_whole]
     yield [notice for state in whole for notice in leftovers(state, records)]
     with suppress(MigrationError):
@@ -87,6 +90,8 @@ def check_plans(migration: Migration, found: Survey, states: Sequence[TargetStat
 
 
 def _check_settings(migration: Migration, plan: TablePlan) -> None:
+    entry = migration.settings.entry_for(plan.name)
+    summed_columns(plan, entry.sum_columns if entry else ())
     for name in plan.query_settings:
         if not (migration.source.knows_setting(name) or migration.target.knows_setting(name)):
             raise UsageError(f"query_settings of {plan.name}: neither server has a setting {name}.")

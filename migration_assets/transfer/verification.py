@@ -17,6 +17,7 @@ from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import TargetState, survey
 from migration_assets.transfer.tasks import Tasks
 from migration_assets.verify.compare import Comparer
+from migration_assets.verify.sums import compare_sums, summed_columns
 
 Compare = Callable[[], Sequence[Verified | Notice]]
 
@@ -89,6 +90,13 @@ def _comparisons(
         for plan in state.plans
         for partition in state.partitions[plan.name].values()
     ]
+    entry = migration.settings.entry_for(state.plan.name)
+    if entry and (columns := summed_columns(state.plan, entry.sum_columns)):
+        ids_of = {plan.name: list(state.partitions[plan.name]) for plan in state.plans}
+        # Sums cover the whole table, so a narrowed `verify` leaves them out.
+        if len(wanted) == len(members) and (state.aligned or not state.is_partial):
+            source, live = migration.source, comparer.live
+            yield partial(compare_sums, source, live, state.plans, ids_of, columns), wanted
     if state.plan.mode is Mode.APPEND:
         for feeder in wanted:
             yield partial(_appended, comparer, feeder), [feeder]

@@ -47,7 +47,7 @@ class Watch:
     min_interval: float
     now: int
 
-    def due(self, found: Survey) -> Due:
+    def due(self, found: Survey, objects: Collection[TableName] = ()) -> Due:
         wanted = {table: [_TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
         for state in found.targets:
             for plan in state.plans:
@@ -57,6 +57,7 @@ class Watch:
                 wanted[plan.name] = keys or [_TABLE_ITSELF] * bool(plan.statements and is_followed)
                 if any(other.name in self.busy for other in state.plans):
                     wanted[plan.name] = []
+        wanted |= {name: [_TABLE_ITSELF] for name in objects if not wanted.get(name)}
         due = Due()
         for table, keys in wanted.items():
             timers = self.timers.tables.get(str(table), {})

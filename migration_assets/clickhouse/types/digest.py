@@ -4,7 +4,7 @@ cityHash64 only ever sees numbers, strings and arrays of them. How it treats any
 tuples in arrays, maps, UUIDs, dynamic types) has changed between versions.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from migration_assets.clickhouse.types.changes import change_back
 from migration_assets.clickhouse.types.layout import (
@@ -44,7 +44,10 @@ _TERMS = {
 _ANY_OTHER_TYPE = ("formatRow('RowBinary', {0})",)
 
 
-def row_digest(values: Sequence[tuple[str, str] | tuple[str, str, str]]) -> str:
+def row_digest(
+    values: Sequence[tuple[str, str] | tuple[str, str, str]],
+    terms_of: Callable[[str, DataType, int], list[str]] | None = None,
+) -> str:
     """A UInt64 expression over `(expression, type)` pairs; a table's checksum is its sum.
 
     `(expression, source_type, stored_type)` hashes an expression of `stored_type` as the source
@@ -53,7 +56,7 @@ def row_digest(values: Sequence[tuple[str, str] | tuple[str, str, str]]) -> str:
     terms, foreign = [], []
     for expression, data_type, *stored in values:
         original = change_back(expression, data_type, stored[0]) if stored else Change(expression)
-        terms += _terms(original.converted, parse_type(data_type), 0)
+        terms += (terms_of or _terms)(original.converted, parse_type(data_type), 0)
         if original.misfit:
             foreign.append(original.misfit)
     digest = _hash(terms)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.object_text import read_functions
 from migration_assets.clickhouse.system_tables import Entry, among, read_entries
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
 from migration_assets.model.catalogue import Catalogue
@@ -58,6 +59,8 @@ class Describer:
             except MigrationError as error:
                 self._catalogue.problems[name] = str(error)
         self._skip_second_ways_in()
+        if self._catalogue.objects:
+            self._catalogue.functions = self._topology.entry.ask(read_functions)
         return self._catalogue
 
     def _sort(self, name: TableName, copies: Copies) -> None:

@@ -7,10 +7,16 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import read_fingerprints
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.probe import check_not_pinned, check_server, write_probe
+from migration_assets.clickhouse.probe import (
+    check_not_pinned,
+    check_rules,
+    check_server,
+    write_probe,
+)
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import tokens
 from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.system_tables import (
     SCRATCH_PREFIX,
     among,
@@ -22,6 +28,7 @@ from migration_assets.config.patterns import Pattern
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.hashing import short_hash
@@ -106,6 +113,7 @@ class ClickHouseSource(Source):
 
     def check(self, plan: TablePlan) -> None:
         check_not_pinned(plan.query_settings)
+        self._topology.entry.ask(lambda node: check_rules(node, plan.conversions))
         reading = reading_of(plan)
         # This runs the user's SQL once with no keys in the statement for an error to echo.
         values = ", ".join(column.expression for column in plan.columns)
@@ -191,6 +199,16 @@ class ClickHouseSource(Source):
             lambda _, shard: shard.ask(lambda node: node.rows(sql, every.settings, heavy=True)),
         )
         return sum(count for [(count,)] in counts)
+
+    def column_sum(
+        self, plan: TablePlan, ids: Collection[str], column: str, *, instant: int | None
+    ) -> ColumnSum:
+        reading = reading_of(plan, instant)
+        shares = on_each(
+            self._holders[plan.name],
+            lambda _, shard: shard.ask(lambda node: read_sum(node, reading, ids, column)),
+        )
+        return sum(shares, ColumnSum())
 
     def knows_setting(self, name: str) -> bool:
         return self._topology.entry.ask(lambda node: node.knows_setting(name))

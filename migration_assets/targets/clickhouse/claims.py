@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import literal, literals
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
+from migration_assets.clickhouse.transports import Row
 from migration_assets.model.errors import (
     CancelledError,
     MigrationError,
@@ -57,8 +58,9 @@ class _Found:
 class Claims:
     """One run's claims on one target."""
 
-    def __init__(self, clock: Node) -> None:
-        self._clock = clock
+    def __init__(self, clock: Node, database: str = "") -> None:
+        """Scratch tables go in `database`, or else beside their live table."""
+        self._clock, self._database = clock, database
         self._lock = threading.Lock()
         self._run = ""
         self._numbers = itertools.count()
@@ -73,7 +75,31 @@ class Claims:
 
     def new_name(self, live: TableName, suffix: str = "") -> TableName:
         name = f"{short_hash(*live)}_{self.run}_{next(self._numbers)}{suffix}"
-        return TableName(live.database, SCRATCH_PREFIX + name)
+        return TableName(self._database or live.database, SCRATCH_PREFIX + name)
+
+    def new_scratch(self, placement: Placement, name: TableName) -> ClickHouseScratch:
+        return ClickHouseScratch(placement, name)
+
+    def found_parcel(self, placement: Placement, name: TableName, token: str) -> Parcel:
+        return ClickHouseParcel(placement, name, token)
+
+    def scratch_tables(self, node: Node, databases: Collection[str]) -> list[Row]:
+        """Each one's database, name and comment, and the server's clock in microseconds."""
+        return node.rows(
+            "SELECT database, name, comment, toUnixTimestamp64Micro(now64(6)) FROM system.tables "
+            f"WHERE database IN {literals(databases)} "
+            f"AND startsWith(name, {literal(SCRATCH_PREFIX)})"
+        )
+
+    def find(self, nodes: Sequence[Node], tables: Collection[TableName]) -> list[_Found]:
+        # Beside the live table too, for what a run left there under other settings.
+        databases = {table.database for table in tables} | {self._database} - {""}
+        hashes = {short_hash(*table) for table in tables}
+        return [
+            found
+            for node in nodes
+            for found in _recognise(node, self.scratch_tables(node, databases), hashes)
+        ]
 
     @contextmanager
     def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[Claim]:
@@ -93,7 +119,7 @@ class Claims:
 
     def sweep(self, nodes: Sequence[Node], tables: Collection[TableName]) -> None:
         def abandoned() -> list[_Found]:
-            return [found for found in _list(nodes, tables) if found.run < self.run]
+            return [found for found in self.find(nodes, tables) if found.run < self.run]
 
         _drop_unsealed(nodes[0], abandoned)
 
@@ -108,7 +134,7 @@ class _Claim(Claim):
 
     def another_scratch(self) -> Scratch:
         name = self._claims.new_name(self._table)
-        scratch = ClickHouseScratch(self._placement, name)
+        scratch = self._claims.new_scratch(self._placement, name)
         self._own.append(scratch)
         scratch.create(json.dumps({"format": 1, "token": name.table, "claims": self._names}))
         return scratch
@@ -133,7 +159,7 @@ class _Claim(Claim):
                 raise
             except MigrationError:
                 raise SupersededError(_SUPERSEDED) from None
-        return [ClickHouseParcel(self._placement, name, token) for token, name in names.items()]
+        return [self._claims.found_parcel(self._placement, n, token) for token, n in names.items()]
 
     def is_lost(self) -> bool:
         held = {(found.node, found.name) for found in self._all()}
@@ -149,7 +175,7 @@ class _Claim(Claim):
                 scratch.drop()
 
     def _all(self) -> list[_Found]:
-        return _list(self._placement.nodes, [self._table])
+        return self._claims.find(self._placement.nodes, [self._table])
 
     def _overlaps(self, other: _Found) -> bool:
         if any(other.name == own.name for own in self._own):
@@ -161,22 +187,14 @@ class _Claim(Claim):
         )
 
 
-def _list(nodes: Sequence[Node], tables: Collection[TableName]) -> list[_Found]:
-    sql = (
-        "SELECT database, name, comment, toUnixTimestamp64Micro(now64(6)) FROM system.tables "
-        f"WHERE database IN {literals({table.database for table in tables})} "
-        f"AND startsWith(name, {literal(SCRATCH_PREFIX)})"
-    )
-    hashes, found = {short_hash(*table) for table in tables}, []
-    for node in nodes:
-        for database, name, comment, now in node.rows(sql):
-            if (match := _NAME.fullmatch(name)) and match["table"] in hashes:
-                note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
-                # A clock that was set back must not let a dead run outrank all others.
-                run = "" if int(match["started"]) > now + 60_000_000 else match["run"]
-                token, claims = str(note.get("token", name)), note.get("claims")
-                found.append(_Found(node, TableName(database, name), run, token, claims))
-    return found
+def _recognise(node: Node, listing: list[Row], hashes: set[str]) -> Iterator[_Found]:
+    for database, name, comment, now in listing:
+        if (match := _NAME.fullmatch(name)) and match["table"] in hashes:
+            note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
+            # A clock that was set back must not let a dead run outrank all others.
+            run = "" if int(match["started"]) > now + 60_000_000 else match["run"]
+            token, claims = str(note.get("token", name)), note.get("claims")
+            yield _Found(node, TableName(database, name), run, token, claims)
 
 
 def _drop_unsealed(first: Node, look: Callable[[], list[_Found]]) -> list[_Found]:

@@ -7,7 +7,9 @@ from migration_assets.clickhouse.checksum import digest_sql
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.sql_text import key_items
+from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.topology import on_each
+from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import WHOLE_TABLE, Slot, SlotState
@@ -33,6 +35,12 @@ class ClickHouseTable(LiveTable):
     ) -> dict[Slot, Fingerprint]:
         reading = self._placement.reading(self._name, fields, settled=True, instant=instant)
         return self._placement.fingerprints(reading, ids)
+
+    def column_sum(self, ids: Collection[str], column: str, *, instant: int | None) -> ColumnSum:
+        placement = self._placement
+        rows = placement.reading(self._name, placement.plan.fields, settled=True, instant=instant)
+        shares = on_each(placement.nodes, lambda _, node: read_sum(node, rows, ids, column))
+        return sum(shares, ColumnSum())
 
     def partitions_for(self, manifest: Manifest) -> set[str]:
         key = ", ".join(key_items(self._placement.table.partition_by))

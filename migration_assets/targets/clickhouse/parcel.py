@@ -66,8 +66,10 @@ class ClickHouseParcel(Parcel):
         for node in reversed(self._placement.nodes):
             drop_table(node, self._name)
 
-    def arrived(self, before: Mapping[Slot, int], manifest: Manifest) -> set[Slot]:
+    def arrived(self, before: Mapping[Slot, int], manifest: Manifest | None) -> set[Slot]:
         """After ATTACH, or if the server died inside MOVE, the rows are in both tables."""
+        if manifest is None:
+            return set()
         waiting = self._placement.slots(self._name)
         live = self._placement.slots(
             self._placement.table.stored_in, {s.partition for s in waiting}

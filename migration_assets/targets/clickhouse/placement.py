@@ -43,6 +43,8 @@ def read_slots(
 
 
 class Placement:
+    wide_date_remedy = "Upgrade it to 26.7."
+
     def __init__(self, plan: TablePlan, shards: Sequence[Shard], staging: StagingSql) -> None:
         self.plan, self.table, self.staging = plan, plan.target, staging
         self.nodes = [shard.replicas[0] for shard in shards]
@@ -59,6 +61,9 @@ class Placement:
                 f"{self.table.name} no longer has the exported column {field.name}."
             )
         return self._types[field.name]
+
+    def as_stored(self, value: str, field: Field) -> str:
+        return convert(value, field.type, self.stored_type(field))
 
     def reading(
         self, name: TableName, fields: Sequence[Field], *, settled: bool, instant: int | None
@@ -109,9 +114,7 @@ class StagedRows:
         self.settings: QuerySettings = {**plan.query_settings, **layout.settings}
         # Each value in its target column's type.
         self.converted = {
-            field.name: convert(
-                self.values[field.name][0], field.type, placement.stored_type(field)
-            )
+            field.name: placement.as_stored(self.values[field.name][0], field)
             for field in first.fields
         }
 
@@ -130,7 +133,8 @@ class StagedRows:
             if plan.source.has_wide_dates and not plan.target.has_wide_dates:
                 outside = outside_old_calendar(value, source_type) or ""
                 tests[outside] = (
-                    "This server knows only the years 1900 to 2299: upgrade it to 26.7."
+                    "This server knows only the years 1900 to 2299. "
+                    + self._placement.wide_date_remedy
                 )
             for test, remedy in tests.items():
                 for (shown,) in self._first(value, test) if test else ():

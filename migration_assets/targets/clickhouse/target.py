@@ -7,7 +7,7 @@ from dataclasses import replace
 from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
 from migration_assets.clickhouse.digests import DIGESTS
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.probe import check_server, read_probe
+from migration_assets.clickhouse.probe import check_rules, check_server, read_probe
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, read_entries
@@ -25,6 +25,7 @@ from migration_assets.targets.base import ColumnChanges, LiveTable, Target
 from migration_assets.targets.clickhouse.claims import Claims
 from migration_assets.targets.clickhouse.design import Designer, alter_statements, for_node
 from migration_assets.targets.clickhouse.live import ClickHouseTable
+from migration_assets.targets.clickhouse.objects import ClickHouseObjects
 from migration_assets.targets.clickhouse.placement import Placement, read_slots
 
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
@@ -100,10 +101,12 @@ class ClickHouseTarget(Target):
             raise MigrationError(
                 f"{table.stored_in} is not Replicated, so the other replicas would get no rows."
             )
+        check_rules(self._entry, plan.conversions)
         database = identifier(table.stored_in.database)
         grants = [
             f"{_LIVE_GRANTS} ON {identifier(*table.stored_in)}",
             f"{_SCRATCH_GRANTS} ON {database}.{SCRATCH_PREFIX}*",
+            f"TABLE ENGINE ON {identifier(table.engine.name)}",
         ]
         for node in self._loaders(table.cluster):
             if missing := [grant for grant in grants if not node.has_grant(grant)]:
@@ -139,6 +142,10 @@ class ClickHouseTarget(Target):
         for cluster in {table.cluster for table in tables}:
             members = [table.stored_in for table in tables if table.cluster == cluster]
             self._claims.sweep(self._loaders(cluster), members)
+
+    def objects(self) -> ClickHouseObjects:
+        cluster = self._settings.cluster
+        return ClickHouseObjects(self.shards(cluster), spans_cluster=bool(cluster))
 
     def cancel(self) -> None:
         self._topology.cancel()
