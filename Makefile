@@ -3,14 +3,17 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format soak bench acceptance lock
+.PHONY: install servers demo test lint format soak bench bench-clickhouse bench-mysql acceptance lock
 
 install: $(INSTALLED)
+
+servers: install
+	.ci/install-servers
 
 demo: install
 	$(BIN)/migration-assets demo $(ARGS)
 
-test: lint
+test: lint servers
 	$(BIN)/pytest --numprocesses 2 $(ARGS)
 
 lint: install
@@ -23,11 +26,16 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-soak: install
+soak: install servers
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
-bench: install
+bench: bench-clickhouse bench-mysql
+
+bench-clickhouse: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-mysql: install servers
+	$(BIN)/python -m benchmarks.mysql $(ARGS)
 
 acceptance: install
 	$(BIN)/python -m benchmarks.acceptance $(ARGS)

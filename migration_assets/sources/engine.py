@@ -14,6 +14,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -201,14 +202,12 @@ def _connect(folder: Path) -> Any:
 @cache
 def _folder() -> Path:
     """chdb allows a process one folder, and shuts down whenever its last connection closes."""
-    from chdb import _chdb
-
     _remove_abandoned_folders()
     folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
     lock = FileLock(folder / "lock", thread_local=False)
     lock.acquire()
     (folder / "locked").touch()
-    _chdb.set_signal_handlers_enabled(False)  # Ctrl-C belongs to the command.
+    import_module("chdb._chdb").set_signal_handlers_enabled(False)  # Ctrl-C is the command's.
     keeper = _connect(folder)
 
     def stop() -> None:

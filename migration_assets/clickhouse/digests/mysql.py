@@ -1,0 +1,74 @@
+"""Between MySQL and a target: two CRC-32s of a line of text that both can print from a row.
+
+One CRC reads the line forwards and one backwards. Their product has some 60 bits and, unlike a
+CRC, is not linear, so values that swap rows change the sum. sources/mysql/lines.py is MySQL's half.
+Every function used here is in ByteHouse's fork of ClickHouse 21.8.
+"""
+
+from collections.abc import Sequence
+
+from migration_assets.clickhouse.types import DataType, parse_type
+from migration_assets.clickhouse.types.layout import scale, underlying
+
+SCHEME = "mysql-1"
+
+# Neither byte occurs in UTF-8, so only binary values need escapes.
+SEPARATOR, ESCAPE = b"\xff", b"\xfd"
+ESCAPES = {ESCAPE: ESCAPE + b"xFD", SEPARATOR: ESCAPE + b"xFF"}
+NULL = ESCAPE + b"N"
+
+
+def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+    fields = [_field(f"({sql})", parse_type(ours), parse_type(held)) for sql, ours, held in values]
+    line = f"concat({f', {_bytes(SEPARATOR)}, '.join(fields)}, '')"
+    return f"(toUInt64(CRC32({line})) * CRC32(reverse({line})))"
+
+
+def _field(value: str, source: DataType, held: DataType) -> str:
+    text = _text(
+        f"assumeNotNull({value})" if _is_nullable(held) else value, *map(_plain, (source, held))
+    )
+    return f"if(isNull({value}), {_bytes(NULL)}, {text})" if _is_nullable(held) else text
+
+
+def _text(value: str, source: DataType, held: DataType) -> str:
+    """Never by way of the source's type, which could hide what a wider column holds."""
+    if source.name.startswith("Float"):
+        return f"toString(reinterpretAsUInt64(toFloat64({value})))"
+    if source.name == "Decimal" or held.name == "Decimal":
+        return _with_scale(f"toString({value})", scale(source), scale(held))
+    if held.name in ("DateTime", "DateTime64"):
+        text = _with_scale(f"toString({value}, 'UTC')", scale(source), scale(held), exact=True)
+        return f"replaceOne({text}, ' 00:00:00', '')" if source.name == "Date32" else text
+    if source.name == "DateTime64" and held.name in ("Date", "Date32"):
+        return _with_scale(f"concat(toString({value}), ' 00:00:00')", scale(source), 0)
+    if held.name == "Bool":
+        return f"toString(toUInt8({value}))"
+    text = f"toString({value})"
+    for byte, escape in ESCAPES.items() if source.name == "String" else ():
+        text = f"replaceAll({text}, {_bytes(byte)}, {_bytes(escape)})"
+    return text
+
+
+def _with_scale(text: str, digits: int, held_digits: int, *, exact: bool = False) -> str:
+    """Pads the fraction, since servers differ on printing a decimal's trailing zeros."""
+    if held_digits > digits:
+        text = rf"replaceRegexpOne({text}, '\\.0*$|(\\.[0-9]*[1-9])0*$', '\\1')"
+    if not digits or (exact and digits == held_digits):
+        return text
+    point = f"position({text}, '.')"
+    printed = f"if({point} = 0, 0, length({text}) - {point} + 1)"
+    return f"concat({text}, substring('.{'0' * digits}', 1 + {printed}))"
+
+
+def _is_nullable(kind: DataType) -> bool:
+    return underlying(kind).name == "Nullable"
+
+
+def _plain(kind: DataType) -> DataType:
+    return underlying(underlying(kind).children[0] if _is_nullable(kind) else kind)
+
+
+def _bytes(value: bytes) -> str:
+    """A literal would reach the result's column name, which drivers read as UTF-8."""
+    return f"unhex('{value.hex()}')"

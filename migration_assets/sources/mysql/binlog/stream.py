@@ -1,0 +1,101 @@
+"""Follows the binlog between two positions, as a replica would."""
+
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from pymysql.constants import COMMAND
+
+from migration_assets.model.errors import TransientError
+from migration_assets.sources.mysql.binlog.events import BODY, HEADER, Kind
+from migration_assets.sources.mysql.connection import Session
+from migration_assets.sources.mysql.failures import LogGoneError
+from migration_assets.sources.mysql.packets import Packets
+
+FIRST_OFFSET = 4
+
+_CHECKSUM_BYTES, _CHECKSUM_RESIDUE = 4, 0x2144DF1C
+_ARTIFICIAL_FLAG = 0x20
+# With no server id we displace no replica, and the stream ends where the log does.
+_SERVER_ID, _DO_NOT_WAIT = 0, 1
+_GREETING = (
+    "SET @master_binlog_checksum = 'NONE', @source_binlog_checksum = 'NONE', "
+    "@mariadb_slave_capability = 4"
+)
+
+
+@dataclass(frozen=True)
+class Position:
+    """Between two transactions."""
+
+    file: str
+    offset: int
+    # When the file was begun, which tells it from a later one of the same name. 0 if unknown.
+    begun_at: int = 0
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return int(self.file.rpartition(".")[2]), self.offset
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.offset}"
+
+
+class LogReader:
+    """Yields each event without its checksum. `position` is the end of the latest."""
+
+    def __init__(self, start: Position, end: Position) -> None:
+        self._start, self._end = start, end
+        self._file, self._offset, self._begun_at = start.file, start.offset, 0
+
+    @property
+    def position(self) -> Position:
+        return Position(self._file, self._offset, self._begun_at)
+
+    def read(self, session: Session) -> Iterator[bytes]:
+        if self._start.order > self._end.order:
+            raise LogGoneError(f"The binlog ends at {self._end}, before {self._start}.")
+        # A request has only 32 bits for the offset.
+        self._offset = self._offset if self._offset < 2**32 else FIRST_OFFSET
+        session.rows(_GREETING)
+        request = struct.pack("<IHI", self._offset, _DO_NOT_WAIT, _SERVER_ID) + self._file.encode()
+        session.send(request, COMMAND.COM_BINLOG_DUMP)
+        return self.framed(iter(Packets(session).take, None))
+
+    def framed(self, packets: Iterable[bytes]) -> Iterator[bytes]:
+        """Each packet is a zero byte and one event."""
+        start, end = self._start, self._end
+        has_checksums, skip_to, stop_at = False, start.offset, -1
+        for packet in packets:
+            time, kind, _, size, next_offset, flags = HEADER.unpack_from(packet, 1)
+            if kind == Kind.FORMAT_DESCRIPTION:
+                has_checksums = packet[-1 - _CHECKSUM_BYTES] != 0
+                self._begin_file(time)
+                skip_to = start.offset if self._file == start.file else 0
+                stop_at = end.offset if self._file == end.file else -1
+            elif size != len(packet) - 1 or (
+                has_checksums and zlib.crc32(packet[1:]) != _CHECKSUM_RESIDUE
+            ):
+                raise LogGoneError(f"The binlog is damaged after {self.position}.")
+            event = packet[1:-_CHECKSUM_BYTES] if has_checksums else packet[1:]
+            if kind == Kind.ROTATE:
+                if self._begun_at:  # The first only repeats our request.
+                    self._file, self._offset = event[BODY + 8 :].decode(), FIRST_OFFSET
+                continue
+            is_repeated = kind == Kind.FORMAT_DESCRIPTION and self._offset != FIRST_OFFSET
+            if next_offset and not flags & _ARTIFICIAL_FLAG and not is_repeated:
+                # Offsets have 32 bits, and one large transaction can take a file past them.
+                self._offset += (next_offset - self._offset) % 2**32
+            if self._offset > skip_to or not next_offset:
+                yield event
+            if 0 <= stop_at <= self._offset:
+                return
+        raise TransientError(
+            f"The source ended the binlog stream at {self.position}, before {end}."
+        )
+
+    def _begin_file(self, time: int) -> None:
+        self._begun_at = time
+        if self._file == self._start.file and self._start.begun_at not in (0, time):
+            raise LogGoneError(f"The binlog was reset: {self._file} is another file now.")

@@ -1,0 +1,144 @@
+"""MySQL's tables in ClickHouse's terms."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import CancelledError, MigrationError, TransientError, UsageError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.table import Engine, Table, TableName
+from migration_assets.sources.mysql.cascades import Cascade, Cascades
+from migration_assets.sources.mysql.choice import Choice, as_configured, choose, refuse_too_many
+from migration_assets.sources.mysql.columns import TYPES, DatePolicy, MySqlColumn
+from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.listing import is_indexed, list_partitions
+from migration_assets.sources.mysql.partitioning import Partitioning, Whole
+from migration_assets.sources.mysql.schema import MySqlTable, read_tables
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder
+
+_TABLE_KINDS = ("BASE TABLE", "SYSTEM VERSIONED")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that the source knows of a table."""
+
+    table: MySqlTable
+    entry: TableSettings
+    partitioning: Partitioning
+    cascades: tuple[Cascade, ...]
+
+    @property
+    def name(self) -> TableName:
+        return self.table.name
+
+    @property
+    def is_indexed(self) -> bool:
+        return is_indexed(self.table, self.partitioning)
+
+    @property
+    def described(self) -> Table:
+        table = self.table
+        columns = [column for column in table.columns if column.data_type in TYPES]
+        copied = {column.name for column in columns if self.entry.copies(column.name)}
+        key = [c for name in table.key if copied >= set(table.key) and (c := table.column(name))]
+        names = ", ".join(identifier(column.name) for column in key)
+        sorted_by = {column.name for column in key}
+        if self.entry.order_by is not None:
+            renamed = {self.entry.rename.get(name, name): name for name in copied}
+            sorted_by = {renamed[name] for name in columns_in(self.entry.order_by, renamed)}
+        has_nulls = any(column.may_be_null for column in columns if column.name in sorted_by)
+        return Table(
+            name=table.name,
+            columns=tuple(column.described for column in columns),
+            engine=Engine("MergeTree"),
+            stored_in=table.name,
+            partition_by=self.partitioning.key(),
+            order_by=f"({names})" if len(key) > 1 else names,
+            settings={"allow_nullable_key": "1"} if has_nulls else {},
+            comment=table.comment,
+            shard_by=shard_key(key),
+            has_chosen_partitions=True,
+        )
+
+
+def shard_key(columns: list[MySqlColumn]) -> str:
+    """Alibaba DTS's rule."""
+    names = [identifier(column.name) for column in columns]
+    if any(column.may_be_null for column in columns):
+        return f"sipHash64(tuple({', '.join(names)}))"
+    if len(columns) == 1 and columns[0].is_integer:
+        return names[0]
+    return f"sipHash64({', '.join(names)})" if names else ""
+
+
+class Describer:
+    def __init__(self, server: Server, settings: MigrationSettings, bucket: Bucket) -> None:
+        self._server, self._settings, self._bucket = server, settings, bucket
+        self.layouts: dict[TableName, Layout] = {}
+
+    def describe(self, names: Collection[TableName]) -> Catalogue:
+        catalogue, tables = Catalogue(), read_tables(self._server, names)
+        cascades = Cascades(self._server, tables)
+        for name, table in sorted(tables.items()):
+            entry = self._settings.entry_for(name)
+            if entry is None:
+                continue
+            if table.kind not in _TABLE_KINDS:
+                catalogue.skipped[name] = f"a {table.kind.lower()}; only tables are copied"
+                continue
+            try:
+                table = _with_options(table, entry)  # noqa: PLW2901
+                layout = Layout(table, entry, self._partitioning(table, entry), cascades.into(name))
+            except (UsageError, TransientError, CancelledError):
+                raise
+            except MigrationError as error:
+                catalogue.problems[name] = str(error)
+            else:
+                self.layouts[name], catalogue.tables[name] = layout, layout.described
+        return catalogue
+
+    def _partitioning(self, table: MySqlTable, entry: TableSettings) -> Partitioning:
+        given, key = as_configured(table, entry), folder("sources", "mysql", *table.name)
+        if given and given.column and not entry.copies(given.column.name):
+            raise UsageError(f"`partition_by`: {given.column.name} of {table.name} is not copied.")
+        if given and given.column:
+            # Judged once: a table that grows past the limit has been loaded, and must stay fresh.
+            key += f"accepted-{short_hash(given.key())}.json"
+            if self._bucket.get(key) is None:
+                rows = list_partitions(self._server, table, given)
+                refuse_too_many(table, len(rows), max(table.rows, sum(rows.values())))
+                self._bucket.write(key, Choice(column=given.column.name))
+        return given or self._automatic(table, entry, key + "partitioning.json")
+
+    def _automatic(self, table: MySqlTable, entry: TableSettings, key: str) -> Partitioning:
+        stored = self._bucket.read(key, Choice)
+        kept = stored and stored.applied_to(table)
+        if kept and (kept.column is None or entry.copies(kept.column.name)):
+            return kept
+        copied = [column for column in table.columns if entry.copies(column.name)]
+        choice = choose(self._server, table, copied)
+        self._bucket.write(key, choice)
+        return choice.applied_to(table) or Whole()
+
+
+def _with_options(table: MySqlTable, entry: TableSettings) -> MySqlTable:
+    named = (*entry.raw_columns, *filter(None, [entry.updated_at]))
+    for name in named if entry.pattern.exact_name else ():
+        if not table.column(name):
+            raise UsageError(f"{table.name} has no column {name}.")
+    for column in table.columns:
+        if column.data_type not in TYPES and entry.copies(column.name):
+            raise MigrationError(
+                f"Column {column.name} is {column.declared}, a type that this release does not "
+                "know. Leave it out with `exclude_columns`."
+            )
+    dates = DatePolicy(entry.zero_dates, entry.out_of_range_dates)
+    raw = {name.lower() for name in entry.raw_columns}
+    columns = (replace(c, dates=dates, is_raw=c.name.lower() in raw) for c in table.columns)
+    return replace(table, columns=tuple(columns))

@@ -1,0 +1,204 @@
+"""Sessions on the server, never more at once than `limits.concurrency`."""
+
+import re
+import select
+import socket
+import ssl
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any
+
+import pymysql
+from pymysql.constants import COMMAND
+
+from migration_assets.config.mysql import MySqlSettings
+from migration_assets.model.errors import CancelledError
+from migration_assets.sources.mysql.failures import explain
+
+Row = tuple[Any, ...]
+
+_GREETING_SECONDS = 10
+# A server's defaults must not be able to cut, pad, shift or reinterpret what we read.
+_SET_UP = (
+    (
+        "SET SESSION sql_mode = '', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
+        "sql_big_selects = 1, sql_auto_is_null = 0, sql_quote_show_create = 1, "
+        "net_write_timeout = 3600, @line = _binary ''"
+    ),
+    "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
+)
+_OPTIONAL_SETTINGS = ("max_execution_time", "max_statement_time", "information_schema_stats_expiry")
+
+
+class Session:
+    """The only user of PyMySQL's private socket."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        self.id: int = connection.thread_id()
+        # Raw bytes leave the driver out of step with the server.
+        self.is_reusable = True
+
+    def rows(self, sql: str) -> list[Row]:
+        with self._connection.cursor() as cursor:
+            cursor.execute(sql)
+            return list(cursor.fetchall())
+
+    def value(self, sql: str) -> Any:
+        return self.rows(sql)[0][0]
+
+    def named(self, sql: str) -> dict[str, str]:
+        """Of SHOW VARIABLES or SHOW STATUS."""
+        return {name.lower(): value for name, value in self.rows(sql)}
+
+    def send(self, payload: bytes, command: int = COMMAND.COM_QUERY) -> None:
+        self.is_reusable = False
+        self._connection._execute_command(command, payload)
+
+    def receive(self, size: int) -> bytes:
+        """Whatever has arrived, up to `size` bytes."""
+        data: bytes = self._connection._rfile.read1(size)
+        if not data:
+            raise ConnectionResetError("it closed the connection")
+        return data
+
+    def has_data_within(self, seconds: float) -> bool:
+        return bool(select.select([self._connection._sock], [], [], seconds)[0])
+
+    def wait_without_limit(self) -> None:
+        self._connection._read_timeout = None
+
+    def interrupt(self) -> None:
+        with suppress(OSError, AttributeError):
+            socket.socket.shutdown(self._connection._sock, socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        with suppress(pymysql.Error):
+            self._connection.close()
+
+
+class Server:
+    def __init__(self, settings: MySqlSettings) -> None:
+        self.settings = settings
+        self._places = threading.BoundedSemaphore(settings.limits.concurrency)
+        self._idle: list[Session] = []
+        self._busy: set[Session] = set()
+        self._cancelled = threading.Event()
+        weakref.finalize(self, _close_all, self._idle)
+
+    def __str__(self) -> str:
+        return f"source {self.settings.address}"
+
+    @contextmanager
+    def session(self) -> Iterator[Session]:
+        """Waits for a place, so do not open one inside another."""
+        with self._places, self._explained():
+            self._check_not_cancelled()
+            try:
+                session = self._idle.pop()
+            except IndexError:
+                session = self._connect()
+            self._busy.add(session)
+            try:
+                self._check_not_cancelled()
+                yield session
+            except BaseException:
+                session.is_reusable = False
+                raise
+            finally:
+                self._busy.discard(session)
+                if session.is_reusable:
+                    self._idle.append(session)
+                else:
+                    session.close()
+
+    def rows(self, sql: str) -> list[Row]:
+        with self.session() as session:
+            return session.rows(sql)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        busy = list(self._busy)
+        for session in busy:
+            session.interrupt()
+        # A scan that sends nothing would not notice that we have gone.
+        for session in busy:
+            with suppress(pymysql.Error, OSError):
+                killer = self._connect()
+                killer.rows(f"KILL {session.id}")
+                killer.close()
+
+    @cached_property
+    def variables(self) -> dict[str, str]:
+        return {name.lower(): value for name, value in self.rows("SHOW GLOBAL VARIABLES")}
+
+    @property
+    def is_mariadb(self) -> bool:
+        return "mariadb" in self.variables["version"].lower()
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.variables["version"])[:3]))
+
+    @property
+    def identity(self) -> str:
+        """The same however the server is addressed."""
+        names = ("server_uuid",) if "server_uuid" in self.variables else ("hostname", "port")
+        return "/".join(self.variables[name] for name in ("server_id", *names))
+
+    def _connect(self) -> Session:
+        settings = self.settings
+        session = Session(
+            pymysql.connect(
+                host=settings.address.host,
+                port=settings.address.port,
+                user=settings.user,
+                password=settings.password.get_secret_value().encode(),
+                charset="utf8mb4",
+                autocommit=True,
+                read_timeout=_GREETING_SECONDS,
+                ssl=self._tls,
+                ssl_disabled=settings.secure is False,
+                program_name="migration-assets",
+            )
+        )
+        for sql in _SET_UP:
+            session.rows(sql)
+        known = session.named(f"SHOW VARIABLES WHERE Variable_name IN {_OPTIONAL_SETTINGS}")
+        session.rows("SET SESSION " + ", ".join(f"{name} = 0" for name in known))
+        session.wait_without_limit()
+        return session
+
+    @cached_property
+    def _tls(self) -> ssl.SSLContext | None:
+        if not (self.settings.secure or self.settings.ca_file):
+            return None
+        context = ssl.create_default_context(cafile=self.settings.ca_file)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # MySQL's own certificates fail it.
+        if not self.settings.verify:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (pymysql.Error, ConnectionError, TimeoutError, ssl.SSLError) as error:
+            self._check_not_cancelled()
+            _close_all(self._idle)  # Whatever ended this session may have ended those.
+            is_coded = isinstance(error, pymysql.Error) and len(error.args) > 1
+            code, text = error.args[:2] if is_coded else (0, error)
+            raise explain(code, str(text), str(self)) from None
+
+    def _check_not_cancelled(self) -> None:
+        if self._cancelled.is_set():
+            raise CancelledError("The run was cancelled.") from None
+
+
+def _close_all(sessions: list[Session]) -> None:
+    with suppress(IndexError):
+        while True:
+            sessions.pop().close()

@@ -1,0 +1,49 @@
+"""Finds which partitions hold rows."""
+
+from collections import Counter
+
+from migration_assets.model.partition import WHOLE_TABLE
+from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.partitioning import NO_VALUE, Partitioning
+from migration_assets.sources.mysql.quoting import identifier
+from migration_assets.sources.mysql.schema import MySqlTable
+
+MAX_PARTITIONS = 10_000
+
+
+def is_indexed(table: MySqlTable, partitioning: Partitioning) -> bool:
+    """Whether one partition can be read without scanning the others."""
+    column = partitioning.column
+    return column is None or (column.name in table.indexed and partitioning.has_ranges)
+
+
+def list_partitions(server: Server, table: MySqlTable, cut: Partitioning) -> dict[str, int]:
+    """Estimated rows by id. Gives up once there are too many."""
+    if cut.column is None:
+        return {WHOLE_TABLE: table.rows}
+    source = identifier(*table.name)
+    if is_indexed(table, cut) and cut.is_ranged:
+        ids = _hop(server, source, identifier(cut.column.name), cut)
+        return dict.fromkeys(ids, table.rows // max(len(ids), 1))
+    # A month has up to 32 groups.
+    sql = f"SELECT {cut.group}, COUNT(*) FROM {source} GROUP BY 1 LIMIT {32 * MAX_PARTITIONS + 1}"
+    rows: Counter[str] = Counter()
+    for group, count in server.rows(sql):
+        rows[cut.id_of_group(group)] += count
+    return dict(rows)
+
+
+def _hop(server: Server, source: str, column: str, cut: Partitioning) -> set[str]:
+    """One index look-up for each partition."""
+    ids = {NO_VALUE for _ in server.rows(f"SELECT 1 FROM {source} WHERE {column} IS NULL LIMIT 1")}
+    condition = "TRUE"
+    while len(ids) <= MAX_PARTITIONS:
+        first = f"SELECT {cut.group} FROM {source} WHERE {column} IS NOT NULL AND {condition}"
+        found = server.rows(f"{first} ORDER BY {column} LIMIT 1")
+        if not found:
+            break
+        ids.add(key := cut.id_of_group(found[0][0]))
+        if not (start := cut.after(key)):
+            break
+        condition = f"{column} >= {start}"
+    return ids

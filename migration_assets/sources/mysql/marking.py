@@ -1,0 +1,191 @@
+"""Works out from binlog events which partitions changed. What it cannot read, it widens."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from migration_assets.model.partition import WHOLE_TABLE
+from migration_assets.model.table import TableName
+from migration_assets.sources.mysql.binlog import events, rows
+from migration_assets.sources.mysql.binlog.events import Kind, UnreadableEventError
+from migration_assets.sources.mysql.binlog.rows import ABSENT, ROWS_KINDS, Change, RowReader
+from migration_assets.sources.mysql.cascades import Cascade
+from migration_assets.sources.mysql.catalogue import Layout
+from migration_assets.sources.mysql.statements import may_touch, reach_of, xa_step
+
+# Stands for every partition of a table.
+EVERY = "*"
+
+_MALFORMED = (UnreadableEventError, IndexError, ValueError, TypeError, RuntimeError, struct.error)
+_MOST_TABLE_MAPS = 10_000
+
+Handler = Callable[[bytes, Change], None]
+
+
+@dataclass
+class Marks:
+    """What a stretch of the log did to one table."""
+
+    inserted: set[str] = field(default_factory=set)
+    # By an update or a delete, or by something unknown.
+    rewritten: set[str] = field(default_factory=set)
+    # By id, what each XA transaction that is yet to end will change.
+    prepared: dict[str, list[str]] = field(default_factory=dict)
+
+
+class Marker:
+    def __init__(
+        self, layouts: Iterable[Layout], marks: dict[TableName, Marks], *, folds_case: bool
+    ) -> None:
+        self._layouts, self._marks = list(layouts), marks
+        self._folds_case = folds_case
+        self._own = {self._spelling(layout.name): layout for layout in self._layouts}
+        self._children: dict[TableName, list[tuple[TableName, Cascade]]] = defaultdict(list)
+        for layout in self._layouts:
+            for cascade in layout.cascades:
+                self._children[self._spelling(cascade.parent)].append((layout.name, cascade))
+        self._handlers_for = lru_cache(maxsize=_MOST_TABLE_MAPS)(self._make_handlers)
+        self._mapped: dict[bytes, list[Handler]] = {}
+        self._transaction: set[tuple[TableName, str]] = set()
+        self._xid = ""
+
+    def read(self, log: Iterable[bytes]) -> None:
+        for event in log:
+            kind = event[events.KIND_AT]
+            try:
+                if kind in ROWS_KINDS:
+                    for handle in self._handlers_of(event):
+                        handle(event, ROWS_KINDS[kind].change)
+                elif kind == Kind.TABLE_MAP:
+                    self._mapped[event[rows.TABLE_ID]] = self._handlers_for(event[events.BODY :])
+                elif kind in events.TRANSACTION_STARTS:
+                    self._transaction.clear()
+                    self._mapped.clear()
+                elif kind not in events.HARMLESS:
+                    self._read_other(event, kind)
+            except _MALFORMED:
+                self._widen(self._marks)
+
+    def _spelling(self, name: TableName) -> TableName:
+        return TableName(*map(str.lower, name)) if self._folds_case else name
+
+    def _handlers_of(self, event: bytes) -> list[Handler]:
+        handlers = self._mapped.get(event[rows.TABLE_ID])
+        if handlers is None:
+            raise UnreadableEventError("rows with no table map")
+        return handlers
+
+    def _read_other(self, event: bytes, kind: int) -> None:
+        if kind in (Kind.QUERY, Kind.COMPRESSED_QUERY):
+            self._read_statement(events.statement(event))
+        elif kind == Kind.PAYLOAD:
+            self.read(events.unpacked(event))
+        elif kind == Kind.PARTIAL_UPDATE:
+            for handle in self._handlers_of(event):
+                handle(event, Change.UPDATE)
+        elif kind == Kind.XA_PREPARE:
+            if not event[events.BODY]:  # Otherwise it commits in this one phase.
+                for name, marks in self._marks.items():
+                    marks.prepared[self._xid] = sorted(k for t, k in self._transaction if t == name)
+        elif not event[events.FLAGS_AT] & events.IGNORABLE_FLAG:
+            raise UnreadableEventError(f"an event of kind {kind}")
+
+    def _read_statement(self, text: bytes) -> None:
+        if text == b"BEGIN":
+            return
+        if step := xa_step(text):
+            verb, self._xid = step
+            for marks in self._marks.values() if verb != "END" else ():
+                # Its rows were logged when it was prepared, but only now can a reader see them.
+                changed = marks.prepared.pop(self._xid, [EVERY])
+                marks.rewritten.update(changed if verb == "COMMIT" else ())
+            return
+        reach = reach_of(text)
+        self._widen(
+            layout.name
+            for layout in self._layouts
+            if any(
+                may_touch(text, reach, name)
+                for name in (layout.name, *(cascade.parent for cascade in layout.cascades))
+            )
+        )
+
+    def _widen(self, tables: Iterable[TableName]) -> None:
+        for name in tables:
+            self._marks[name].rewritten.add(EVERY)
+            self._transaction.add((name, EVERY))
+
+    def _make_handlers(self, body: bytes) -> list[Handler]:
+        table_map = bytes(events.BODY) + body
+        name = self._spelling(rows.table_name(table_map))
+        handlers = [
+            self._guarded(child, lambda c=child, k=cascade: self._cascader(table_map, c, k))  # type: ignore[misc]
+            for child, cascade in self._children.get(name, ())
+        ]
+        if layout := self._own.get(name):
+            handlers.append(self._guarded(layout.name, lambda: self._locator(table_map, layout)))
+        return handlers
+
+    def _guarded(self, name: TableName, make: Callable[[], Handler]) -> Handler:
+        """Rows that cannot be read widen only the table that they concern."""
+        marks, made = self._marks[name], lru_cache(maxsize=1)(make)
+
+        def handle(event: bytes, change: Change) -> None:
+            if EVERY in marks.rewritten:
+                self._transaction.add((name, EVERY))
+                return
+            try:
+                made()(event, change)
+            except _MALFORMED:
+                self._widen([name])
+
+        return handle
+
+    def _locator(self, table_map: bytes, layout: Layout) -> Handler:
+        name, marks, cut = layout.name, self._marks[layout.name], layout.partitioning
+
+        def note(ids: set[str], change: Change) -> None:
+            (marks.inserted if change is Change.INSERT else marks.rewritten).update(ids)
+            self._transaction.update([(name, key) for key in ids])
+
+        column = cut.column
+        if column is None:
+            return lambda _, change: note({WHOLE_TABLE}, change)
+        cells = rows.table_cells(table_map)
+        if column.is_virtual or len(cells) < len(layout.table.columns):
+            raise UnreadableEventError("the log lacks the partition column")
+        reader = RowReader(cells, (column.position,))
+        decode = rows.decoder(cells[column.position], is_unsigned=column.is_unsigned)
+        id_of_value = lru_cache(maxsize=2**14)(cut.id_of)
+
+        def locate(event: bytes, change: Change) -> None:
+            images = reader.images(event)
+            values = {value for (value,) in images}
+            if ABSENT in values:
+                # Only the image after an update may omit it: there it has not changed.
+                if change is not Change.UPDATE or [ABSENT] in images[::2]:
+                    raise UnreadableEventError("an image without the partition column")
+                values.remove(ABSENT)
+            note({id_of_value(raw if raw is None else decode(raw)) for raw in values}, change)
+
+        return locate
+
+    def _cascader(self, table_map: bytes, child: TableName, cascade: Cascade) -> Handler:
+        reader = RowReader(rows.table_cells(table_map), cascade.on_update)
+
+        def follow(event: bytes, change: Change) -> None:
+            if change is Change.DELETE and cascade.on_delete:
+                self._widen([child])
+            elif change is Change.UPDATE and cascade.on_update:
+                images = reader.images(event)
+                if any(map(_differ, images[::2], images[1::2])):
+                    self._widen([child])
+
+        return follow
+
+
+def _differ(before: list[Any], after: list[Any]) -> bool:
+    return any(new is not ABSENT and new != old for old, new in zip(before, after, strict=True))

@@ -1,0 +1,52 @@
+"""How the worker's engine reads each field of a line, and which values it must refuse."""
+
+from dataclasses import dataclass
+
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.sources.mysql.columns import Form, MySqlColumn
+from migration_assets.sources.mysql.lines import UNSPELLABLE
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """One column of a spool. The SQL is ClickHouse's."""
+
+    name: str
+    spooled_as: str
+    value: str
+    # True for a value that must stop the export; then how to show it, and what to say.
+    is_misfit: str = ""
+    shown: str = ""
+    complaint: str = ""
+
+
+def parsed(column: MySqlColumn) -> Parsed:
+    name, kind = f"field{column.position}", column.plain_type
+    if column.form is Form.FLOAT:
+        value = f"to{kind}(reinterpretAsFloat64({name}))"
+        return Parsed(name, column.nullable("UInt64"), value)
+    if column.form is Form.DATE and column.dates.zero == "stop":
+        # The engine's parser would turn a day that does not exist into one that does.
+        day = f"substring({name}, 1, 10)"
+        return Parsed(
+            name,
+            column.nullable("String"),
+            f"CAST({name}, {literal(column.nullable(kind))})",
+            f"{name} < '0001' OR toString(toDate32OrZero({day})) != {day}",
+            name,
+            (
+                "is no date. To accept it, set `zero_dates: epoch` or `zero_dates: nullify` on "
+                "the table."
+            ),
+        )
+    if column.form is Form.TEXT and column.charset and not column.charset.startswith("utf"):
+        return Parsed(
+            name,
+            column.nullable(kind),
+            name,
+            f"startsWith({name}, unhex('{UNSPELLABLE.hex()}'))",
+            f"concat('0x', substring({name}, 2, 200))",
+            f"is {column.charset} that Unicode cannot spell. To copy the column's bytes as they "
+            f"are, set `raw_columns: [{column.name}]` on the table.",
+        )
+    return Parsed(name, column.nullable(kind), name)

@@ -1,0 +1,67 @@
+"""The rows and columns that a plan takes from a table, in MySQL's SQL."""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.plan import TablePlan
+from migration_assets.sources.mysql import lines
+from migration_assets.sources.mysql.catalogue import Layout
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.connection import Row, Session
+from migration_assets.sources.mysql.quoting import identifier
+
+
+@dataclass(frozen=True)
+class Reading:
+    plan: TablePlan
+    layout: Layout
+
+    @cached_property
+    def columns(self) -> list[MySqlColumn]:
+        """In the digest's order."""
+        by_name = {column.name: column for column in self.layout.table.columns}
+        copied = sorted(self.plan.columns, key=lambda column: column.target_name)
+        return [by_name[column.source_name] for column in copied]
+
+    @property
+    def key_column(self) -> MySqlColumn | None:
+        """An integer that new rows are likely to raise."""
+        integers = [column for column in self.columns if column.is_integer]
+        counters = [column for column in integers if "auto_increment" in column.extra]
+        leading = [column for column in integers if column.name in self.layout.table.key[:1]]
+        return next(iter(counters + leading), None)
+
+    def rows_sql(self, ids: Collection[str], condition: str = "") -> str:
+        """The FROM and WHERE clauses."""
+        conditions = filter(
+            None, (self.layout.partitioning.condition(ids), condition, self.plan.where)
+        )
+        where = " AND ".join(f"({text}\n)" for text in conditions)
+        return f"FROM {identifier(*self.layout.name)} WHERE {where}"
+
+    @property
+    def trial_sql(self) -> str:
+        """Fails if the export would, but reads no row."""
+        where = f"WHERE ({self.plan.where or 'TRUE'}\n)"
+        return (
+            f"SELECT {lines.line_sql(self.columns)} FROM {identifier(*self.layout.name)} {where} "
+            "LIMIT 0"
+        )
+
+    def fingerprints(self, session: Session, ids: Collection[str]) -> dict[str, Fingerprint]:
+        """Empty partitions are left out."""
+        cut, digest = self.layout.partitioning, lines.digest_sql(lines.line_sql(self.columns))
+        sums = f"COUNT(*), SUM({digest}) {self.rows_sql(ids)}"
+        if len(ids) == 1:
+            groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
+        else:
+            rows = session.rows(f"SELECT {cut.group}, {sums} GROUP BY 1")
+            groups = [(cut.id_of_group(group), *row) for group, *row in rows]
+        found: dict[str, Fingerprint] = defaultdict(Fingerprint)
+        for key, count, checksum in groups:
+            if count:
+                found[key] += Fingerprint(count, int(checksum or 0))
+        return dict(found)

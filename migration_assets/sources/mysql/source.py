@@ -1,0 +1,183 @@
+"""The source interface, over one MySQL or MariaDB server."""
+
+import re
+import threading
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from migration_assets.clickhouse import quoting as clickhouse
+from migration_assets.clickhouse.digests.mysql import SCHEME
+from migration_assets.config.mysql import MySqlSettings
+from migration_assets.config.patterns import Pattern
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.sources.base import ExportOrder, Source
+from migration_assets.sources.engine import Engine
+from migration_assets.sources.mysql.catalogue import Describer, Layout
+from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.export import Export, MisfitError
+from migration_assets.sources.mysql.index import TableIndex
+from migration_assets.sources.mysql.log_access import LogAccess, advice, check_access
+from migration_assets.sources.mysql.polling import blind_spots
+from migration_assets.sources.mysql.quoting import literals
+from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.tails import export_tail, mark_of
+from migration_assets.sources.mysql.tracking import Tracker
+from migration_assets.staging.bucket import Bucket
+
+_ROUTES = (Route.NATIVE, Route.PARQUET, Route.JSON)
+_SYSTEM_DATABASES = ("mysql", "information_schema", "performance_schema", "sys")
+_OLDEST_MYSQL, _OLDEST_MARIADB = (5, 7), (10, 6)
+# A filter that may choose other rows though no row of the table has changed.
+_VOLATILE = re.compile(
+    r"\b(now|sysdate|cur(date|time)|current_\w+|utc_\w+|localtime\w*|unix_timestamp|rand|select)\b",
+    re.IGNORECASE,
+)
+
+
+class MySqlSource(Source):
+    def __init__(self, own: MySqlSettings, settings: MigrationSettings, bucket: Bucket) -> None:
+        self._server, self._settings, self._bucket = Server(own), settings, bucket
+        self._engine = Engine(bucket, settings.staging.file_size)
+        self._layouts: dict[TableName, Layout] = {}
+        self._looking = threading.Lock()
+
+    def facts(self) -> ServerFacts:
+        names = (f"mysql/{self._server.identity}",)
+        return ServerFacts(self._server.version, "UTC", names, (SCHEME,), _ROUTES)
+
+    def precheck(self, probe_prefix: str) -> list[str]:
+        server = self._server
+        if server.version < (_OLDEST_MARIADB if server.is_mariadb else _OLDEST_MYSQL):
+            raise MigrationError(
+                f"The {server} runs {server.variables['version']}; MySQL 5.7, MariaDB 10.6 or "
+                "later is needed."
+            )
+        return []
+
+    def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
+        databases = [
+            database
+            for (database,) in self._server.rows("SHOW DATABASES")
+            for part in {pattern.database for pattern in patterns}
+            if part.matches(database) and not (part.is_wild and database in _SYSTEM_DATABASES)
+        ]
+        rows = self._server.rows(
+            "SELECT table_schema, table_name FROM information_schema.tables "
+            f"WHERE table_schema IN {literals(databases)}"
+        )
+        return sorted(TableName(*row) for row in rows)
+
+    def describe(self, names: Collection[TableName]) -> Catalogue:
+        describer = Describer(self._server, self._settings, self._bucket)
+        catalogue = describer.describe(names)
+        self._layouts |= describer.layouts
+        for name, table in catalogue.tables.items():
+            catalogue.tables[name] = replace(table, notes=self._notes(self._layouts[name]))
+        return catalogue
+
+    def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
+        layouts = [self._layouts[table.name] for table in tables]
+        with self._looking:
+            states = Tracker(self._server, self._log_access, self._bucket).look(layouts)
+        return {t.name: _partitions(t, state) for t, state in zip(layouts, states, strict=True)}
+
+    def check(self, plan: TablePlan) -> None:
+        reading = self._reading(plan)
+        if plan.query_settings:
+            raise UsageError(f"{plan.name}: query_settings are for a ClickHouse source.")
+        for column in plan.columns:
+            if column.expression != clickhouse.identifier(column.source_name):
+                raise UsageError(
+                    f"{plan.name}: MySQL cannot check a value that `conversions` has changed. "
+                    f"Give the rule for {column.source_name} a `decode`, or remove it."
+                )
+        try:
+            self._server.rows(reading.trial_sql)
+        except (AccessError, TransientError):
+            raise
+        except MigrationError as error:
+            kind = UsageError if plan.where else MigrationError
+            raise kind(f"{plan.name} cannot be read as configured. {error}") from None
+
+    def fingerprints(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
+    ) -> dict[str, Fingerprint]:
+        with self._server.session() as session:
+            return self._reading(plan).fingerprints(session, ids) if ids else {}
+
+    def export(
+        self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
+    ) -> dict[str, Snapshot | MigrationError]:
+        reading = self._reading(plan)
+        results: dict[str, Snapshot | MigrationError] = {}
+        try:
+            with self._server.session() as session:
+                # Proving a tail takes a count, which without an index is a scan.
+                for order in orders if reading.layout.is_indexed or len(orders) == 1 else ():
+                    if tail := export_tail(session, reading, self._engine, order):
+                        results[order.partition.id] = tail
+                if whole := {o.partition.id: o for o in orders if o.partition.id not in results}:
+                    export = Export(reading, self._engine, list(whole.values()))
+                    for key, snapshot in export.run(session).items():
+                        mark = mark_of(whole[key], export.last_keys.get(key))
+                        results[key] = replace(snapshot, mark=mark)
+        except MisfitError as error:
+            return {order.partition.id: results.get(order.partition.id, error) for order in orders}
+        return results
+
+    def reads_together(self, plan: TablePlan) -> bool:
+        return not self._layouts[plan.name].is_indexed
+
+    def cancel(self) -> None:
+        self._engine.cancel()
+        self._server.cancel()
+
+    @cached_property
+    def _log_access(self) -> LogAccess:
+        return check_access(self._server)
+
+    def _reading(self, plan: TablePlan) -> Reading:
+        return Reading(plan, self._layouts[plan.name])
+
+    def _notes(self, layout: Layout) -> tuple[str, ...]:
+        notes, column = [], layout.partitioning.column
+        if obstacle := self._log_access.obstacle_for(layout):
+            notes += [f"The binlog cannot show changes: {obstacle}", blind_spots(layout)]
+        else:
+            notes += advice(self._server)
+        if column and not layout.is_indexed:
+            notes.append(
+                f"No index finds a partition by {column.name}, so a refresh scans the table."
+            )
+        if parents := sorted({str(cascade.parent) for cascade in layout.cascades}):
+            notes.append(
+                f"Foreign keys cascade from {', '.join(parents)}: a delete or a change of key "
+                "there makes us compare this whole table."
+            )
+        return tuple(notes)
+
+
+def _partitions(layout: Layout, state: TableIndex) -> dict[str, Partition]:
+    row_bytes = layout.table.bytes // max(layout.table.rows, 1)
+    is_versioned = state.position is not None and not _VOLATILE.search(layout.entry.where)
+    return {
+        key: Partition(
+            id=key,
+            label=layout.partitioning.label(key),
+            rows=entry.rows,
+            bytes=entry.rows * min(row_bytes, 2**20),
+            version=entry.version,
+            has_exact_rows=False,
+            is_versioned=is_versioned,
+            has_changed_for_sure=entry.is_sure and not layout.entry.where,
+        )
+        for key, entry in sorted(state.partitions.items())
+    }

@@ -1,0 +1,148 @@
+"""Brings the change index up to the present."""
+
+import logging
+import secrets
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.table import TableName
+from migration_assets.sources.mysql.binlog.stream import LogReader, Position
+from migration_assets.sources.mysql.catalogue import Layout
+from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.failures import LogGoneError
+from migration_assets.sources.mysql.index import INDEX_KEY, ChangeIndex, Entry, TableIndex
+from migration_assets.sources.mysql.listing import list_partitions
+from migration_assets.sources.mysql.log_access import LogAccess, visible_end
+from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
+from migration_assets.sources.mysql.polling import poll
+from migration_assets.staging.bucket import Bucket, UnreadableError
+from migration_assets.staging.exports import Exports
+from migration_assets.staging.keys import folder
+
+# Far longer than a commit waits for a replica by default.
+_LONGEST_COMMIT_SECONDS = 120
+
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """For one look at some tables."""
+
+    def __init__(self, server: Server, access: LogAccess, bucket: Bucket) -> None:
+        self._server, self._access, self._bucket = server, access, bucket
+        self._index = ChangeIndex()
+
+    def look(self, layouts: Sequence[Layout]) -> list[TableIndex]:
+        with suppress(UnreadableError):
+            self._index = self._bucket.read(INDEX_KEY, ChangeIndex) or self._index
+        before = deepcopy(self._index)
+        logged = [layout for layout in layouts if not self._access.obstacle_for(layout)]
+        if logged:
+            self._follow(logged)
+        for layout in layouts:
+            if self._access.obstacle_for(layout):
+                self._poll(layout)
+        if self._index != before:
+            self._bucket.write(INDEX_KEY, self._index)
+        return [self._index.tables[folder(*layout.name)] for layout in layouts]
+
+    def _follow(self, layouts: Sequence[Layout]) -> None:
+        end, is_settled = visible_end(self._server)
+        waiting: dict[Position, list[Layout]] = {}
+        marks = {}
+        for layout in layouts:
+            state = self._index.tables.get(folder(*layout.name))
+            if state and state.position and state.basis == self._basis(layout):
+                waiting.setdefault(state.position, []).append(layout)
+                marks[layout.name] = Marks(prepared=state.prepared)
+        # Tables that lag catch up with the next ones, so that no stretch is read twice.
+        reached = None
+        while waiting:
+            start = min(waiting, key=lambda position: position.order)
+            group = waiting.pop(start)
+            ahead = [p for p in waiting if start.order < p.order < end.order]
+            goal = min(ahead, key=lambda position: position.order, default=end)
+            try:
+                position = self._read(start, goal, group, {t.name: marks[t.name] for t in group})
+            except LogGoneError as error:
+                _log.warning("%s Comparing checksums instead.", error)
+                for layout in group:
+                    del marks[layout.name]
+            else:
+                if goal is end:
+                    reached = position
+                else:
+                    waiting.setdefault(position, []).extend(group)
+        reached = reached or self._read(end, end, [], {})
+        for layout in layouts:
+            self._advance(layout, marks.get(layout.name), reached, is_settled=is_settled)
+
+    def _read(
+        self, start: Position, end: Position, layouts: list[Layout], marks: dict[TableName, Marks]
+    ) -> Position:
+        folds_case = self._server.variables["lower_case_table_names"] != "0"
+        reader = LogReader(start, end)
+        with self._server.session() as session:
+            Marker(layouts, marks, folds_case=folds_case).read(reader.read(session))
+        return reader.position
+
+    def _advance(
+        self, layout: Layout, marks: Marks | None, end: Position, *, is_settled: bool
+    ) -> None:
+        """With no marks, anything may have happened."""
+        state = self._index.tables[folder(*layout.name)] if marks else self._start_over(layout)
+        marks = marks or Marks(rewritten={EVERY})
+        state.position, state.prepared = end, marks.prepared
+        token, now = short_hash(state.epoch, end.order), int(time.time())
+        unsettled = {k: e.unsettled_since for k, e in state.partitions.items() if e.unsettled_since}
+        for key, since in unsettled.items():
+            entry = state.partitions[key]
+            entry.changed = entry.rewritten = secrets.token_hex(8)
+            entry.is_sure = False
+            if is_settled or now - since > _LONGEST_COMMIT_SECONDS:
+                entry.unsettled_since = 0
+        if EVERY in marks.rewritten:
+            found = list_partitions(self._server, layout.table, layout.partitioning)
+            for key in state.partitions.keys() | found.keys():
+                state.partitions[key] = Entry(
+                    changed=token, rewritten=token, rows=found.get(key, 0)
+                )
+            changed = set(state.partitions)
+        else:
+            changed = marks.inserted | marks.rewritten
+            for key in changed:
+                entry = state.partitions.setdefault(key, Entry(changed=token, rewritten=token))
+                entry.changed, entry.is_sure = token, True
+                entry.rewritten = token if key in marks.rewritten else entry.rewritten
+        for key in () if is_settled else changed:
+            state.partitions[key].unsettled_since = now
+
+    def _poll(self, layout: Layout) -> None:
+        state = self._index.tables.get(folder(*layout.name))
+        if not state or state.position or state.basis != self._basis(layout):
+            state = self._start_over(layout)
+        found = poll(self._server, layout)
+        for key in state.partitions.keys() | found.keys():
+            rows, version = found.get(key, (0, "empty"))
+            state.partitions[key] = Entry(changed=version, rewritten=state.epoch, rows=rows)
+
+    def _start_over(self, layout: Layout) -> TableIndex:
+        """A partition that has lost all its rows meanwhile must still be listed, to be emptied."""
+        old = self._index.tables.get(folder(*layout.name))
+        known = {*(old.partitions if old else ()), *Exports(self._bucket, layout.name).partitions()}
+        state = TableIndex(basis=self._basis(layout), epoch=secrets.token_hex(8), position=None)
+        for key in filter(layout.partitioning.has_id, known):
+            state.partitions[key] = Entry(changed="", rewritten="")
+        self._index.tables[folder(*layout.name)] = state
+        return state
+
+    def _basis(self, layout: Layout) -> str:
+        columns = [(c.name, c.declared, c.charset, c.is_raw) for c in layout.table.columns]
+        policies = (layout.entry.zero_dates, layout.entry.out_of_range_dates)
+        cascades = [(*c.parent, c.on_delete, c.on_update) for c in layout.cascades]
+        return short_hash(
+            self._server.identity, columns, layout.partitioning.key(), policies, cascades
+        )
