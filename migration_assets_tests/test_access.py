@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import contextmanager
+from itertools import pairwise
 
 import pytest
 import trustme
@@ -277,7 +278,7 @@ def test_limits_reach_the_servers(scenario):
     )
     assert len(heavy) == 6
     assert {row[2:] for row in heavy} == {("1", "900000000", "50000000", "777")}
-    assert all(earlier[1] <= later[0] for earlier, later in zip(heavy, heavy[1:], strict=False))
+    assert all(earlier[1] <= later[0] for earlier, later in pairwise(heavy))
 
 
 def test_rows_hidden_from_our_user_stop_the_partition(scenario):

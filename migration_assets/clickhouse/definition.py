@@ -1,6 +1,7 @@
 """Between a table's CREATE statement and its model."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from migration_assets.clickhouse.quoting import identifier, literal
@@ -103,6 +104,15 @@ def distributed_arguments(engine: Engine) -> tuple[str, TableName, str]:
     """The cluster, the table on each shard, and the sharding key."""
     cluster, database, table = map(unquote, engine.arguments[:3])
     return cluster, TableName(database, table), "".join(engine.arguments[3:4])
+
+
+def shard_key(columns: Sequence[Column]) -> str:
+    """A sharding key must be an integer that is never NULL."""
+    names = ", ".join(identifier(column.name) for column in columns)
+    if not columns or (len(columns) == 1 and re.fullmatch(r"U?Int(8|16|32|64)", columns[0].type)):
+        return names
+    is_nullable = any("Nullable(" in column.type for column in columns)
+    return f"sipHash64(tuple({names}))" if is_nullable else f"sipHash64({names})"
 
 
 def column_sql(column: Column) -> str:

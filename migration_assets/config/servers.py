@@ -20,7 +20,7 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
 
-def _split_host(text: str) -> tuple[str, int | None]:
+def split_host(text: str) -> tuple[str, int | None]:
     if any(mark in text for mark in "/@, "):
         raise ValueError("expected one host name or host:port, with no scheme, user or path")
     if text.count(":") > 1 and not text.startswith("["):
@@ -32,7 +32,7 @@ def _split_host(text: str) -> tuple[str, int | None]:
 
 
 def _valid_host(text: str) -> str:
-    _split_host(text)
+    split_host(text)
     return text
 
 
@@ -86,7 +86,7 @@ class ClickHouseSettings(Section):
         return implied if self.secure is None else self.secure
 
     def _address(self, text: str) -> Address:
-        host, port = _split_host(text)
+        host, port = split_host(text)
         plain, tls = _NATIVE_PORTS if self.protocol == "native" else (8123, 8443)
         return Address(host, port or self.port or (tls if self.uses_tls(0) else plain))
 

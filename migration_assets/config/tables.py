@@ -53,7 +53,7 @@ class TableSettings(MySqlTableOptions, ByteHouseTableOptions):
     ttl: str | None = None
     storage_policy: str | None = None
     table_settings: Settings = {}
-    shard_by: str | None = None
+    shard_by: Key | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -66,6 +66,12 @@ class TableSettings(MySqlTableOptions, ByteHouseTableOptions):
 
     def covers(self, name: TableName) -> bool:
         return self.pattern.matches(name) and not is_excluded(name, self.exclude)
+
+    def copies(self, column: str) -> bool:
+        """Naming a Nested column chooses all its members."""
+        spellings = {column, column.split(".", maxsplit=1)[0]}
+        listed = self.columns is None or not spellings.isdisjoint(self.columns)
+        return listed and spellings.isdisjoint(self.exclude_columns)
 
     def target_of(self, name: TableName) -> TableName:
         return parse_pattern(self.to).applied_to(name) if self.to else name

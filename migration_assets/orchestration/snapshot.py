@@ -16,7 +16,6 @@ from migration_assets.orchestration.project import Project
 from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planner import target_name
-from migration_assets.transfer.projection import is_chosen
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ def rediscover(project: Project, migration: Migration, *, strict: bool) -> Catal
             columns = tuple(
                 ColumnEntry(c.name, c.type, c.comment, entry.rename.get(c.name, c.name))
                 for c in table.stored_columns
-                if is_chosen(c.name, entry)
+                if entry.copies(c.name)
             )
             target = target_name(migration, table)
             tables.append(

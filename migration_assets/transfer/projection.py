@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition import parse_engine
+from migration_assets.clickhouse.definition import parse_engine, shard_key
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import (
     columns_in,
     is_self_contained,
     key_items,
     rename_columns,
+    unquote,
 )
 from migration_assets.clickhouse.types import pin_time_zone, same_type
 from migration_assets.config.tables import TableSettings
@@ -21,20 +22,13 @@ from migration_assets.model.table import Column, Table, TableName
 _CLAUSES = ("partition_by", "order_by", "primary_key", "ttl", "shard_by")
 
 
-def is_chosen(column: str, entry: TableSettings) -> bool:
-    """Naming a Nested column chooses all its members."""
-    spellings = {column, column.split(".", maxsplit=1)[0]}
-    listed = entry.columns is None or not spellings.isdisjoint(entry.columns)
-    return listed and spellings.isdisjoint(entry.exclude_columns)
-
-
 def copied_columns(
     table: Table, entry: TableSettings, rules: Sequence[Conversion]
 ) -> tuple[CopiedColumn, ...]:
     _check_entry(table, entry)
     copied = []
     for column in table.stored_columns:
-        if is_chosen(column.name, entry):
+        if entry.copies(column.name):
             expression, kind = identifier(column.name), column.type
             if rule := next((r for r in rules if same_type(r.type, kind) and not r.decode), None):
                 kind = rule.wire_type
@@ -71,7 +65,7 @@ class Projection:
     ) -> None:
         self._source, self._entry, self._time_zone = source, entry, time_zone
         self._types = {column.source_name: column.type for column in columns}
-        self._left_out = {c.name for c in source.columns if not is_chosen(c.name, entry)}
+        self._left_out = {c.name for c in source.columns if not entry.copies(c.name)}
         while orphans := {
             column.name
             for column in source.columns
@@ -125,6 +119,9 @@ class Projection:
             uuid="",
             **clauses,  # type: ignore[arg-type]
         )
+        named = [table.column(unquote(item)) for item in key_items(entry.shard_by or "")]
+        if named and all(named):
+            table = replace(table, shard_by=shard_key([column for column in named if column]))
         if table.engine.has_parts:
             return replace(table, order_by=table.order_by or table.primary_key or "tuple()")
         if source.engine.has_parts:

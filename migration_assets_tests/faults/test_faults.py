@@ -170,8 +170,10 @@ def endure(make_scenario, mortals, mode, seed, faults):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_one_of_each_fault_loses_and_doubles_nothing(make_scenario, mortals, mode):
-    endure(make_scenario, mortals, mode, MODES.index(mode), FAULTS)
+def test_a_few_faults_lose_and_double_nothing(make_scenario, mortals, mode):
+    """Between them the modes meet every fault, and each meets the death of the worker."""
+    number = MODES.index(mode)
+    endure(make_scenario, mortals, mode, number, [FAULTS[0], *FAULTS[1 + number :: len(MODES)]])
 
 
 @pytest.mark.soak

@@ -134,7 +134,8 @@ class StagedRows:
                 outside = outside_old_calendar(value, source_type) or ""
                 tests[outside] = (
                     "This server knows only the years 1900 to 2299. "
-                    + self._placement.wide_date_remedy
+                    f"{self._placement.wide_date_remedy} "
+                    "From MySQL, `out_of_range_dates: clamp` on the table accepts it."
                 )
             for test, remedy in tests.items():
                 for (shown,) in self._first(value, test) if test else ():

@@ -1,0 +1,170 @@
+"""Files with the columns' own names and types, as the vendor's scripts write and read them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.staged_files import FORMATS, FileFormat, FileLayout, StagingSql
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.clickhouse.types import (
+    DataType,
+    WireColumn,
+    format_settings,
+    parse_type,
+    pin_time_zone,
+    same_type,
+)
+from migration_assets.clickhouse.types.layout import INTEGER_BITS, cast, element_name, underlying
+from migration_assets.model.files import PlainFiles
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.plan import Conversion, TablePlan
+
+_BITMAP = re.compile(r"AggregateFunction\((?:\d+, )?groupBitmap, (U?Int\d+)\)")
+_CONTAINERS = ("Array", "Nullable", "Map", "Tuple")
+# What is written in place of a type. A time as a number reads the same in every zone.
+_WRITTEN_AS = {
+    "Parquet": {"UUID": "String", "AggregateFunction": "String"},
+    "JSONEachRow": {"DateTime": "UInt32", "AggregateFunction": "String"},
+}
+# ByteHouse's Parquet reader leaves these as bytes. A UUID is text or 16 bytes, by its writer.
+_FROM_PARQUET = {
+    "UUID": WireColumn(
+        "String",
+        decode="toUUID(if(length($value) = 36, $value, "
+        "UUIDNumToString(toFixedString(if(length($value) = 36, '', $value), 16))))",
+    ),
+    "IPv6": WireColumn("FixedString(16)", decode="toIPv6(IPv6NumToString($value))"),
+}
+_SETTINGS: QuerySettings = {
+    "input_format_orc_allow_missing_columns": 0,
+    "input_format_csv_detect_header": 0,
+    "input_format_tsv_detect_header": 0,
+    "input_format_csv_trim_whitespaces": 0,
+    "date_time_input_format": "best_effort",
+    "date_time_overflow_behavior": "throw",
+    "precise_float_parsing": 1,
+}
+
+
+def exported_as(plan: TablePlan) -> PlainFiles:
+    default = FORMATS[plan.row_route]
+    chosen = plan.shape.compression if plan.shape else None
+    return PlainFiles(format=default.name, compression=chosen or default.compression)
+
+
+class PlainLayout(FileLayout):
+    """`structure` is for writing. Reading takes whichever types the writer chose."""
+
+    def __init__(
+        self, files: PlainFiles, fields: Sequence[Field], rules: Sequence[Conversion]
+    ) -> None:
+        self._files, self._rules = files, rules
+        super().__init__(Route.PARQUET, fields, rules)
+        self.format = FileFormat(files.format, files.extension, files.compression)
+        self.names = [identifier(field.name) for field in fields]
+
+    @property
+    def settings(self) -> QuerySettings:
+        alike = self.format.name if self.format.name in _WRITTEN_AS else "Parquet"
+        return {**format_settings(alike), **_SETTINGS, "output_format_compression_level": 1}
+
+    @property
+    def values(self) -> dict[str, Value]:
+        return {f.name: (identifier(f.name), f.type, f.type) for f in self.fields}
+
+    def rows_sql(self, staging: StagingSql, keys: Sequence[str]) -> str:
+        files, constants = self._files, dict(self._files.constants)
+        columns, values = [], []
+        for field, name in zip(self.fields, self.names, strict=True):
+            if field.name in constants:
+                value = _constant(constants[field.name], field.type)
+            else:
+                wire = self._reading(field)
+                columns.append(f"{name} {wire.wire_type}")
+                value = wire.decode.replace("$value", name)
+            value = f"arraySort(arrayDistinct({value}))" if field.name in files.sets else value
+            values.append(f"CAST({value}, {literal(field.type)}) AS {name}")
+        source = staging.files(keys, self.format, ", ".join(columns))
+        rows = f"(SELECT {', '.join(values)} FROM {source})"
+        if files.key:
+            key = ", ".join(files.key)
+            newest = f"SELECT {key}, max({files.version}) FROM {rows} GROUP BY {key}"
+            chosen = f" WHERE ({key}, {files.version}) IN ({newest})" if files.version else ""
+            rows = f"(SELECT DISTINCT * FROM {rows}{chosen})"
+        return f"(SELECT * FROM {rows} WHERE ({files.where}\n))" if files.where else rows
+
+    def _wire_column(self, field: Field, route: Route, rules: Sequence[Conversion]) -> WireColumn:
+        if self._has_rule(field):
+            return super()._wire_column(field, route, rules)
+        if bitmap := _BITMAP.fullmatch(field.type):
+            return WireColumn(f"Array({bitmap[1]})", "bitmapToArray($value)", "bitmapBuild($value)")
+        kind = _replaced(parse_type(field.type), _WRITTEN_AS.get(self._files.format, {}))
+        return WireColumn(str(kind), cast("$value", kind))
+
+    def _has_rule(self, field: Field) -> bool:
+        return any(rule.decode and same_type(rule.type, field.type) for rule in self._rules)
+
+    def _reading(self, field: Field) -> WireColumn:
+        if self._has_rule(field) or _BITMAP.fullmatch(field.type):
+            return self._wire_column(field, Route.PARQUET, self._rules)
+        zone = self._files.time_zone
+        kind = parse_type(pin_time_zone(field.type, zone) if zone else field.type)
+        return self._decoding(_replaced(kind, {"AggregateFunction": "String"}), 0)
+
+    def _decoding(self, kind: DataType, depth: int) -> WireColumn:
+        if kind.name in ("Array", "Nullable"):
+            inner, element = self._decoding(kind.children[0], depth + 1), element_name(depth)
+            wire_type = f"{kind.name}({inner.wire_type})"
+            if inner.decode == "$value":
+                return WireColumn(wire_type)
+            if kind.name == "Array":
+                each = inner.decode.replace("$value", element)
+                return WireColumn(wire_type, decode=f"arrayMap({element} -> {each}, $value)")
+            blank = f"ifNull($value, defaultValueOfTypeName({literal(inner.wire_type)}))"
+            present = inner.decode.replace("$value", blank)
+            return WireColumn(wire_type, decode=f"if(isNull($value), NULL, {present})")
+        if (bits := INTEGER_BITS.get(kind.name, 128)) <= 64:
+            # Readers wrap a number that is too large for the type that they are given.
+            wider = "Int64" if bits < 64 else "Int128"
+            return WireColumn(wider, decode=f"accurateCast($value, {literal(kind.name)})")
+        special = _FROM_PARQUET if self._files.format == "Parquet" else {}
+        return special.get(kind.name, WireColumn(str(kind)))
+
+
+def fingerprint_of(
+    node: Node,
+    plan: TablePlan,
+    rows: str,
+    values: dict[str, Value],
+    settings: QuerySettings,
+    instant: int | None = None,
+) -> Fingerprint:
+    """Of the rows of a subquery or a table function, less those expired by `instant`."""
+    current = unexpired(plan, values, instant)
+    sql = (
+        f"SELECT count(), sum({digest_sql(plan.digest, current.values)}) FROM {rows} "
+        f"WHERE {' AND '.join(current.conditions) or 1}"
+    )
+    return Fingerprint(*node.rows(sql, {**plan.query_settings, **settings}, heavy=True)[0])
+
+
+def _constant(text: str | None, data_type: str) -> str:
+    if text is None:
+        return "NULL"
+    is_integer = underlying(parse_type(data_type)).name in INTEGER_BITS
+    return f"accurateCast({literal(text)}, {literal(data_type)})" if is_integer else literal(text)
+
+
+def _replaced(declared: DataType, leaves: Mapping[str, str]) -> DataType:
+    kind = replace(underlying(declared), field=declared.field)
+    if kind.name in leaves:
+        return DataType(leaves[kind.name], field=kind.field)
+    if kind.name not in _CONTAINERS:
+        return kind
+    return replace(kind, arguments=tuple(_replaced(child, leaves) for child in kind.children))
