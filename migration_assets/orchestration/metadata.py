@@ -71,4 +71,5 @@ def _transfer(manifest: Manifest, seconds: float) -> Metadata:
         "rows_per_second": round(rows / seconds),
         "bytes_per_second": round(manifest.bytes / seconds),
         "source_moved_on": manifest.source_moved,
+        **manifest.substitutions,
     }

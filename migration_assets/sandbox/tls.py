@@ -41,6 +41,8 @@ class _Relay(BaseRequestHandler):
             self.server.context.wrap_socket(self.request, server_side=True) as secure,
             socket.create_connection((LOOPBACK, self.server.plain_port)) as plain,
         ):
+            for end in (secure, plain):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while True:
                 for sender in select.select([secure, plain], [], [])[0]:
                     if not (chunk := sender.recv(_CHUNK_BYTES)):

@@ -1,6 +1,7 @@
 """Gets a manifest for each partition: from an export that still holds, or from a new one."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -84,7 +85,10 @@ def _export_anew(
             base = order.base if snapshot.is_tail else None
             if base:
                 whole = base.fingerprint + snapshot.fingerprint
-                snapshot = replace(snapshot, stored=whole, settled=whole)
+                changed = Counter(base.substitutions) + Counter(snapshot.substitutions)
+                snapshot = replace(
+                    snapshot, stored=whole, settled=whole, substitutions=dict(changed)
+                )
             results[key] = manifest = Manifest(
                 **vars(snapshot),
                 table=plan.name,

@@ -206,6 +206,9 @@ class _TableMove:
             feeder = job.feeder(name)
             if isinstance(result, Imported):
                 self._tasks.report(result)
+                for what, count in result.manifest.substitutions.items() if result.manifest else ():
+                    message = f"Partition {result.partition.key}: {count:,} {what}."
+                    self._tasks.report(Notice(name[0], message))
             elif isinstance(result, BadExportError) and feeder and name not in job.distrusted:
                 job.distrusted.add(name)
                 self._tasks.report(

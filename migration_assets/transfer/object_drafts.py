@@ -20,7 +20,6 @@ from migration_assets.model.secrets import redact
 from migration_assets.model.table import TableName
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.object_needs import expected_name
-from migration_assets.transfer.projection import is_chosen
 
 # A pattern that starts so cannot match a scratch table.
 _ANCHORED = re.compile(r"\^[A-Za-z0-9](?![*?{])[^|]*")
@@ -153,7 +152,7 @@ class Drafter:
         changed = {
             column.name
             for column in plan.source.columns
-            if entry and (column.name in entry.rename or not is_chosen(column.name, entry))
+            if entry and (column.name in entry.rename or not entry.copies(column.name))
         }
         if used := changed and changed & {token.name for token in tokens(draft.source.body)}:
             return f"it uses column {min(used)} of {plan.name}, which is renamed or not copied"

@@ -11,6 +11,7 @@ from migration_assets.model.partition import Partition
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.objects import ObjectPreview, preview_objects
 from migration_assets.transfer.refresh import check_disk, check_plans, leftovers
 from migration_assets.transfer.routes import choose_route
 from migration_assets.transfer.scope import Memory, Scope
@@ -53,6 +54,7 @@ class Preview:
     staging: str
     target_free_bytes: int | None
     tables: list[TablePreview] = field(default_factory=list)
+    objects: list[ObjectPreview] = field(default_factory=list)
     not_migrated: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
 
@@ -73,9 +75,14 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
         problems={str(name): str(error) for name, error in found.problems.items()},
     )
+    objects = preview_objects(migration, catalogue, scope, memory, found)
+    result.objects = objects.objects
+    result.not_migrated |= objects.not_migrated
+    result.problems |= objects.problems
     arriving: list[tuple[TablePlan, Partition]] = []
     for state in found.targets:
         notes = [notice.message for notice in leftovers(state, records)]
+        notes += [w.message for w in objects.warnings if w.table in state.partitions]
         for plan in state.plans:
             if plan.name in scope.tables and plan.name not in found.problems:
                 chosen = scope.choose(plan.name, state.partitions[plan.name].values())
@@ -138,8 +145,9 @@ def _conversions(plan: TablePlan) -> list[str]:
             plan.source.column(copied.source_name),
             plan.target.column(copied.target_name),
         )
-        if source and target and (kind := source.native_type or source.type) != target.type:
-            found.append(f"{source.name}: {kind} becomes {target.type}")
+        if source and target:
+            kind, held = source.native_type or source.type, target.declared_type or target.type
+            found += [f"{source.name}: {kind} becomes {held}"] if kind != held else []
         if staged != copied.type:
             found.append(f"{copied.source_name}: {copied.type} is staged as {staged}")
     return found
