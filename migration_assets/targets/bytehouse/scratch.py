@@ -9,10 +9,10 @@ from dataclasses import replace
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import key_items
 from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.model.errors import MigrationError
+from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field
-from migration_assets.model.partition import Slot
+from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.table import TableName
 from migration_assets.targets.base import Parcel, Scratch
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, unique_key
@@ -73,7 +73,7 @@ class ByteHouseScratch(ClickHouseScratch):
         """Reads this table even to empty a partition, so it fails once a newer run drops it."""
         placement, ids = self._placement, {slot.partition for slot in slots}
         live, staged = placement.table, self.slots(ids)
-        chosen = ""
+        judged, chosen = placement.slots(live.stored_in, ids), ""
         if live.partition_by:
             values = placement.partition_values.read(self.name, ids)
             values |= placement.partition_values.read(live.stored_in, ids - values.keys())
@@ -84,6 +84,9 @@ class ByteHouseScratch(ClickHouseScratch):
         elif not ids:
             return
         with placement.writing:
+            # The queue may have been long, and what others inserted meanwhile would be lost.
+            if _last_inserts(placement.slots(live.stored_in, ids)) - _last_inserts(judged):
+                raise TransientError(f"Others keep inserting into {live.name}.")
             self._write(
                 f"INSERT OVERWRITE TABLE {identifier(*live.stored_in)}{chosen} "
                 f"{placement.copying(self.name, ids)}"
@@ -114,3 +117,7 @@ class ByteHouseScratch(ClickHouseScratch):
     def _write(self, sql: str) -> None:
         settings: QuerySettings = {**self._placement.plan.query_settings, **COPY_SETTINGS}
         self._placement.tenant.execute(sql, settings, heavy=True, displacing=self.token)
+
+
+def _last_inserts(slots: dict[Slot, SlotState]) -> set[tuple[Slot, int]]:
+    return {(slot, state.blocks[1]) for slot, state in slots.items() if state.blocks}

@@ -70,6 +70,7 @@ class _Session(StreamRequestHandler):
                 self._refuse(RefusalError(516, "Authentication failed"))
                 return
             with socket.create_connection((LOOPBACK, tenant.backing.tcp_port)) as backing:
+                backing.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 try:
                     self._greet(backing)
                     self._serve(backing)
