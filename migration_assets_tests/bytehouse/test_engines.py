@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import pytest
-
 COLUMNS = "k UInt64, day Date, v Int64"
 KEYS = "PARTITION BY toYYYYMM(day) ORDER BY k"
 
@@ -114,24 +112,36 @@ def test_tables_made_by_the_vendors_guide_load_or_say_why_not(scenario):
     assert rows_of(scenario, "collapsing") == TABLES["collapsing"].rows
 
 
-@pytest.mark.parametrize("route", ["parquet", "json"])
-def test_bitmaps_become_bitmap64_with_no_configuration(scenario, tenant, route):
-    scenario.on_source(
-        "CREATE TABLE $db.t (k UInt8, small AggregateFunction(groupBitmap, UInt16), "
-        "large AggregateFunction(groupBitmap, UInt64), n SimpleAggregateFunction(sum, UInt64)) "
-        "ENGINE = AggregatingMergeTree ORDER BY k",
-        *(
-            f"INSERT INTO $db.t SELECT 1, bitmapBuild(CAST({members}, 'Array(UInt16)')), "
-            "groupBitmapState(number * 4294967297), 2 FROM numbers(100)"
-            for members in ([9, 3], [5, 3])
-        ),
-    )
-    scenario.configure({"name": "$db.t", "route": route})
+def test_bitmaps_become_bitmap64_in_both_formats_with_no_configuration(scenario, tenant):
+    routes = ("parquet", "json")
+    for route in routes:
+        scenario.on_source(
+            f"CREATE TABLE $db.{route} (k UInt8, small AggregateFunction(groupBitmap, UInt16), "
+            "large AggregateFunction(groupBitmap, UInt64), n SimpleAggregateFunction(sum, UInt64)) "
+            "ENGINE = AggregatingMergeTree ORDER BY k",
+            *(
+                f"INSERT INTO $db.{route} SELECT 1, bitmapBuild(CAST({members}, 'Array(UInt16)')), "
+                "groupBitmapState(number * 4294967297), 2 FROM numbers(100)"
+                for members in ([9, 3], [5, 3])
+            ),
+        )
+    scenario.configure(*({"name": f"$db.{route}", "route": route} for route in routes))
     scenario.run()
-    assert "`small` BitMap64, `large` BitMap64, `n` UInt64" in tenant.definition(scenario.db, "t")
-    rows = "SELECT arraySort(bitmapToArray(small)), arraySort(bitmapToArray(large)), n FROM $db.t"
-    scenario.assert_same(f"{rows} FINAL", rows)
-    assert scenario.target_rows(rows)[0][0] == [3, 5, 9]
+    for route in routes:
+        definition = tenant.definition(scenario.db, route)
+        assert "`small` BitMap64, `large` BitMap64, `n` UInt64" in definition
+        members = "arraySort(bitmapToArray(small)), arraySort(bitmapToArray(large))"
+        rows = f"SELECT {members}, n FROM $db.{route}"
+        scenario.assert_same(f"{rows} FINAL", rows)
+        assert scenario.target_rows(rows)[0][0] == [3, 5, 9]
+
+
+def test_a_rule_that_leaves_a_bitmap_unsorted_is_refused(scenario):
+    state = "AggregateFunction(groupBitmap, UInt8)"
+    scenario.on_source(f"CREATE TABLE $db.t (b {state}) ENGINE = MergeTree ORDER BY ()")
+    rule = {"type": state, "encode": "bitmapToArray($value)", "to": "Array(UInt8)"}
+    scenario.configure(conversions=[rule])
+    assert "arraySort" in scenario.plan(expect=2).text
 
 
 def test_partitions_expire_whole_and_never_before_their_rows(scenario, tenant):

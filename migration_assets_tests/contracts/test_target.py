@@ -50,6 +50,11 @@ invoke(["run", sys.argv[1]])
 class TargetScenario(Scenario):
     engine = ""
 
+    def configure(self, *tables, concurrency=1):
+        """With few workers, partitions share their statements and the tests are quicker."""
+        limits = {"limits": {"concurrency": concurrency}}
+        super().configure(*tables, source=limits, target=limits)
+
     def create_target(self, key="toYYYYMM(day)", table="events"):
         self.on_target(
             f"CREATE TABLE $db.{table} (id UInt64, day Date, note Nullable(String), amount Int64) "
@@ -68,7 +73,12 @@ def scenario(request, make_scenario):
     return made
 
 
-def test_a_first_load_is_exact_and_an_idle_rerun_writes_nothing(scenario):
+def test_a_first_load_is_exact_a_rerun_is_idle_and_verify_sees_an_edit(scenario):
+    scenario.on_source(
+        "ALTER TABLE $db.events ADD COLUMN price Nullable(Decimal(9, 2)) "
+        "DEFAULT if(id < 2, toDecimal32(-0.25, 2), NULL), ADD COLUMN ratio Float64 DEFAULT id / 3"
+    )
+    scenario.configure({"name": "$db.events", "sum_columns": ["amount", "price", "ratio"]})
     assert scenario.run().total("moved") == 3
     scenario.assert_same(EVENTS)
     assert scenario.scratch_tables() == []
@@ -76,6 +86,15 @@ def test_a_first_load_is_exact_and_an_idle_rerun_writes_nothing(scenario):
     idle = scenario.run()
     assert (idle.total("moved"), idle.total("equal")) == (0, 0)
     assert (scenario.target_parts(), scenario.staged()) == (parts, staged)
+
+    scenario.on_target(f"ALTER TABLE $db.events UPDATE amount = 1 WHERE id = 0 {SYNC}")
+    result = scenario.verify(expect=1).json
+    assert [failure["partitions"] for failure in result["failures"]] == [["202401"]]
+    assert sorted(notice["message"] for notice in result["notices"]) == [
+        "sum(amount) is 313950 on the source and 313951 on the target.",
+        "sum(price) is -0.50 on both sides.",
+        "sum(ratio) is 14950 on both sides.",
+    ]
 
 
 def test_a_refresh_follows_the_source_repairs_edits_and_spares_foreign_rows(scenario):
@@ -146,38 +165,32 @@ def test_a_partition_is_emptied_by_a_filter_and_dropped_only_by_prune(scenario):
     scenario.assert_same(f"{EVENTS} WHERE amount >= 0", EVENTS)
 
 
-@pytest.mark.parametrize("damage", ["garbled", "swapped"])
-def test_a_damaged_file_is_never_published(scenario, monkeypatch, damage):
-    export, bodies = mirror.export, {}
+def test_a_damaged_file_is_never_published(scenario, monkeypatch):
+    # A sound file with as many rows, of which one differs.
+    columns = "id, toDate32(day) AS day, note, amount + (id = 0) AS amount"
+    rows = f"SELECT {columns} FROM $db.events WHERE toMonth(day) = 1 FORMAT Parquet"
+    altered, export = scenario.source.dump(scenario.expand(rows)), mirror.export
+    bodies = {"202401": altered, "202402": altered[:-40]}
 
     def export_then_damage(*arguments):
         manifests = export(*arguments)
-        for key, manifest in manifests.items():
-            file = manifest.files[0].key
-            if key == "202401":
-                first = bodies.setdefault(key, scenario.read_staged(file))
-                scenario.write_staged(file, first if damage == "swapped" else first[:-40])
+        for key in bodies.keys() & manifests.keys():
+            scenario.write_staged(manifests[key].files[0].key, bodies[key])
         return manifests
 
-    scenario.configure({"name": "$db.events", "route": "parquet", "partitions": "202401"})
-    if damage == "swapped":
-        # A sound file with as many rows, of which one differs.
-        bodies["202401"] = _altered_export(scenario)
+    scenario.configure({"name": "$db.events", "route": "parquet"})
     monkeypatch.setattr(mirror, "export", export_then_damage)
-    assert scenario.run(expect=1).total("failed") == 1
-    assert scenario.count() == 0
+    failures = scenario.run(expect=1).json["failures"]
+    messages = {key: failure["message"] for failure in failures for key in failure["partitions"]}
+    assert "different values" in messages["202401"]
+    assert "did not load" in messages["202402"]
+    scenario.assert_same(f"{EVENTS} WHERE toMonth(day) = 3", EVENTS)
     assert scenario.scratch_tables() == []
-
-
-def _altered_export(scenario):
-    columns = "id, toDate32(day) AS day, note, amount + (id = 0) AS amount"
-    rows = f"SELECT {columns} FROM $db.events WHERE toMonth(day) = 1 FORMAT Parquet"
-    return scenario.source.dump(scenario.expand(rows))
 
 
 def test_a_killed_run_is_resumed_without_loss_or_duplicates(scenario):
     scenario.create_events("added", rows=2)
-    scenario.configure("$db.events", {"name": "$db.added", "mode": "append"})
+    scenario.configure("$db.events", {"name": "$db.added", "mode": "append"}, concurrency=4)
     killed = subprocess.run(
         [sys.executable, "-c", _DYING_RUN, scenario.file], capture_output=True, check=False
     )
@@ -204,20 +217,3 @@ def test_a_slow_run_cannot_publish_after_a_newer_one(scenario):
     with pytest.raises(SupersededError):
         publish_nothing_late()
     scenario.assert_same(EVENTS)
-
-
-def test_verify_compares_values_and_the_chosen_sums(scenario):
-    scenario.on_source(
-        "ALTER TABLE $db.events ADD COLUMN price Nullable(Decimal(9, 2)) "
-        "DEFAULT if(id < 2, toDecimal32(-0.25, 2), NULL), ADD COLUMN ratio Float64 DEFAULT id / 3"
-    )
-    scenario.configure({"name": "$db.events", "sum_columns": ["amount", "price", "ratio"]})
-    scenario.run()
-    scenario.on_target(f"ALTER TABLE $db.events UPDATE amount = 1 WHERE id = 0 {SYNC}")
-    result = scenario.verify(expect=1).json
-    assert [failure["partitions"] for failure in result["failures"]] == [["202401"]]
-    assert sorted(notice["message"] for notice in result["notices"]) == [
-        "sum(amount) is 313950 on the source and 313951 on the target.",
-        "sum(price) is -0.50 on both sides.",
-        "sum(ratio) is 14950 on both sides.",
-    ]

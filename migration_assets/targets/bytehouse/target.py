@@ -81,7 +81,8 @@ class ByteHouseTarget(Target):
     def check(self, plan: TablePlan) -> None:
         _check_not_pinned(plan.query_settings)
         refuse_types_not_held(plan.target.name, plan.fields)
-        if any(column.declared_type == BITMAP for column in plan.target.columns):
+        if bitmaps := {c.name for c in plan.target.columns if c.declared_type == BITMAP}:
+            _check_members_are_sorted(plan, bitmaps)
             assumption = "a BitMap64 can be built from an array and read back"
             probes.probe_answer(self._tenant, assumption, *probes.BITMAP_ANSWER)
         if plan.digest == portable.SCHEME:
@@ -115,3 +116,13 @@ def _check_not_pinned(query_settings: dict[str, str]) -> None:
     for name, value in query_settings.items():
         if str(TENANT_PINNED.get(name, value)).lower() != value.lower():
             raise UsageError(f"query_settings: {name} could change the values copied; remove it.")
+
+
+def _check_members_are_sorted(plan: TablePlan, bitmaps: set[str]) -> None:
+    for column in plan.columns:
+        if column.target_name in bitmaps and column.expression.startswith("CAST(bitmapToArray("):
+            raise UsageError(
+                f"conversions: a BitMap64 keeps its members in order, so the rule for "
+                f"{column.source_name} must be arraySort(bitmapToArray($value)). Or remove it: "
+                "that is the default."
+            )
