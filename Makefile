@@ -3,7 +3,8 @@ BIN := .venv/bin
 UV := $(BIN)/uv
 INSTALLED := .venv/installed
 
-.PHONY: install servers demo test lint format soak bench bench-clickhouse bench-mysql acceptance lock
+.PHONY: install servers demo test lint format soak bench bench-clickhouse bench-mysql
+.PHONY: bench-maxcompute acceptance lock
 
 install: $(INSTALLED)
 
@@ -29,13 +30,16 @@ format: install
 soak: install servers
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
-bench: bench-clickhouse bench-mysql
+bench: bench-clickhouse bench-mysql bench-maxcompute
 
 bench-clickhouse: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 bench-mysql: install servers
 	$(BIN)/python -m benchmarks.mysql $(ARGS)
+
+bench-maxcompute: install
+	$(BIN)/python -m benchmarks.maxcompute $(ARGS)
 
 acceptance: install
 	$(BIN)/python -m benchmarks.acceptance $(ARGS)

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, FilePath, SecretStr, model_validator
 
-from migration_assets.config.servers import Address, Host, Limits, _split_host
+from migration_assets.config.servers import Address, Host, Limits, split_host
 from migration_assets.config.values import AnyCase, OneOrMany, Secret, Section
 
 Period = Literal["day", "week", "month"]
@@ -34,7 +34,7 @@ class MySqlSettings(Section):
 
     @property
     def address(self) -> Address:
-        host, port = _split_host(self.host)
+        host, port = split_host(self.host)
         return Address(host, port or self.port)
 
 

@@ -90,7 +90,6 @@ class MariaDbServer(Server):
             password=self.password,
             autocommit=True,
             local_infile=True,
-            ssl_disabled=True,
             init_command="SET time_zone = '+00:00'",
         ) as connection:
             yield connection.cursor()

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from migration_assets.clickhouse.definition import shard_key
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import columns_in
 from migration_assets.config.settings import MigrationSettings
@@ -13,7 +14,7 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import Engine, Table, TableName
 from migration_assets.sources.mysql.cascades import Cascade, Cascades
 from migration_assets.sources.mysql.choice import Choice, as_configured, choose, refuse_too_many
-from migration_assets.sources.mysql.columns import TYPES, DatePolicy, MySqlColumn
+from migration_assets.sources.mysql.columns import TYPES, DatePolicy
 from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.listing import is_indexed, list_partitions
 from migration_assets.sources.mysql.partitioning import Partitioning, Whole
@@ -62,19 +63,9 @@ class Layout:
             order_by=f"({names})" if len(key) > 1 else names,
             settings={"allow_nullable_key": "1"} if has_nulls else {},
             comment=table.comment,
-            shard_by=shard_key(key),
+            shard_by=shard_key([column.described for column in key]),
             has_chosen_partitions=True,
         )
-
-
-def shard_key(columns: list[MySqlColumn]) -> str:
-    """Alibaba DTS's rule."""
-    names = [identifier(column.name) for column in columns]
-    if any(column.may_be_null for column in columns):
-        return f"sipHash64(tuple({', '.join(names)}))"
-    if len(columns) == 1 and columns[0].is_integer:
-        return names[0]
-    return f"sipHash64({', '.join(names)})" if names else ""
 
 
 class Describer:

@@ -1,0 +1,48 @@
+"""TPC-H lineitem in MariaDB."""
+
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.programs import TPCHGEN
+from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.sources.mysql.quoting import literal
+
+TABLE = "tpch.lineitem"
+# Each column's type in MySQL, and in a ClickHouse table made by hand.
+COLUMNS = {
+    "l_orderkey": ("BIGINT", "Int64"),
+    **dict.fromkeys(("l_partkey", "l_suppkey", "l_linenumber"), ("INT", "Int32")),
+    **dict.fromkeys(
+        ("l_quantity", "l_extendedprice", "l_discount", "l_tax"),
+        ("DECIMAL(15, 2)", "Decimal(15, 2)"),
+    ),
+    **dict.fromkeys(("l_returnflag", "l_linestatus"), ("CHAR(1)", "String")),
+    **dict.fromkeys(("l_shipdate", "l_commitdate", "l_receiptdate"), ("DATE", "Date32")),
+    "l_shipinstruct": ("CHAR(25)", "String"),
+    "l_shipmode": ("CHAR(10)", "String"),
+    "l_comment": ("VARCHAR(44)", "String"),
+}
+KEY = "(l_orderkey, l_linenumber)"
+
+
+def load_lineitem(server: MariaDbServer, scale: float) -> None:
+    """A table that is already there is kept."""
+    server.execute("CREATE DATABASE IF NOT EXISTS tpch")
+    if server.rows("SHOW TABLES FROM tpch LIKE 'lineitem'"):
+        return
+    columns = ", ".join(f"{name} {kind} NOT NULL" for name, (kind, _) in COLUMNS.items())
+    with TemporaryDirectory() as folder:
+        options = [f"--scale-factor={scale}", "--tables=lineitem", f"--output-dir={folder}"]
+        subprocess.run([TPCHGEN, "--quiet", *options], check=True)
+        server.execute(
+            "SET sql_log_bin = 0",
+            f"CREATE OR REPLACE TABLE tpch.loading ({columns}, PRIMARY KEY {KEY})",
+            f"LOAD DATA LOCAL INFILE {literal(str(Path(folder, 'lineitem.tbl')))} "
+            r"INTO TABLE tpch.loading FIELDS TERMINATED BY '|' LINES TERMINATED BY '|\n'",
+            f"RENAME TABLE tpch.loading TO {TABLE}",
+            # Writes it out, so that the next start has nothing to recover.
+            f"FLUSH TABLES {TABLE} FOR EXPORT",
+            "UNLOCK TABLES",
+            f"ANALYZE TABLE {TABLE}",
+        )
