@@ -33,17 +33,22 @@ def run_and_report(
     file: Path,
     tables: Sequence[str] = (),
     partitions: Sequence[str] = (),
+    bizdate: str = "",
     as_json: bool = False,
 ) -> int:
     started, display = time.monotonic(), Display(console(stderr=as_json))
     reporter = _Reporter(display)
-    project = replace(Project.load(file), listener=reporter)
+    project = replace(Project.load(file).dated(bizdate), listener=reporter)
 
     from migration_assets.orchestration.jobs import Selection
     from migration_assets.orchestration.local import run_job
 
     try:
-        ok = run_job(project, job, Selection(tables=list(tables), partitions=list(partitions)))
+        ok = run_job(
+            project,
+            job,
+            Selection(tables=list(tables), partitions=list(partitions), bizdate=bizdate),
+        )
     finally:
         display.close()
     if reporter.error:

@@ -23,6 +23,12 @@ def _reporting(command: Callable[..., int]) -> Callable[..., int]:
     for option in (
         click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
         click.option(
+            "--bizdate",
+            default="",
+            metavar="DATE[..DATE]",
+            help="The business date for ${bizdate}. [default: yesterday]",
+        ),
+        click.option(
             "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
         ),
         click.option(

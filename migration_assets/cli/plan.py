@@ -17,9 +17,14 @@ _MOST_PARTITIONS_NAMED = 6
 
 
 def show_plan(
-    *, file: Path, tables: Sequence[str] = (), partitions: Sequence[str] = (), as_json: bool = False
+    *,
+    file: Path,
+    tables: Sequence[str] = (),
+    partitions: Sequence[str] = (),
+    bizdate: str = "",
+    as_json: bool = False,
 ) -> int:
-    project = Project.load(file)
+    project = Project.load(file).dated(bizdate)
     migration = Migration(project.settings)
     selection = Selection(tables=list(tables), partitions=list(partitions))
     catalogue, scope = locate_selection(project, selection, migration)

@@ -18,9 +18,14 @@ _MOST_FAILURES_NAMED = 10
 
 
 def show_status(
-    *, file: Path, tables: Sequence[str] = (), partitions: Sequence[str] = (), as_json: bool = False
+    *,
+    file: Path,
+    tables: Sequence[str] = (),
+    partitions: Sequence[str] = (),
+    bizdate: str = "",
+    as_json: bool = False,
 ) -> int:
-    project = Project.load(file)
+    project = Project.load(file).dated(bizdate)
     migration = Migration(project.settings)
     selection = Selection(tables=list(tables), partitions=list(partitions))
     with open_instance(project) as instance:

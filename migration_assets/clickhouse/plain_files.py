@@ -14,13 +14,21 @@ from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.clickhouse.types import (
     DataType,
     WireColumn,
+    convert,
     format_settings,
+    misfit,
     parse_type,
     pin_time_zone,
     same_type,
 )
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, cast, element_name, underlying
-from migration_assets.model.files import PlainFiles
+from migration_assets.clickhouse.types.layout import (
+    INTEGER_BITS,
+    cast,
+    element_name,
+    scale,
+    underlying,
+)
+from migration_assets.model.files import TYPED_FORMATS, PlainFiles
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion, TablePlan
@@ -129,12 +137,29 @@ class PlainLayout(FileLayout):
             blank = f"ifNull($value, defaultValueOfTypeName({literal(inner.wire_type)}))"
             present = inner.decode.replace("$value", blank)
             return WireColumn(wire_type, decode=f"if(isNull($value), NULL, {present})")
-        if (bits := INTEGER_BITS.get(kind.name, 128)) <= 64:
-            # Readers wrap a number that is too large for the type that they are given.
-            wider = "Int64" if bits < 64 else "Int128"
-            return WireColumn(wider, decode=f"accurateCast($value, {literal(kind.name)})")
+        if self._files.is_foreign and (wider := self._wider(kind)):
+            # Readers wrap or round a value that does not fit the type that they are given.
+            refusal = literal(f"A value in the files does not fit {kind}")
+            check = f"throwIf({misfit('$value', wider, str(kind))}, {refusal})"
+            narrowed = convert("$value", wider, str(kind))
+            return WireColumn(wider, decode=f"if({check} = 0, {narrowed}, {narrowed})")
         special = _FROM_PARQUET if self._files.format == "Parquet" else {}
         return special.get(kind.name, WireColumn(str(kind)))
+
+    def _wider(self, kind: DataType) -> str:
+        if (bits := INTEGER_BITS.get(kind.name, 128)) <= 64:
+            return "Int64" if bits < 64 else "Int128"
+        if kind.name == "Decimal" and int(kind.parameters[0]) <= 38:
+            return "Decimal(76, 38)"
+        if kind.name.startswith("DateTime") and scale(kind) < 6:
+            zone = kind.parameters[kind.name == "DateTime64" :]
+            return str(DataType("DateTime64", ("6", *zone))) if self._is_typed else ""
+        # As text, a Float32 has just the digits that round to it.
+        return {"Date": "Date32", "Float32": "Float64" * self._is_typed}.get(kind.name, "")
+
+    @property
+    def _is_typed(self) -> bool:
+        return self._files.format in TYPED_FORMATS
 
 
 def fingerprint_of(

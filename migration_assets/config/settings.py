@@ -7,7 +7,9 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.maxcompute import MaxComputeSettings
 from migration_assets.config.mysql import MySqlSettings
+from migration_assets.config.parameters import ScheduleSettings
 from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
@@ -24,7 +26,9 @@ def _with_normal_type(data: object) -> object:
 
 _BY_TYPE = Field(discriminator="type")
 SourceSettings = Annotated[
-    ClickHouseSettings | MySqlSettings, _BY_TYPE, BeforeValidator(_with_normal_type)
+    ClickHouseSettings | MySqlSettings | MaxComputeSettings,
+    _BY_TYPE,
+    BeforeValidator(_with_normal_type),
 ]
 TargetSettings = Annotated[
     ClickHouseTargetSettings | ByteHouseSettings, _BY_TYPE, BeforeValidator(_with_normal_type)
@@ -51,6 +55,7 @@ class MigrationSettings(Section):
     conversions: tuple[ConversionSettings, ...] = ()
     retries: RetrySettings = RetrySettings()
     refresh: RefreshSettings = RefreshSettings()
+    schedule: ScheduleSettings = ScheduleSettings()
 
     @model_validator(mode="after")
     def _names_each_table_once(self) -> Self:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseTableOptions
+from migration_assets.config.maxcompute import MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlTableOptions, PartitionBy
 from migration_assets.config.patterns import Pattern, parse_pattern
 from migration_assets.config.values import AnyCase, OneOrMany, Section, Settings, normal_key
@@ -31,7 +32,7 @@ Key = Annotated[
 ]
 
 
-class TableSettings(MySqlTableOptions, ByteHouseTableOptions):
+class TableSettings(MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions):
     name: PatternText
     exclude: Names = ()
     to: PatternText | None = None

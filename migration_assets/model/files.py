@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 # Each whole-file codec, and what it adds to a file's name.
 SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst", "lz4": ".lz4", "xz": ".xz", "bzip2": ".bz2"}
+# The others are text.
+TYPED_FORMATS = ("Parquet", "ORC")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +14,7 @@ class FileShape:
 
     # With the columns' own names and types.
     is_plain: bool = False
+    route: str = ""
     compression: str | None = None
     split_count: int = 1
     split_columns: tuple[str, ...] = ()
@@ -27,6 +30,8 @@ class PlainFiles:
 
     format: str
     compression: str
+    # Someone else wrote them, so a column's type may hold less than the file's.
+    is_foreign: bool = False
     # Of times that are written as text and name no zone.
     time_zone: str = ""
     # Columns whose value is in the name of a Hive folder.

@@ -29,14 +29,17 @@ class Partition:
     is_versioned: bool = True
     # Whether its latest version came from a change to rows, so that comparing first is no use.
     has_changed_for_sure: bool = False
+    # Unique in its table, and shorter than the label: 20240101 for ds=20240101.
+    short_name: str = ""
 
     @property
     def key(self) -> str:
         """A unique name that is safe in Dagster, in URLs and on a command line."""
         if self.id == WHOLE_TABLE:
             return WHOLE_TABLE
-        if _PLAIN_LABEL.fullmatch(self.label) and self.label != "NULL":
-            return self.label
+        name = self.short_name or self.label
+        if _PLAIN_LABEL.fullmatch(name) and name != "NULL":
+            return name
         words = "-".join(re.findall(r"[A-Za-z0-9]+", self.label))[:40]
         return self.id if words == self.id else f"{words}~{short_hash(self.id)[:10]}"
 

@@ -5,6 +5,7 @@ import dagster as dg
 from migration_assets.orchestration.assets import source_asset, table_assets
 from migration_assets.orchestration.jobs import build_jobs
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.schedules import load_schedules
 from migration_assets.orchestration.sensors import freshness_sensor, verify_schedule
 from migration_assets.orchestration.snapshot import current_snapshot
 
@@ -19,7 +20,10 @@ def build_definitions(project: Project) -> dg.Definitions:
         ],
         jobs=jobs.values(),
         sensors=[freshness_sensor(project, jobs["refresh"])],
-        schedules=[verify_schedule(cron, jobs["verify"])] if cron else [],
+        schedules=[
+            *load_schedules(project, jobs["refresh"]),
+            *([verify_schedule(cron, jobs["verify"])] if cron else []),
+        ],
         # The servers do the work, so a process for each step would only add its start-up.
         executor=dg.in_process_executor,
     )

@@ -34,6 +34,8 @@ _DESCRIPTIONS = {
 class Selection(dg.Config):
     tables: list[str] = Field(default=[], description="Names or patterns. Empty for all tables.")
     partitions: list[str] = Field(default=[], description="Empty for all partitions.")
+    bizdate: str = Field(default="", description="20240131, or 20240101..20240131.")
+    scheduled_at: str = Field(default="", description="The time that parameters count from.")
     due: dict[str, list[str]] = Field(
         default={}, description="The sensor's choice: partition keys by table, empty for all."
     )
@@ -53,7 +55,8 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
             "restore": lambda migration, catalogue, scope, _: restore(migration, catalogue, scope),
         }
         locate = partial(locate_selection, project, config)
-        yield from execute(context, project, locate, operations[name], verifies=name == "verify")
+        dated = project.dated(config.bizdate, config.scheduled_at)
+        yield from execute(context, dated, locate, operations[name], verifies=name == "verify")
 
     @dg.job(name=name, description=_DESCRIPTIONS[name], executor_def=dg.in_process_executor)
     def job() -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from migration_assets.config.settings import MigrationSettings
@@ -41,6 +41,13 @@ class Project:
             settings,
             Path(home).expanduser().resolve() if home else file.with_name(f"{file.name}.state"),
         )
+
+    def dated(self, bizdate: str, scheduled_at: str = "") -> "Project":
+        """As one run sees it: with what its scheduling parameters count from."""
+        given = {"bizdate": bizdate, "scheduled_at": scheduled_at}
+        schedule = self.settings.schedule.model_copy(update={k: v for k, v in given.items() if v})
+        schedule.scheduled_times()  # refuses a bad date
+        return replace(self, settings=self.settings.model_copy(update={"schedule": schedule}))
 
     @property
     def id(self) -> str:

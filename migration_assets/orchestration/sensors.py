@@ -16,6 +16,7 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import rediscover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects import due_objects
+from migration_assets.transfer.scope import Scope
 from migration_assets.transfer.survey import survey
 from migration_assets.transfer.watch import Due, Timers, Watch
 
@@ -79,6 +80,7 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due
             memory.follow(project.id, [exact_pattern(table)])
             followed.add(table)
         memory.register(table, partitions.values())
+    Scope(frozenset(catalogue.names)).narrow(found, memory)
     interval = project.settings.refresh.min_interval
     watch = Watch(records, followed.__contains__, busy, timers, interval, int(time.time()))
     return watch.due(found, due_objects(migration, catalogue, found, records, watch.is_followed))

@@ -9,6 +9,7 @@ from migration_assets.staging.bucket import Bucket
 # Imported on use, because each has its own optional packages.
 _SOURCES = {
     "clickhouse": "ClickHouseSource",
+    "maxcompute": "MaxComputeSource",
     "mysql": "MySqlSource",
 }
 

@@ -10,6 +10,7 @@ from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest, Route, Snapshot
+from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
@@ -24,6 +25,17 @@ class ExportOrder:
     # An earlier export under the same plan. If the rows up to its mark are provably untouched,
     # the source may write only those past it, and return their fingerprints as a tail.
     base: Manifest | None = None
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The partitions that a table's `partitions` setting can mean, on any date."""
+
+    partitions: dict[str, Partition]
+    # Ids that belong to other runs' dates. They count once they are loaded, or asked for by name.
+    on_request: frozenset[str] = frozenset()
+    # What this run should find and the source lacks. The other partitions still move.
+    missing: tuple[Failed | Notice, ...] = ()
 
 
 class Source(ABC):
@@ -70,6 +82,10 @@ class Source(ABC):
     @abstractmethod
     def cancel(self) -> None:
         """Stops the statements under way, and refuses further heavy ones."""
+
+    def choose(self, table: TableName, listed: dict[str, Partition]) -> Choice | None:
+        """None unless the source reads the `partitions` setting in a language of its own."""
+        return None
 
     def reads_together(self, plan: TablePlan) -> bool:
         """Whether reading one partition costs a scan of all, so all should come in one call."""

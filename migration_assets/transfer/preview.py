@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.outcome import Failed
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.secrets import redact
@@ -61,7 +62,7 @@ class Preview:
 
 def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory) -> Preview:
     found = survey(migration, catalogue, scope.tables)
-    scope.check_partitions_exist(found.partitions)
+    scope.narrow(found, memory)
     check_plans(migration, found, found.targets)
     if mistakes := [error for error in found.problems.values() if isinstance(error, UsageError)]:
         raise mistakes[0]
@@ -75,6 +76,9 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
         problems={str(name): str(error) for name, error in found.problems.items()},
     )
+    result.problems |= {
+        str(m.table): m.message for m in scope.missing(found) if isinstance(m, Failed)
+    }
     objects = preview_objects(migration, catalogue, scope, memory, found)
     result.objects = objects.objects
     result.not_migrated |= objects.not_migrated

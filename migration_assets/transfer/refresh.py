@@ -36,7 +36,7 @@ def refresh(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, effort: Effort
 ) -> Iterator[list[Outcome]]:
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
-    scope.check_partitions_exist(found.partitions)
+    scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
     works = [_work(state, scope, records, memory, effort) for state in found.targets]
     due = [
@@ -61,6 +61,8 @@ def refresh(
     for table, partitions in found.partitions.items():
         memory.register(table, partitions.values())
     yield [_stopped(table, error, found, scope, records) for table, error in found.problems.items()]
+    if effort.strict:
+        yield [*scope.missing(found)]
     if effort.imports:
         yield from move_with_objects(migration, catalogue, scope, memory, due)
     else:

@@ -7,10 +7,11 @@ from typing import Protocol
 from migration_assets.config.patterns import parse_pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.errors import UsageError
+from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.transfer.discovery import no_match
-from migration_assets.transfer.survey import Record
+from migration_assets.transfer.survey import Record, Survey
 
 
 class Memory(Protocol):
@@ -43,6 +44,21 @@ class Scope:
         return [
             p for p in partitions if not self.partitions or not self.partitions.isdisjoint(p.names)
         ]
+
+    def narrow(self, found: Survey, memory: Memory) -> None:
+        """Takes out of the survey what belongs to other dates, unless it is loaded or named."""
+        self.check_partitions_exist(found.partitions)
+        dated = [table for table in found.partitions if found.choices[table].on_request]
+        for table, records in memory.records(dated).items():
+            partitions = found.partitions[table]  # shared with its TargetState
+            named = [] if self.is_whole(table) else self.choose(table, partitions.values())
+            for key in found.choices[table].on_request - {partition.id for partition in named}:
+                if not records.get(partitions[key].key, Record()).partition:
+                    del partitions[key]
+
+    def missing(self, found: Survey) -> list[Failed | Notice]:
+        whole = (choice for table, choice in found.choices.items() if self.is_whole(table))
+        return [outcome for choice in whole for outcome in choice.missing]
 
     def check_partitions_exist(self, listed: Mapping[TableName, Mapping[str, Partition]]) -> None:
         present = [p for table in self.tables for p in listed.get(table, {}).values()]

@@ -36,7 +36,7 @@ def status(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
 ) -> list[TableStatus]:
     found = survey(migration, catalogue, scope.tables)
-    scope.check_partitions_exist(found.partitions)
+    scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
     statuses = []
     for table, error in found.problems.items():

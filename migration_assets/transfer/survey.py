@@ -11,6 +11,7 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.partition import Partition, Slot, SlotState
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
+from migration_assets.sources.base import Choice
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planner import Planner, target_name
 
@@ -116,6 +117,7 @@ class Survey:
     # Tables that cannot move as things stand.
     problems: dict[TableName, MigrationError] = field(default_factory=dict)
     partitions: dict[TableName, dict[str, Partition]] = field(default_factory=dict)
+    choices: dict[TableName, Choice] = field(default_factory=dict)
 
 
 def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableName]) -> Survey:
@@ -134,10 +136,8 @@ def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableNa
     planner = Planner(migration)
     for name, sources in feeders.items():
         try:
-            chosen = {
-                source.name: _chosen(migration, source.name, listed[source.name])
-                for source in sources
-            }
+            found.choices |= {s.name: _chosen(migration, s.name, listed[s.name]) for s in sources}
+            chosen = {source.name: found.choices[source.name].partitions for source in sources}
             found.partitions |= chosen
             if name in broken:
                 raise MigrationError(
@@ -157,11 +157,11 @@ def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableNa
     return found
 
 
-def _chosen(
-    migration: Migration, name: TableName, listed: dict[str, Partition]
-) -> dict[str, Partition]:
+def _chosen(migration: Migration, name: TableName, listed: dict[str, Partition]) -> Choice:
     entry = migration.settings.entry_for(name)
-    if entry and entry.partitions:
+    if choice := migration.source.choose(name, listed):
+        listed = choice.partitions
+    elif entry and entry.partitions:
         wanted = set(entry.partitions)
         listed = {key: p for key, p in listed.items() if not wanted.isdisjoint(p.names)}
         absent = wanted - {known for partition in listed.values() for known in partition.names}
@@ -172,4 +172,4 @@ def _chosen(
             f"{name} has {len(listed):,} partitions; the limit is {MAX_PARTITIONS:,}. "
             "Choose some with `partitions`."
         )
-    return listed
+    return choice or Choice(listed)

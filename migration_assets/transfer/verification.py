@@ -26,7 +26,7 @@ def verify(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
 ) -> Iterator[list[Outcome]]:
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
-    scope.check_partitions_exist(found.partitions)
+    scope.narrow(found, memory)
     for table, partitions in found.partitions.items():
         memory.register(table, partitions.values())
     tasks = Tasks(migration)
