@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import click
 import psutil
+import yaml
 
 from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig
@@ -17,16 +18,24 @@ from migration_assets.sandbox.migration_file import write_migration_file
 _SAMPLE_SECONDS = 0.1
 
 
-def run_migration(rig: Rig, tables: Sequence[str], *options: str) -> int:
-    """Returns the peak resident bytes of the command's process tree. State stays with the rig."""
+def environment_for(rig: Rig, tables: Sequence[str] | None = None) -> dict[str, str]:
+    """Writes the rig's migration file, for the same tables as last time if none are given."""
     file, home = rig.folder / "migration.yaml", rig.folder / "dagster"
     home.mkdir(exist_ok=True)
+    tables = tables or yaml.safe_load(file.read_text())["tables"]
     secrets = write_migration_file(
         file, source=rig.source, staging=rig.staging, target=rig.target, tables=tables
     )
+    state = {"DAGSTER_HOME": str(home), "MIGRATION_CONFIG": str(file)}
+    return {**os.environ, **LOCAL_ONLY, **secrets, **state}
+
+
+def run_migration(rig: Rig, tables: Sequence[str], *options: str) -> int:
+    """Returns the peak resident bytes of the command's process tree. State stays with the rig."""
+    environment = environment_for(rig, tables)
     process = psutil.Popen(
-        [MIGRATION_ASSETS, "run", file, *options],
-        env={**os.environ, **LOCAL_ONLY, **secrets, "DAGSTER_HOME": str(home)},
+        [MIGRATION_ASSETS, "run", environment["MIGRATION_CONFIG"], *options],
+        env=environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -14,4 +14,4 @@ from migration_assets.orchestration.project import Project
 def defs() -> dg.Definitions:
     if not (file := os.environ.get("MIGRATION_CONFIG")):
         raise UsageError("Set MIGRATION_CONFIG to the path of a migration file.")
-    return build_definitions(Project.load(Path(file)))
+    return build_definitions(Project.load(*map(Path, file.split(os.pathsep))))

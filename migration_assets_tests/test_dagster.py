@@ -122,6 +122,7 @@ def test_definitions_load_while_the_source_is_down_and_runs_list_no_catalogue(
 
 
 def test_the_sensor_starts_no_first_load_but_keeps_fresh_what_was_loaded(scenario, sensor):
+    scenario.verify(expect=1)
     assert sensor.tick() == []
     materialize(scenario, ["export", "import"], "202401")
     assert sensor.tick() == []

@@ -32,10 +32,12 @@ def run_demo(*, with_ui: bool, port: int | None) -> int:
         out.print(f"\n{file.read_text()}")
         for command, job in (("run", "refresh"), ("verify", "verify")):
             out.print(f"$ migration-assets {command} {file.name}", style="bold")
-            if status := run_and_report(job, file=file):
+            if status := run_and_report(job, files=[file]):
                 return status
             out.print()
-        return serve_ui(file, port or _open_port(), open_browser=out.is_terminal) if with_ui else 0
+        return (
+            serve_ui([file], port or _open_port(), open_browser=out.is_terminal) if with_ui else 0
+        )
 
 
 def _open_port() -> int:

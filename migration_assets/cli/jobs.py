@@ -30,7 +30,7 @@ class _Reporter(Listener):
 def run_and_report(
     job: str,
     *,
-    file: Path,
+    files: Sequence[Path],
     tables: Sequence[str] = (),
     partitions: Sequence[str] = (),
     bizdate: str = "",
@@ -38,7 +38,12 @@ def run_and_report(
 ) -> int:
     started, display = time.monotonic(), Display(console(stderr=as_json))
     reporter = _Reporter(display)
-    project = replace(Project.load(file).dated(bizdate), listener=reporter)
+    project = replace(Project.load(*files).dated(bizdate), listener=reporter)
+    if job == "refresh" and project.settings.dry_run:
+        from migration_assets.cli.plan import show_plan
+
+        console(stderr=True).print("A dry run: nothing is moved.", style="yellow")
+        return show_plan(files=files, tables=tables, partitions=partitions, as_json=as_json)
 
     from migration_assets.orchestration.jobs import Selection
     from migration_assets.orchestration.local import run_job

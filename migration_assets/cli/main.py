@@ -13,7 +13,9 @@ from migration_assets.model.errors import MigrationError, UsageError
 
 _INTERRUPTED = 130
 
-_file = click.argument("file", type=click.Path(path_type=Path))
+_file = click.argument(
+    "files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
 _port = click.option(
     "--port", type=click.IntRange(1, 65535), help="The UI's port on 127.0.0.1. [default: 3000]"
 )
@@ -44,6 +46,8 @@ def _reporting(command: Callable[..., int]) -> Callable[..., int]:
 @click.version_option(package_name="migration-assets")
 def commands() -> None:
     """Moves tables into ClickHouse through object storage, and proves that they arrived.
+
+    FILE is one YAML file, or the vendor's INI files: the export's, the import's, or both.
 
     Exit status: 0 done and equal, 1 a failure or a difference, 2 a bad file or call.
     """
@@ -85,11 +89,20 @@ def status(**call: Any) -> int:
 @commands.command()
 @_file
 @_port
-def up(file: Path, port: int | None) -> int:
+def up(files: tuple[Path, ...], port: int | None) -> int:
     """Serve the Dagster UI, and keep fresh what has been loaded."""
     from migration_assets.cli.up import serve_ui
 
-    return serve_ui(file, port or 3000)
+    return serve_ui(files, port or 3000)
+
+
+@commands.command()
+@_file
+def convert(files: tuple[Path, ...]) -> int:
+    """Print the YAML that does what the INI files do."""
+    from migration_assets.cli.convert import print_yaml
+
+    return print_yaml(files)
 
 
 @commands.command()

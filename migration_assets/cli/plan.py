@@ -18,19 +18,21 @@ _MOST_PARTITIONS_NAMED = 6
 
 def show_plan(
     *,
-    file: Path,
+    files: Sequence[Path],
     tables: Sequence[str] = (),
     partitions: Sequence[str] = (),
     bizdate: str = "",
     as_json: bool = False,
 ) -> int:
-    project = Project.load(file).dated(bizdate)
+    project = Project.load(*files).dated(bizdate)
     migration = Migration(project.settings)
     selection = Selection(tables=list(tables), partitions=list(partitions))
     catalogue, scope = locate_selection(project, selection, migration)
     migration.precheck()
     with open_instance(project) as instance:
-        plan = preview(migration, catalogue, scope, DagsterMemory(instance))
+        plan = preview(
+            migration, catalogue, scope, DagsterMemory(instance, imports=project.settings.imports)
+        )
     if as_json:
         print_json({"ok": not plan.problems, **asdict(plan)})
     else:

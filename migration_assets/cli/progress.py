@@ -83,7 +83,9 @@ class Display:
                 for name in (None, plan.name):
                     self._extend(name, partitions)
             case Exported():
-                self._reach(outcome.plan.name, outcome.partition, 0.5)
+                self._reach(
+                    outcome.plan.name, outcome.partition, 1 if outcome.target_version else 0.5
+                )
             case Imported() | Verified():
                 self._reach(outcome.plan.name, outcome.partition, 1)
             case Failed():
@@ -128,6 +130,9 @@ def _line(outcome: Outcome) -> tuple[str, str]:
                 else "equal already"
             )
             return f"{plan.name} [{partition.key}]: {rows}, {how}", ""
+        case Exported(plan=plan, partition=partition, manifest=files) if outcome.target_version:
+            rows = count(files.fingerprint.rows, "row")
+            return f"{plan.name} [{partition.key}]: {rows}, {size(files.bytes)} exported", ""
         case Verified(plan=plan, partition=partition, verdict=verdict):
             lead, style = ("", "") if verdict == "equal" else (f"{verdict}: ", "red")
             return f"{plan.name} [{partition.key}]: {lead}{outcome.comparison}", style

@@ -19,17 +19,17 @@ _MOST_FAILURES_NAMED = 10
 
 def show_status(
     *,
-    file: Path,
+    files: Sequence[Path],
     tables: Sequence[str] = (),
     partitions: Sequence[str] = (),
     bizdate: str = "",
     as_json: bool = False,
 ) -> int:
-    project = Project.load(file).dated(bizdate)
+    project = Project.load(*files).dated(bizdate)
     migration = Migration(project.settings)
     selection = Selection(tables=list(tables), partitions=list(partitions))
     with open_instance(project) as instance:
-        memory = DagsterMemory(instance)
+        memory = DagsterMemory(instance, imports=project.settings.imports)
         try:
             statuses = status(migration, *locate_selection(project, selection, migration), memory)
         except UnreachableError as error:

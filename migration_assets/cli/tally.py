@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from migration_assets.model.outcome import (
+    Exported,
     Failed,
     Imported,
     Notice,
@@ -49,7 +50,9 @@ class Tally:
                     self._of(plan.name)
                 case Imported(plan=plan, manifest=None):
                     self._of(plan.name).equal += 1
-                case Imported(plan=plan, manifest=manifest) if manifest:
+                case (
+                    Imported(plan=plan, manifest=manifest) | Exported(plan=plan, manifest=manifest)
+                ) if manifest and outcome.target_version:
                     table = self._of(plan.name)
                     table.moved += 1
                     table.rows += manifest.fingerprint.rows

@@ -1,6 +1,7 @@
 """The `up` command."""
 
 import webbrowser
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.survey import survey
 
 
-def serve_ui(file: Path, port: int, *, open_browser: bool = False) -> int:
-    project = Project.load(file)
+def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) -> int:
+    project = Project.load(*files)
     migration = Migration(project.settings)
     with open_instance(project) as instance:
         try:

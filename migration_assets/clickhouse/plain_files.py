@@ -26,6 +26,7 @@ from migration_assets.clickhouse.types.layout import (
     cast,
     element_name,
     scale,
+    stored_integer,
     underlying,
 )
 from migration_assets.model.files import TYPED_FORMATS, PlainFiles
@@ -34,6 +35,7 @@ from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion, TablePlan
 
 _BITMAP = re.compile(r"AggregateFunction\((?:\d+, )?groupBitmap, (U?Int\d+)\)")
+_SCALARS = ("String", "FixedString", "Float32", "Float64", "Bool", "UUID", "IPv6")
 _CONTAINERS = ("Array", "Nullable", "Map", "Tuple")
 # What is written in place of a type. A time as a number reads the same in every zone.
 _WRITTEN_AS = {
@@ -126,23 +128,29 @@ class PlainLayout(FileLayout):
         return self._decoding(_replaced(kind, {"AggregateFunction": "String"}), 0)
 
     def _decoding(self, kind: DataType, depth: int) -> WireColumn:
-        if kind.name in ("Array", "Nullable"):
+        if kind.name == "Array":
             inner, element = self._decoding(kind.children[0], depth + 1), element_name(depth)
-            wire_type = f"{kind.name}({inner.wire_type})"
-            if inner.decode == "$value":
-                return WireColumn(wire_type)
-            if kind.name == "Array":
-                each = inner.decode.replace("$value", element)
-                return WireColumn(wire_type, decode=f"arrayMap({element} -> {each}, $value)")
-            blank = f"ifNull($value, defaultValueOfTypeName({literal(inner.wire_type)}))"
-            present = inner.decode.replace("$value", blank)
-            return WireColumn(wire_type, decode=f"if(isNull($value), NULL, {present})")
+            each = inner.decode.replace("$value", element)
+            decode = "$value" if each == element else f"arrayMap({element} -> {each}, $value)"
+            return WireColumn(f"Array({inner.wire_type})", decode=decode)
+        is_nullable = kind.name == "Nullable"
+        inner = self._scalar(kind.children[0] if is_nullable else kind)
+        blank = f"ifNull($value, defaultValueOfTypeName({literal(inner.wire_type)}))"
+        wire_type, present = f"Nullable({inner.wire_type})", inner.decode.replace("$value", blank)
+        if is_nullable:
+            kept = "$value" if present == blank else f"if(isNull($value), NULL, {present})"
+            return WireColumn(wire_type, decode=kept)
+        # Readers turn a NULL into zero. In CSV, an empty string would read as one.
+        is_scalar = kind.name in _SCALARS or stored_integer(kind)
+        if self._files.is_foreign and is_scalar and not self._files.format.startswith("CSV"):
+            return WireColumn(wire_type, decode=_unless("isNull($value)", present, kind))
+        return inner
+
+    def _scalar(self, kind: DataType) -> WireColumn:
         if self._files.is_foreign and (wider := self._wider(kind)):
             # Readers wrap or round a value that does not fit the type that they are given.
-            refusal = literal(f"A value in the files does not fit {kind}")
-            check = f"throwIf({misfit('$value', wider, str(kind))}, {refusal})"
-            narrowed = convert("$value", wider, str(kind))
-            return WireColumn(wider, decode=f"if({check} = 0, {narrowed}, {narrowed})")
+            test, narrowed = (make("$value", wider, str(kind)) for make in (misfit, convert))
+            return WireColumn(wider, decode=_unless(test, narrowed, kind))
         special = _FROM_PARQUET if self._files.format == "Parquet" else {}
         return special.get(kind.name, WireColumn(str(kind)))
 
@@ -177,6 +185,12 @@ def fingerprint_of(
         f"WHERE {' AND '.join(current.conditions) or 1}"
     )
     return Fingerprint(*node.rows(sql, {**plan.query_settings, **settings}, heavy=True)[0])
+
+
+def _unless(test: str, value: str, kind: DataType) -> str:
+    """The value depends on the test's result, so no optimizer drops the test."""
+    refusal = literal(f"A value in the files does not fit {kind}")
+    return f"arrayElement([{value}], 1 + throwIf({test}, {refusal}))"
 
 
 def _constant(text: str | None, data_type: str) -> str:

@@ -47,7 +47,7 @@ class FileLayout:
         self.fields = tuple(fields)
         self._wire = [self._wire_column(field, route, rules) for field in fields]
         # Readers take dots for nesting and treat some names with an underscore as virtual.
-        self._names = [
+        self.names = [
             identifier(
                 field.name if re.fullmatch(r"[A-Za-z]\w*", field.name, re.ASCII) else f"_c{i}"
             )
@@ -60,7 +60,7 @@ class FileLayout:
 
     @property
     def structure(self) -> str:
-        columns = zip(self._names, self._wire, strict=True)
+        columns = zip(self.names, self._wire, strict=True)
         digest = [f"{DIGEST_COLUMN} UInt64"] if self.has_row_digests else []
         return ", ".join([*(f"{name} {wire.wire_type}" for name, wire in columns), *digest])
 
@@ -77,8 +77,12 @@ class FileLayout:
     def values(self) -> dict[str, Value]:
         return {
             field.name: (wire.decode.replace("$value", name), field.type, field.type)
-            for field, wire, name in zip(self.fields, self._wire, self._names, strict=True)
+            for field, wire, name in zip(self.fields, self._wire, self.names, strict=True)
         }
+
+    def rows_sql(self, staging: "StagingSql", keys: Sequence[str]) -> str:
+        """What `values` selects from."""
+        return staging.files(keys, self.format, self.structure)
 
     def _wire_column(self, field: Field, route: Route, rules: Sequence[Conversion]) -> WireColumn:
         for rule in rules:

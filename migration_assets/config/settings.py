@@ -11,6 +11,7 @@ from migration_assets.config.maxcompute import MaxComputeSettings
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.parameters import ScheduleSettings
 from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
+from migration_assets.config.staged import NoTargetSettings, StagedSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
 from migration_assets.config.values import OneOrMany, Seconds, Section, normal_key
@@ -26,12 +27,14 @@ def _with_normal_type(data: object) -> object:
 
 _BY_TYPE = Field(discriminator="type")
 SourceSettings = Annotated[
-    ClickHouseSettings | MySqlSettings | MaxComputeSettings,
+    ClickHouseSettings | MySqlSettings | StagedSettings | MaxComputeSettings,
     _BY_TYPE,
     BeforeValidator(_with_normal_type),
 ]
 TargetSettings = Annotated[
-    ClickHouseTargetSettings | ByteHouseSettings, _BY_TYPE, BeforeValidator(_with_normal_type)
+    ClickHouseTargetSettings | ByteHouseSettings | NoTargetSettings,
+    _BY_TYPE,
+    BeforeValidator(_with_normal_type),
 ]
 
 
@@ -55,6 +58,34 @@ class MigrationSettings(Section):
     conversions: tuple[ConversionSettings, ...] = ()
     retries: RetrySettings = RetrySettings()
     refresh: RefreshSettings = RefreshSettings()
+    # `run` shows the plan and its statements, and moves nothing.
+    dry_run: bool = False
+    # False: `run` works on every partition, whatever is recorded as done.
+    resume: bool = True
+
+    @model_validator(mode="after")
+    def _has_ends_that_fit(self) -> Self:
+        kind, is_vendor = self.source.type, self.staging.layout == "vendor"
+        if (kind == "staged" or not self.imports) and not is_vendor:
+            raise ValueError("a staged source, or no target, needs `layout: vendor` under staging")
+        if kind == "staged" and not self.imports:
+            raise ValueError("a staged source needs a target")
+        shaped = any(entry.is_whole or entry.split_count > 1 for entry in self.tables)
+        if (is_vendor or shaped) and kind not in ("clickhouse", "staged"):
+            raise ValueError("layout, limit and the split keys need a ClickHouse source")
+        if any(entry.is_whole and entry.sum_columns for entry in self.tables):
+            raise ValueError("sum_columns cannot go with limit or `split_by_partition: false`")
+        return self
+
+    @property
+    def imports(self) -> bool:
+        return self.target.type != "none"
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether finished exports are put where the vendor's import script looks for them."""
+        return self.staging.layout == "vendor" and self.source.type != "staged"
+
     schedule: ScheduleSettings = ScheduleSettings()
 
     @model_validator(mode="after")

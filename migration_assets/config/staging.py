@@ -1,13 +1,16 @@
 """Where the files are staged, and how each side reaches them."""
 
 import re
-from dataclasses import dataclass
-from typing import Annotated, Self
+from dataclasses import dataclass, replace
+from typing import Annotated, Literal, Self
 from urllib.parse import quote, unquote, urlsplit
 
 from pydantic import AfterValidator, ByteSize, Field, SecretStr, model_validator
 
-from migration_assets.config.values import Secret, Section
+from migration_assets.config.values import AnyCase, Secret, Section
+
+# In the vendor's layout, where we keep all but the finished files.
+OWN_FOLDER = "_migration_assets/"
 
 # bucket.s3.region.amazonaws.com, and its like at Volcengine, Alibaba, Huawei and Tencent.
 _VIRTUAL_HOST = re.compile(
@@ -88,10 +91,17 @@ class StagingSettings(StagingOverride):
     region: str | None = None
     ca_file: str | None = None
     file_size: ByteSize = Field(default=ByteSize(2**30), gt=0)
+    layout: Annotated[Literal["own", "vendor"], AnyCase] = "own"
 
     @property
     def location(self) -> Location:
-        return locate(self.url, self.region)
+        found = locate(self.url, self.region)
+        return replace(found, prefix=found.prefix + OWN_FOLDER * (self.layout == "vendor"))
+
+    @property
+    def outer(self) -> "StagingSettings":
+        """With keys that start at `url`, whatever the layout."""
+        return self.model_copy(update={"layout": "own"})
 
     def seen_from(self, override: StagingOverride) -> "StagingSettings":
         given = {name: value for name, value in override if value is not None}

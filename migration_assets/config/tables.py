@@ -8,6 +8,7 @@ from migration_assets.config.bytehouse import ByteHouseTableOptions
 from migration_assets.config.maxcompute import MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlTableOptions, PartitionBy
 from migration_assets.config.patterns import Pattern, parse_pattern
+from migration_assets.config.staged import FileOptions
 from migration_assets.config.values import AnyCase, OneOrMany, Section, Settings, normal_key
 from migration_assets.model.manifest import Route
 from migration_assets.model.plan import Conversion, Mode
@@ -32,7 +33,7 @@ Key = Annotated[
 ]
 
 
-class TableSettings(MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions):
+class TableSettings(FileOptions, MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions):
     name: PatternText
     exclude: Names = ()
     to: PatternText | None = None

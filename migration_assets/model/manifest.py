@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal, NamedTuple
 
+from migration_assets.model.files import PlainFiles
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.table import TableName
 
@@ -47,6 +48,8 @@ class Snapshot:
     is_tail: bool = False
     # How many values a policy that the user chose has changed, by what it did.
     substitutions: dict[str, int] = field(default_factory=dict)
+    # Set if the files have the columns' own names and types.
+    plain: PlainFiles | None = None
 
     @property
     def fingerprint(self) -> Fingerprint:

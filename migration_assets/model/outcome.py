@@ -39,6 +39,8 @@ class Exported:
     partition: Partition
     manifest: Manifest
     url: str
+    # Set where the files are the migration's end.
+    target_version: str = ""
 
 
 @dataclass(frozen=True)

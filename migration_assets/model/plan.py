@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
+from migration_assets.model.files import FileShape
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Field, Route
 from migration_assets.model.table import Table, TableName
@@ -78,6 +79,8 @@ class TablePlan:
     row_route: Route
     # Why parts cannot be used; empty if they can.
     parts_obstacle: str
+    # None where the route alone decides what the files are like.
+    shape: FileShape | None = None
     # DDL that has yet to run.
     statements: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -109,6 +112,7 @@ class TablePlan:
             [(c.name, c.default) for c in self.source.columns],
             [(c.type, c.encode, c.wire_type, c.decode) for c in self.conversions],
             (self.where, self.digest, self.keeps_unmerged, str(self.source.engine)),
+            *filter(None, [self.shape]),
         )
 
     @cached_property

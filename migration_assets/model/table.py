@@ -105,5 +105,13 @@ class Table:
     def merges_change_rows(self) -> bool:
         return self.engine.merges_rows or self.has_ttl
 
+    @property
+    def replacing_key(self) -> str:
+        """The key by which a row replaces another in its partition; empty if none does."""
+        if self.engine.name == "ReplacingMergeTree":
+            return self.order_by
+        unique = (e for e in self.elements if e.startswith("UNIQUE KEY "))
+        return next(unique, "").removeprefix("UNIQUE KEY ")
+
     def column(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)

@@ -44,6 +44,7 @@ def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
 
 def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
     name, group = table.name, plain(table.name.database)
+    imports = project.settings.imports
     partitions = dg.DynamicPartitionsDefinition(name=table_id(name))
     by = f"by {table.partition_by}" if table.partition_by else "as one partition"
 
@@ -71,12 +72,13 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
                 partitions_def=partitions,
                 skippable=True,
             ),
-        ],
+        ][: 2 if imports else 1],
         check_specs=[
             dg.AssetCheckSpec(
                 check, asset=import_key(name), description=text, partitions_def=partitions
             )
             for check, text in CHECKS.items()
+            if imports
         ],
         can_subset=True,
         backfill_policy=dg.BackfillPolicy.single_run(),

@@ -9,6 +9,9 @@ from migration_assets.orchestration.schedules import load_schedules
 from migration_assets.orchestration.sensors import freshness_sensor, verify_schedule
 from migration_assets.orchestration.snapshot import current_snapshot
 
+# The UI has every event; the terminal that started it needs only what went wrong.
+_WARNINGS_ONLY = dg.colored_console_logger.configured({"log_level": "WARNING"})
+
 
 def build_definitions(project: Project) -> dg.Definitions:
     settings, jobs = project.settings, build_jobs(project)
@@ -19,11 +22,12 @@ def build_definitions(project: Project) -> dg.Definitions:
             build(project, table) for table in tables for build in (source_asset, table_assets)
         ],
         jobs=jobs.values(),
-        sensors=[freshness_sensor(project, jobs["refresh"])],
+        sensors=[freshness_sensor(project, jobs["refresh"])] * (not settings.dry_run),
         schedules=[
             *load_schedules(project, jobs["refresh"]),
             *([verify_schedule(cron, jobs["verify"])] if cron else []),
         ],
         # The servers do the work, so a process for each step would only add its start-up.
         executor=dg.in_process_executor,
+        loggers={"console": _WARNINGS_ONLY},
     )

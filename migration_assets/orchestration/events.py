@@ -47,12 +47,14 @@ class _Check:
     severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR
 
 
-def events_of(context: dg.OpExecutionContext, outcomes: Sequence[Outcome]) -> Iterator[Event]:
+def events_of(
+    context: dg.OpExecutionContext, outcomes: Sequence[Outcome], *, imports: bool
+) -> Iterator[Event]:
     checks: dict[TableName, dict[str, list[_Check]]] = defaultdict(dict)
     for outcome in outcomes:
         match outcome:
             case Exported(plan=plan, partition=partition):
-                version = export_version(outcome.manifest.attempt)
+                version = export_version(outcome)
                 yield _materialization(
                     export_key(plan.name), partition.key, export_metadata(outcome), version
                 )
@@ -75,7 +77,8 @@ def events_of(context: dg.OpExecutionContext, outcomes: Sequence[Outcome]) -> It
                 DagsterMemory(context.instance).forget(outcome.table, outcome.partition)
             case Notice():
                 context.log.warning(f"{outcome.table}: {outcome.message}")
-    yield from _evaluations(context.instance, checks)
+    if imports:
+        yield from _evaluations(context.instance, checks)
 
 
 def _evaluations(

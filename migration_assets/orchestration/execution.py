@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import dagster as dg
 
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.errors import MigrationError
+from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
 from migration_assets.orchestration.events import Event, events_of
 from migration_assets.orchestration.liveness import beating, run_tags
@@ -30,11 +30,15 @@ def execute(
 ) -> Iterator[Event]:
     """Reports everything that finishes, and only then fails if anything did."""
     migration, faults = Migration(project.settings), list[str]()
+    imports = project.settings.imports
+    memory = DagsterMemory(context.instance, imports=imports)
     try:
+        if project.settings.dry_run and not verifies:
+            raise UsageError("Nothing moves while dry_run (dryrun or debug in an INI file) is set.")
         catalogue, scope = locate(migration)
         with beating(context.instance, context.run_id, run_tags(project.id, scope.tables)):
-            for outcomes in operation(migration, catalogue, scope, DagsterMemory(context.instance)):
-                yield from events_of(context, outcomes)
+            for outcomes in operation(migration, catalogue, scope, memory):
+                yield from events_of(context, outcomes, imports=imports)
                 project.listener.on_outcomes(outcomes)
                 faults += faults_in(outcomes, verifies=verifies)
     except MigrationError as error:

@@ -103,4 +103,5 @@ def _refresh(
             intentions.follow(
                 project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file
             )
-    return refresh(migration, catalogue, scope, memory, Effort(strict=is_by_hand))
+    everything = is_by_hand and not project.settings.resume
+    return refresh(migration, catalogue, scope, memory, Effort(everything, strict=is_by_hand))

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import dagster as dg
 
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.keys import export_key, import_key
 
 PROJECT_TAG = "migration/project"
 
@@ -46,20 +47,23 @@ def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> 
         stopped.set()
 
 
-def busy_tables(instance: dg.DagsterInstance, project_id: str) -> set[TableName]:
+def busy_tables(
+    instance: dg.DagsterInstance, project_id: str, known: Collection[TableName]
+) -> set[TableName]:
     """Also marks runs that have fallen silent as failed."""
     busy: set[TableName] = set()
-    for record in instance.get_run_records(
-        dg.RunsFilter(statuses=_STATUSES, tags={PROJECT_TAG: project_id})
-    ):
+    by_asset = {key(table): table for table in known for key in (export_key, import_key)}
+    for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
         run, beat = record.dagster_run, record.dagster_run.tags.get(_HEARTBEAT_TAG)
-        deadline = (
-            int(beat) + _SILENCE_SECONDS
-            if beat
-            else record.update_timestamp.timestamp() + _START_SECONDS
-        )
-        if run.status is not dg.DagsterRunStatus.QUEUED and time.time() > deadline:
-            instance.report_run_failed(run, "The run's process has gone. Its work will be retried.")
-        else:
+        started_by = record.update_timestamp.timestamp() + _START_SECONDS
+        deadline = int(beat) + _SILENCE_SECONDS if beat else started_by
+        is_alive = run.status is dg.DagsterRunStatus.QUEUED or time.time() <= deadline
+        if run.tags.get(PROJECT_TAG) != project_id:
+            # A run from the UI carries our tags only once it has begun.
+            assets = run.asset_selection or () if is_alive else ()
+            busy.update(by_asset[key] for key in assets if key in by_asset)
+        elif is_alive:
             busy.update(TableName(*name) for name in json.loads(run.tags.get(_TABLES_TAG, "[]")))
+        else:
+            instance.report_run_failed(run, "The run's process has gone. Its work will be retried.")
     return busy

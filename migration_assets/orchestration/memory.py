@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import dagster as dg
 
-from migration_assets.model.outcome import Imported
+from migration_assets.model.outcome import Exported, Imported
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import export_key, import_key, table_id
@@ -28,20 +28,25 @@ def import_version(imported: Imported) -> str:
     return ":".join((_FORMAT, *versions, imported.partition.id))
 
 
-def export_version(attempt: str) -> str:
-    return f"{_FORMAT}:{attempt}"
+def export_version(exported: Exported) -> str:
+    """Where nothing is imported, it is the record of progress and reads like an import's."""
+    manifest = exported.manifest
+    if not exported.target_version:
+        return f"{_FORMAT}:{manifest.attempt}"
+    versions = (manifest.source_version, exported.target_version, str(int(time.time())))
+    return ":".join((_FORMAT, *versions, manifest.partition))
 
 
 class DagsterMemory:
-    def __init__(self, instance: dg.DagsterInstance) -> None:
+    def __init__(self, instance: dg.DagsterInstance, *, imports: bool = True) -> None:
         keep_connections_open(instance)
-        self._instance = instance
+        self._instance, self._imports = instance, imports
 
     def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]:
         return {table: self._records(table) for table in tables}
 
     def exports(self, table: TableName) -> dict[str, str]:
-        return self._versions(export_key(table))
+        return {key: at for key, at in self._versions(export_key(table)).items() if ":" not in at}
 
     def register(self, table: TableName, partitions: Iterable[Partition]) -> None:
         known = set(self.registered(table))
@@ -66,10 +71,11 @@ class DagsterMemory:
             self._instance.run_storage.set_cursor_values({key: json.dumps(known + new)})
 
     def _records(self, table: TableName) -> dict[str, Record]:
-        asset, records = import_key(table), {}
+        asset, records = (import_key if self._imports else export_key)(table), {}
         for key, version in self._versions(asset).items():
-            source, target, loaded_at, partition = version.split(":", 3)
-            records[key] = Record(partition, source, target, int(loaded_at))
+            if ":" in version:
+                source, target, at, partition = version.split(":", 3)
+                records[key] = Record(partition, source, target, int(at), passed=not self._imports)
         # Every failure turns this check red, and every load or verification ends with it.
         for check in self._instance.event_log_storage.get_asset_check_partition_info(
             [dg.AssetCheckKey(asset, "checksum")]

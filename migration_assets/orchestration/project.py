@@ -1,12 +1,12 @@
-"""One migration file, and the folder that holds its state."""
+"""One migration's files, and the folder that holds its state."""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from migration_assets.config.files import read_settings
 from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.outcome import Outcome
@@ -26,20 +26,21 @@ class Listener:
 
 @dataclass(frozen=True)
 class Project:
-    file: Path
+    files: tuple[Path, ...]
     settings: MigrationSettings
     home: Path
     listener: Listener = field(default_factory=Listener)
 
     @classmethod
-    def load(cls, file: Path) -> "Project":
-        settings = read_yaml(file)
-        file = file.resolve()
+    def load(cls, *files: Path) -> "Project":
+        settings = read_settings(files)
+        files = tuple(sorted({file.resolve() for file in files}))
+        state = files[0].with_name(f"{'+'.join(file.name for file in files[:3])}.state")
         home = os.environ.get("DAGSTER_HOME")
         return cls(
-            file,
+            files,
             settings,
-            Path(home).expanduser().resolve() if home else file.with_name(f"{file.name}.state"),
+            Path(home).expanduser().resolve() if home else state,
         )
 
     def dated(self, bizdate: str, scheduled_at: str = "") -> "Project":
@@ -52,7 +53,7 @@ class Project:
     @property
     def id(self) -> str:
         """Tells migrations apart that share a Dagster instance."""
-        return short_hash(str(self.file))
+        return short_hash(*map(str, self.files))
 
     @property
     def snapshot_file(self) -> Path:

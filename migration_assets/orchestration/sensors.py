@@ -13,7 +13,7 @@ from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
 from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.snapshot import rediscover
+from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects import due_objects
 from migration_assets.transfer.scope import Scope
@@ -63,9 +63,12 @@ def verify_schedule(cron: str, job: dg.JobDefinition) -> dg.ScheduleDefinition:
 
 
 def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due:
-    migration, memory = Migration(project.settings), DagsterMemory(instance)
+    migration, memory = (
+        Migration(project.settings),
+        DagsterMemory(instance, imports=project.settings.imports),
+    )
     # Read first: a run that ends during the look would otherwise leave a stale picture behind.
-    busy = busy_tables(instance, project.id)
+    busy = busy_tables(instance, project.id, read_snapshot(project).names)
     catalogue = rediscover(project, migration, strict=False)
     found = survey(migration, catalogue, set(catalogue.names))
     records = memory.records(list(found.partitions))

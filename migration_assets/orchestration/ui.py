@@ -26,7 +26,7 @@ def serve(project: Project, port: int, on_ready: Callable[[str], None]) -> None:
     environment = {
         **os.environ,
         "DAGSTER_HOME": str(project.home),
-        "MIGRATION_CONFIG": str(project.file),
+        "MIGRATION_CONFIG": os.pathsep.join(map(str, project.files)),
     }
     # Dagster ends when this pipe closes, even if we are killed.
     dagster_end, our_end = os.pipe()
@@ -68,7 +68,7 @@ def _watch(
 
 def _stamps(project: Project) -> list[int]:
     return [
-        file.stat().st_mtime_ns for file in (project.file, project.snapshot_file) if file.exists()
+        file.stat().st_mtime_ns for file in (*project.files, project.snapshot_file) if file.exists()
     ]
 
 

@@ -1,6 +1,7 @@
 """A local S3 server."""
 
 import secrets
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import boto3
@@ -34,6 +35,10 @@ class S3Server(Server):
         self.client().create_bucket(Bucket=self.bucket)
 
     def client(self) -> "S3Client":
+        return self._client
+
+    @cached_property
+    def _client(self) -> "S3Client":
         return boto3.Session().client(
             "s3",
             endpoint_url=self.endpoint,

@@ -105,6 +105,10 @@ class Source(ABC):
         """Over the rows that `fingerprints` reads. The column has its name on the target."""
         raise MigrationError("sum_columns needs a ClickHouse source.")
 
+    def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
+        """For a dry run: SQL that shows how the partition's rows would be read."""
+        return []
+
     def knows_setting(self, name: str) -> bool:
         return False
 

@@ -32,9 +32,9 @@ class KeptExport:
 
 
 class Exports:
-    def __init__(self, bucket: Bucket, table: TableName) -> None:
+    def __init__(self, bucket: Bucket, table: TableName, root: str = "exports") -> None:
         self._bucket, self._table = bucket, table
-        self._root = folder("exports", *table)
+        self._root = folder(root, *table)
         self._kept_root = folder("kept", *table)
 
     def prefix(self, partition: str, attempt: str) -> str:

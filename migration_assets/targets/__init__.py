@@ -8,6 +8,7 @@ from migration_assets.targets.base import Target
 _TARGETS = {
     "clickhouse": "ClickHouseTarget",
     "bytehouse": "ByteHouseTarget",
+    "none": "NoTarget",
 }
 
 

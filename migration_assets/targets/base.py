@@ -5,6 +5,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.fingerprint import Fingerprint
@@ -170,6 +173,10 @@ class Target(ABC):
 
     @abstractmethod
     def cancel(self) -> None: ...
+
+    @abstractmethod
+    def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
+        """A server and its way to that folder, for a source that has only files."""
 
     def objects(self) -> ObjectHost | None:
         """None if it cannot hold ClickHouse's views and dictionaries."""

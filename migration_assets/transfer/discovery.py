@@ -10,6 +10,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import UsageError
 from migration_assets.model.table import TableName
 from migration_assets.sources.base import Source
+from migration_assets.transfer.engine_filter import of_other_engines
 
 MAX_TABLES = 10_000
 
@@ -28,7 +29,11 @@ def discover(settings: MigrationSettings, source: Source, *, strict: bool = True
             f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
             "Split them over several files."
         )
-    return replace(source.describe(names), is_complete=True)
+    catalogue = source.describe(names)
+    if others := of_other_engines(settings, catalogue):
+        catalogue = source.describe([name for name in names if name not in others])
+        catalogue.skipped |= others
+    return replace(catalogue, is_complete=True)
 
 
 def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:

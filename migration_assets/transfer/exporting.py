@@ -11,6 +11,7 @@ from migration_assets.model.outcome import Exported
 from migration_assets.model.plan import Mode
 from migration_assets.sources.base import ExportOrder
 from migration_assets.staging.keys import new_attempt
+from migration_assets.transfer.handover import hand_over
 from migration_assets.transfer.job import Feeder, TableJob
 from migration_assets.transfer.routes import choose_route
 
@@ -109,7 +110,6 @@ def _export_anew(
 
 
 def _report(job: TableJob, feeder: Feeder, manifest: Manifest) -> None:
+    url = job.exports(manifest.table).url(manifest)
+    job.report(hand_over(job, Exported(feeder.plan, feeder.partition, manifest, url)))
     job.exported[feeder.name] = manifest
-    job.report(
-        Exported(feeder.plan, feeder.partition, manifest, job.exports(manifest.table).url(manifest))
-    )

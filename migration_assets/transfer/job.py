@@ -71,7 +71,9 @@ class TableJob:
         self.distrusted: set[FeedName] = set()
 
     def exports(self, table: TableName) -> Exports:
-        return Exports(self.migration.bucket, table)
+        # An import that runs by itself keeps exports of the same tables in the same folder.
+        root = "exports" if self.migration.settings.imports else "outgoing"
+        return Exports(self.migration.bucket, table, root)
 
     def feeder(self, name: FeedName) -> Feeder | None:
         """None if the source no longer has it."""

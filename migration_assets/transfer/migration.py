@@ -13,6 +13,7 @@ from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.errors import CancelledError, MigrationError, TransientError
 from migration_assets.model.plan import ServerFacts
 from migration_assets.sources import open_source
+from migration_assets.sources.staged.source import StagedSource
 from migration_assets.staging.bucket import Bucket
 from migration_assets.targets import open_target
 
@@ -27,8 +28,12 @@ class Migration:
     def __init__(self, settings: MigrationSettings) -> None:
         self.settings = settings
         self.bucket = Bucket(settings.staging)
-        self.source = open_source(settings, self.bucket)
         self.target = open_target(settings)
+        self.source = (
+            StagedSource(settings.source, settings, self.bucket, self.target)
+            if settings.source.type == "staged"
+            else open_source(settings, self.bucket)
+        )
         self._cancelled = threading.Event()
 
     @cached_property

@@ -7,6 +7,7 @@ from migration_assets.clickhouse.definition import ttl_rules
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.files import FileShape
 from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, TablePlan
 from migration_assets.model.table import Table, TableName
@@ -86,6 +87,8 @@ class Planner:
             raise UsageError(f"{source.name} is its own target. Set another target host, or `to`.")
 
         def written() -> dict[str, str] | None:
+            if migration.settings.source.type == "staged":
+                return None  # Its columns are the target's own.
             record = Receipts(migration.bucket, existing).written_columns()
             return dict(record.fields) if record else None
 
@@ -112,7 +115,8 @@ class Planner:
     ) -> TablePlan:
         target = design.table
         likeness = Likeness(source, target, columns)
-        as_stored = not entry.where and entry.mode is not Mode.APPEND
+        shape = self._shape(entry)
+        as_stored = not shape and not entry.where and entry.mode is not Mode.APPEND
         keeps_unmerged = (
             source.engine.keeps_tombstones
             and as_stored
@@ -133,14 +137,30 @@ class Planner:
             where=entry.where,
             query_settings=entry.query_settings,
             conversions=self._rules(source),
-            aligned=likeness.aligned,
+            aligned=likeness.aligned and not (entry.is_whole and source.partition_by),
             shared=shared,
             keeps_unmerged=keeps_unmerged,
             forced_route=entry.route,
             row_route=self._row_route(source, entry, _fields(columns)),
             parts_obstacle=obstacle,
+            shape=shape,
             statements=design.statements,
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
+        )
+
+    def _shape(self, entry: TableSettings) -> FileShape | None:
+        is_plain = self._migration.settings.staging.layout == "vendor"
+        if not (is_plain or entry.is_whole or entry.split_count > 1):
+            return None
+        return FileShape(
+            is_plain=is_plain,
+            route=entry.route or "",
+            compression=entry.compression,
+            split_count=entry.split_count,
+            split_columns=entry.split_columns,
+            is_whole=entry.is_whole,
+            partitions=entry.partitions or () if entry.is_whole else (),
+            limit=entry.limit,
         )
 
     def _digest(self) -> str:
@@ -153,6 +173,8 @@ class Planner:
         forced = entry.route not in (None, Route.PARTS)
         for route in migration.source_facts.routes:
             wanted = route is entry.route if forced else route is not Route.PARTS
+            if route is Route.NATIVE and migration.settings.hands_over:
+                continue
             if wanted and route in migration.target_facts.routes:
                 try:
                     FileLayout(route, fields, self._rules(source))
@@ -169,6 +191,7 @@ class Planner:
         obstacles = {
             "only ClickHouse exchanges parts": Route.PARTS not in {*ours.routes} & {*theirs.routes},
             "`where` filters the rows": entry.where,
+            "the settings shape the files": self._shape(entry),
             "`mode: append` compares rows between exports": entry.mode is Mode.APPEND,
             f"the target ({theirs.release}) is older than the source ({ours.release})": (
                 theirs.version[:2] < ours.version[:2]

@@ -9,7 +9,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.plan import Mode, ServerFacts, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects import ObjectPreview, preview_objects
@@ -69,8 +69,8 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
     records = memory.records(list(found.partitions))
     source, target = migration.source_facts, migration.target_facts
     result = Preview(
-        source=f"{migration.settings.source.type} {source.release} at {source.names[0]}",
-        target=f"{migration.settings.target.type} {target.release} at {target.names[0]}",
+        source=_described(migration.settings.source.type, source),
+        target=_described(migration.settings.target.type, target),
         staging=migration.bucket.location.url(),
         target_free_bytes=migration.target.free_bytes(),
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
@@ -92,8 +92,10 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
                 chosen = scope.choose(plan.name, state.partitions[plan.name].values())
                 due = {partition.id for partition in state.stale(plan, records)}
                 arriving += [(plan, p) for p in chosen if p.id in due and not state.watched(p.id)]
-                is_unknown = state.slots and not any(
-                    r.partition for r in records[plan.name].values()
+                is_unknown = (
+                    migration.settings.imports
+                    and state.slots
+                    and not any(r.partition for r in records[plan.name].values())
                 )
                 own_notes = [*notes, _has_rows(plan)] if is_unknown else notes
                 result.tables.append(_table(migration, plan, chosen, due, own_notes))
@@ -102,6 +104,10 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
     except MigrationError as error:
         result.problems["target"] = str(error)
     return result
+
+
+def _described(kind: str, facts: ServerFacts) -> str:
+    return f"{f'{kind} {facts.release}' if facts.version else 'files'} at {facts.names[0]}"
 
 
 def _has_rows(plan: TablePlan) -> str:
@@ -119,6 +125,8 @@ def _table(
     migration: Migration, plan: TablePlan, chosen: list[Partition], due: set[str], notes: list[str]
 ) -> TablePreview:
     ids = [partition.id for partition in chosen]
+    shown = [p for p in chosen if p.id in due and migration.settings.dry_run]
+    statements = [f"{sql};" for p in shown for sql in migration.source.statements(plan, p)]
     if not plan.one_to_one and plan.mode is not Mode.APPEND:
         notes = [*notes, "Source partitions that feed one target partition are published together."]
     return TablePreview(
@@ -137,7 +145,7 @@ def _table(
         expired_rows=migration.source.expired_rows(plan, ids, int(time.time()))
         if plan.has_ttl
         else 0,
-        notes=[*plan.notes, *notes],
+        notes=[*plan.notes, *notes, *statements],
     )
 
 
@@ -152,6 +160,6 @@ def _conversions(plan: TablePlan) -> list[str]:
         if source and target:
             kind, held = source.native_type or source.type, target.declared_type or target.type
             found += [f"{source.name}: {kind} becomes {held}"] if kind != held else []
-        if staged != copied.type:
+        if staged != copied.type and not (plan.shape and plan.shape.is_plain):
             found.append(f"{copied.source_name}: {copied.type} is staged as {staged}")
     return found

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError, UsageError
@@ -12,6 +12,7 @@ from migration_assets.model.partition import Partition
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.staging.exports import expire_kept
+from migration_assets.transfer.handover import remove_stale_files
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
@@ -35,6 +36,7 @@ class Effort:
 def refresh(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, effort: Effort
 ) -> Iterator[list[Outcome]]:
+    effort = replace(effort, imports=effort.imports and migration.settings.imports)
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
@@ -67,6 +69,14 @@ def refresh(
         yield from move_with_objects(migration, catalogue, scope, memory, due)
     else:
         yield from move(migration, due)
+    if not migration.settings.imports:
+        yield [
+            Notice(n, f"Left out: {why}.")
+            for n, why in catalogue.skipped.items()
+            if scope.is_whole(n)
+        ]
+    covered = [s for s in found.targets if all(scope.is_whole(p.name) for p in s.plans)]
+    yield [*remove_stale_files(migration, covered)]
     whole = [work.state for work in works if work.is_whole]
     yield [notice for state in whole for notice in leftovers(state, records)]
     with suppress(MigrationError):

@@ -146,6 +146,8 @@ def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableNa
             if isinstance(target := existing.get(name), str):
                 raise MigrationError(target)
             plans = planner.plan(sources, target)
+            if not migration.settings.imports:
+                slots |= migration.target.slots([plans[0].target])
         except TransientError:
             raise
         except MigrationError as error:
@@ -161,7 +163,7 @@ def _chosen(migration: Migration, name: TableName, listed: dict[str, Partition])
     entry = migration.settings.entry_for(name)
     if choice := migration.source.choose(name, listed):
         listed = choice.partitions
-    elif entry and entry.partitions:
+    elif entry and entry.partitions and not entry.is_whole:
         wanted = set(entry.partitions)
         listed = {key: p for key, p in listed.items() if not wanted.isdisjoint(p.names)}
         absent = wanted - {known for partition in listed.values() for known in partition.names}

@@ -53,7 +53,7 @@ class Watch:
             for plan in state.plans:
                 records, is_followed = self.records[plan.name], self.is_followed(plan.name)
                 keys = [partition.key for partition in state.stale(plan, self.records)]
-                keys = [key for key in keys if is_followed or key in records]
+                keys = [key for key in keys if is_followed or records.get(key, Record()).partition]
                 wanted[plan.name] = keys or [_TABLE_ITSELF] * bool(plan.statements and is_followed)
                 if any(other.name in self.busy for other in state.plans):
                     wanted[plan.name] = []

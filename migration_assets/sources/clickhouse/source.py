@@ -33,12 +33,13 @@ from migration_assets.model.errors import AccessError, MigrationError, Transient
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route, Snapshot
-from migration_assets.model.partition import Partition
+from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
 from migration_assets.sources.clickhouse.catalogue import Describer
 from migration_assets.sources.clickhouse.export import ShardExport, is_volatile, reading_of
+from migration_assets.sources.clickhouse.shaped import ShapedExport, as_one
 from migration_assets.sources.clickhouse.tails import is_untouched, past
 from migration_assets.staging.bucket import Bucket
 
@@ -53,8 +54,10 @@ class ClickHouseSource(Source):
         self._settings = own
         self._topology = Topology("source", own)
         self._staging = StagingSql(settings.staging.seen_from(own.staging))
+        self._outer = StagingSql(settings.staging.seen_from(own.staging).outer)
         self._file_size = settings.staging.file_size
         self._bucket = bucket
+        self._entry_for = settings.entry_for
         self._holders: dict[TableName, list[Shard]] = {}
 
     def facts(self) -> ServerFacts:
@@ -104,12 +107,16 @@ class ClickHouseSource(Source):
             for table in held[shard]:
                 for key, found in listing[table.stored_in].items():
                     shares[table.name].setdefault(key, []).append(found.partition)
-        return {
+        joined = {
             table.name: {
                 key: _joined(table, parts) for key, parts in sorted(shares[table.name].items())
             }
             for table in tables
         }
+        for name, own in joined.items():
+            if (entry := self._entry_for(name)) and entry.is_whole:
+                joined[name] = as_one(name, own.values(), entry.partitions or ())
+        return joined
 
     def check(self, plan: TablePlan) -> None:
         check_not_pinned(plan.query_settings)
@@ -133,6 +140,8 @@ class ClickHouseSource(Source):
     def fingerprints(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
     ) -> dict[str, Fingerprint]:
+        if plan.shape and plan.shape.is_whole:
+            return self._shaped(plan).fingerprint(WHOLE_TABLE, instant)
         reading = reading_of(plan, instant)
         shares = on_each(
             self._holders[plan.name],
@@ -144,6 +153,8 @@ class ClickHouseSource(Source):
     def export(
         self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
     ) -> dict[str, Snapshot]:
+        if plan.shape:
+            return self._shaped(plan).run(orders)
         snapshots = {o.partition.id: tail for o in orders if (tail := self._export_tail(plan, o))}
         orders = [order for order in orders if order.partition.id not in snapshots]
 
@@ -161,6 +172,12 @@ class ClickHouseSource(Source):
             elif parts:
                 snapshots[order.partition.id] = _joined_snapshot(parts)
         return snapshots
+
+    def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
+        return self._shaped(plan, self._outer).statements(partition.id)
+
+    def _shaped(self, plan: TablePlan, staging: StagingSql | None = None) -> ShapedExport:
+        return ShapedExport(plan, self._holders[plan.name], staging or self._staging, self._bucket)
 
     def _export_tail(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
         if not order.base or plan.source.shards > 1 or is_volatile(plan):

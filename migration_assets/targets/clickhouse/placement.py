@@ -8,6 +8,7 @@ from migration_assets.clickhouse.checksum import Reading, digest_sql, read_finge
 from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import columns_in, substitute
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
@@ -107,9 +108,11 @@ class StagedRows:
         layout = FileLayout(
             first.route, first.fields, plan.conversions, has_row_digests=first.has_row_digests
         )
+        if first.plain:
+            layout = PlainLayout(first.plain, first.fields, plan.conversions)
         keys = [file.key for manifest in manifests for file in manifest.files]
         self._placement, self._scheme = placement, first.digest
-        self.sql = placement.staging.files(keys, layout.format, layout.structure)
+        self.sql = layout.rows_sql(placement.staging, keys)
         self.values: dict[str, Value] = layout.values
         self.settings: QuerySettings = {**plan.query_settings, **layout.settings}
         # Each value in its target column's type.

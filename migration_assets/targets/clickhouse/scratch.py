@@ -85,7 +85,8 @@ class ClickHouseScratch(Scratch):
             if manifest.route is Route.PARTS:
                 self._restore(manifest)
             elif manifest.rows_in_files:
-                alike[manifest.route, manifest.has_row_digests, manifest.fields].append(manifest)
+                layout = manifest.route, manifest.has_row_digests, manifest.plain
+                alike[layout, manifest.fields].append(manifest)
         for group in alike.values():
             self._load_rows(StagedRows(self._placement, group))
 

@@ -14,6 +14,7 @@ from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, rea
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
@@ -146,6 +147,9 @@ class ClickHouseTarget(Target):
     def objects(self) -> ClickHouseObjects:
         cluster = self._settings.cluster
         return ClickHouseObjects(self.shards(cluster), spans_cluster=bool(cluster))
+
+    def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
+        return self._entry, StagingSql(staging.seen_from(self._settings.staging))
 
     def cancel(self) -> None:
         self._topology.cancel()
