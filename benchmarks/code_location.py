@@ -1,4 +1,4 @@
-"""What Dagster's code server does, in a process of its own: load definitions, or tick the sensor."""
+"""What Dagster's code server does, in a process of its own: load definitions, or tick."""
 
 import sys
 import time

@@ -1,5 +1,6 @@
 """The sum of a numeric column, which people can check for themselves."""
 
+import math
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -22,7 +23,7 @@ class ColumnSum:
         if self.value == other.value or str(self) == str(other) == "nan":
             return True
         slack = _FLOAT_TOLERANCE * max(self.magnitude, other.magnitude)
-        return abs(self.value - other.value) <= slack < float("inf")
+        return math.isfinite(slack) and math.fabs(self.value - other.value) <= slack
 
     def __str__(self) -> str:
         if isinstance(self.value, float):

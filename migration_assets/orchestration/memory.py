@@ -71,6 +71,9 @@ class DagsterMemory:
             self._instance.run_storage.set_cursor_values({key: json.dumps(known + new)})
 
     def _records(self, table: TableName) -> dict[str, Record]:
+        # A pruned partition's events stay in the log.
+        if not (registered := set(self.registered(table))):
+            return {}
         asset, records = (import_key if self._imports else export_key)(table), {}
         for key, version in self._versions(asset).items():
             if ":" in version:
@@ -87,8 +90,6 @@ class DagsterMemory:
                     passed=status == "SUCCEEDED" and check.is_current,
                     failed=status == "FAILED",
                 )
-        # A pruned partition's events stay in the log.
-        registered = set(self.registered(table)) if records else set()
         return {key: record for key, record in records.items() if key in registered}
 
     def _versions(self, asset: dg.AssetKey) -> dict[str, str]:

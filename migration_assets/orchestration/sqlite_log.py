@@ -62,6 +62,15 @@ class _KeptOpenEventLog(SqliteEventLogStorage):
     def has_table(self, table_name: str) -> bool:
         return table_name in self._known_tables
 
+    @cached_property
+    def _asset_columns(self) -> set[str]:
+        return {
+            c["name"] for c in db.inspect(self._open(INDEX_SHARD_NAME)).get_columns("asset_keys")
+        }
+
+    def _has_asset_key_col_on_connection(self, conn: db.Connection, column_name: str) -> bool:
+        return column_name in self._asset_columns
+
     def dispose(self) -> None:
         super().dispose()
         while self._engines:

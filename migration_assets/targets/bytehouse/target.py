@@ -3,9 +3,11 @@
 from collections.abc import Collection
 
 from migration_assets.clickhouse.digests import DIGESTS, native, portable
+from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import check_not_pinned
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Route
@@ -106,6 +108,9 @@ class ByteHouseTarget(Target):
 
     def sweep(self, tables: Collection[Table]) -> None:
         self._claims.sweep([self._tenant], [table.stored_in for table in tables])
+
+    def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
+        return self._tenant, CnchStaging(staging.seen_from(self._settings.staging))
 
     def cancel(self) -> None:
         self._tenant.cancel()
