@@ -95,7 +95,8 @@ class ShardExport:
                 snapshots[order.partition.id] = self._recover(order)
             else:
                 key = order.partition.id
-                self._check_nothing_is_hidden(order, snapshots[key].fingerprint)
+                stored = [self._start[key].partition]
+                check_nothing_is_hidden(plan, self._node, stored, snapshots[key].fingerprint)
                 snapshots[key] = replace(snapshots[key], mark=mark_of(plan, self._start[key]))
         gone = self._state(self._node, ids) if any(self._moved(o, end) for o in still) else end
         for order in orders:
@@ -205,13 +206,13 @@ class ShardExport:
     def _discard(self, order: ExportOrder) -> None:
         self._bucket.delete(file.key for file in self._bucket.files(order.prefix + self._name))
 
-    def _check_nothing_is_hidden(self, order: ExportOrder, seen: Fingerprint) -> None:
-        stored = self._start[order.partition.id].partition
-        explained = (
-            self._plan.where or self._plan.source.engine.merges_rows or not stored.has_exact_rows
+
+def check_nothing_is_hidden(
+    plan: TablePlan, node: Node, stored: Sequence[Partition], seen: Fingerprint
+) -> None:
+    rows, is_exact = sum(p.rows for p in stored), all(p.has_exact_rows for p in stored)
+    if is_exact and not (plan.where or plan.source.engine.merges_rows) and seen.rows != rows:
+        raise MigrationError(
+            f"The {node} stores {rows:,} rows here but shows our user "
+            f"{seen.rows:,}. Lift the row policy or filter, or state it in `where`."
         )
-        if not explained and seen.rows != stored.rows:
-            raise MigrationError(
-                f"The {self._node} stores {stored.rows:,} rows here but shows our user "
-                f"{seen.rows:,}. Lift the row policy or filter, or state it in `where`."
-            )

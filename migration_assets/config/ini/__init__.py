@@ -1,0 +1,1 @@
+"""Readers for the INI files of the vendor's export and import scripts."""

@@ -1,0 +1,1 @@
+"""Files that someone else exported, with no manifest."""

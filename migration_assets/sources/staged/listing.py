@@ -1,0 +1,114 @@
+"""Sorts the files under a table's folder into partitions, by their names and Hive folders."""
+
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from migration_assets.config.staged import FILE_FORMATS
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.files import SUFFIXES, PlainFiles
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import StagedFile
+from migration_assets.model.partition import WHOLE_TABLE, Partition
+from migration_assets.model.table import TableName
+from migration_assets.staging.vendor_layout import VendorFolder, folder_of, partition_in, state_of
+
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
+
+
+@dataclass
+class FileGroup:
+    """One partition."""
+
+    id: str
+    kind: PlainFiles
+    files: list[StagedFile] = field(default_factory=list)
+
+    @property
+    def partition(self) -> Partition:
+        size = sum(file.size for file in self.files)
+        version = short_hash(state_of(self.files).version, repr(self.kind))
+        return Partition(self.id, self.id, 0, size, version, has_exact_rows=False)
+
+
+def list_groups(
+    folder: VendorFolder, table: TableName, entry: TableSettings, time_zone: str
+) -> dict[str, FileGroup]:
+    """Raises if there are none: a wrong path must never read as an empty table."""
+    root, wanted = folder_of(table), path_regex(entry.path)
+    groups: dict[str, FileGroup] = {}
+    listed = [file for file in folder.files(root) if _holds_rows(file, root)]
+    for file in listed:
+        path, _, name = file.key.removeprefix(root).rpartition("/")
+        if wanted.fullmatch(path):
+            # Files of any name may arrive later. As partitions of their own, they load once each.
+            key = path or partition_in(name, table) or name
+            kind = _kind(path, name, entry, time_zone)
+            group = groups.setdefault(key, FileGroup(key, kind))
+            if group.kind != kind:
+                raise MigrationError(
+                    f"{group.files[0].key} and {file.key} are one partition in two formats. "
+                    "Delete the older export."
+                )
+            group.files.append(file)
+    if not groups:
+        where = folder.location.url(root) + "/".join(filter(None, [entry.path.strip("/"), "*"]))
+        hint = (
+            f" There is {listed[0].key}: set `path` (table_paths) to its folders." if listed else ""
+        )
+        raise MigrationError(
+            f"No file matches {where}, so the table was left as it is. "
+            f"Export it, correct the URL, or take it off the list.{hint}"
+        )
+    if WHOLE_TABLE in groups and any(
+        partition_in(g.files[0].key.removeprefix(root), table) not in (None, WHOLE_TABLE)
+        for g in groups.values()
+    ):
+        raise MigrationError(
+            f"{root} holds an export of the whole table and one by partition, which would load "
+            "rows twice. Delete the older export."
+        )
+    return groups
+
+
+def path_regex(path: str) -> re.Pattern[str]:
+    """Takes * and ? within a level, ** across levels, {a,b} and {1..9}."""
+
+    def translate(match: re.Match[str]) -> str:
+        if span := re.fullmatch(r"\{(\d{1,8})\.\.(\d{1,8})\}", match[0]):
+            numbers = range(int(span[1]), int(span[2]) + 1)
+            if len(numbers) > 100_000:
+                raise MigrationError(f"{match[0]} in `path` spans over 100,000 values. Use *.")
+            return f"(?:{'|'.join(str(n).zfill(len(span[1])) for n in numbers)})"
+        if len(match[0]) > 1 and match[0].startswith("{"):
+            return f"(?:{'|'.join(re.escape(text.strip()) for text in match[0][1:-1].split(','))})"
+        return _WILDCARDS.get(match[0], re.escape(match[0]))
+
+    return re.compile(re.sub(r"\{[^{}]*\}|\*\*+|.", translate, path.strip("/")))
+
+
+def _holds_rows(file: StagedFile, root: str) -> bool:
+    """Not a folder's marker, nor Hadoop's _SUCCESS, _temporary/ or .crc."""
+    *folders, name = file.key.removeprefix(root).split("/")
+    is_hidden = any(part.startswith(("_", ".")) and "=" not in part for part in folders)
+    is_marker = name.startswith(("_", ".")) and not name.startswith(root.split("/", maxsplit=1)[0])
+    return bool(file.size and name) and not is_hidden and not is_marker
+
+
+def _kind(path: str, name: str, entry: TableSettings, time_zone: str) -> PlainFiles:
+    endings = name.lower().split(".")[1:]
+    codec = next((c for c, suffix in SUFFIXES.items() if endings[-1:] == [suffix[1:]]), None)
+    named = next((f for f in FILE_FORMATS if f.lower() in endings), None)
+    # A .csv file may or may not have a header.
+    chosen = entry.format if not named or entry.format.startswith(named) else named
+    is_bare = bool(named) and not codec
+    levels = (level.split("=", 1) for level in path.split("/") if "=" in level)
+    return PlainFiles(
+        format=chosen,
+        is_foreign=True,
+        time_zone=time_zone,
+        compression=codec or ("none" if is_bare else entry.compression or "none"),
+        constants=tuple((unquote(k), None if v == _HIVE_NULL else unquote(v)) for k, v in levels),
+    )

@@ -1,0 +1,234 @@
+"""The source interface, over files. The target supplies the columns and does the reading."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+from migration_assets.clickhouse.digests import native, portable
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.plain_files import PlainLayout, fingerprint_of
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import columns_in, key_items
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.config.patterns import Pattern
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.staged import StagedSettings
+from migration_assets.config.staging import StagingSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+    UsageError,
+)
+from migration_assets.model.files import TYPED_FORMATS, PlainFiles
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.partition import WHOLE_TABLE, Partition
+from migration_assets.model.plan import Mode, ServerFacts, TablePlan
+from migration_assets.model.secrets import redact
+from migration_assets.model.table import Column, Engine, Table, TableName
+from migration_assets.sources.base import ExportOrder, Source
+from migration_assets.sources.staged.checks import (
+    IF_MISSING,
+    refuse_absent_keys,
+    refuse_deleted_rows,
+)
+from migration_assets.sources.staged.listing import FileGroup, list_groups
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.exports import Exports
+from migration_assets.staging.vendor_layout import VendorFolder, in_url
+
+
+class Reader(Protocol):
+    """What this source needs of the target."""
+
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]: ...
+
+    def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]: ...
+
+
+class StagedSource(Source):
+    """An export is the store's own copy of the files, which their owner may overwrite."""
+
+    def __init__(
+        self, own: StagedSettings, settings: MigrationSettings, bucket: Bucket, target: Reader
+    ) -> None:
+        self._own, self._settings, self._bucket, self._target = own, settings, bucket, target
+        self._folder = VendorFolder(settings.staging)
+        self._node, self._theirs = target.file_reader(settings.staging.outer)
+        self._ours = target.file_reader(settings.staging)[1]
+        self._groups: dict[TableName, dict[str, FileGroup]] = {}
+
+    def facts(self) -> ServerFacts:
+        location = self._folder.location
+        names = (f"s3://{location.bucket}/{location.prefix}",)
+        return ServerFacts((), "UTC", names, (native.SCHEME, portable.SCHEME), (Route.PARQUET,))
+
+    def precheck(self, probe_prefix: str) -> list[str]:
+        return []
+
+    def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
+        names = {name for pattern in patterns if (name := pattern.exact_name)}
+        for database in {pattern.database for pattern in patterns if not pattern.exact_name}:
+            if database.is_wild:
+                raise UsageError("With a staged source, name each database: write db.*, not *.*")
+            for file in self._folder.files(f"{database.text}/"):
+                table, slash, _ = file.key.removeprefix(f"{database.text}/").partition("/")
+                names.update([TableName(database.text, table)] if slash else [])
+        return sorted(names)
+
+    def describe(self, names: Collection[TableName]) -> Catalogue:
+        catalogue, target_of = Catalogue(), self._settings.target_of
+        existing = self._target.describe({target_of(name) for name in names})
+        for name in sorted(names):
+            absent = (
+                f"{target_of(name)} does not exist on the target, and files do not define a "
+                "table. Create it, or give the export's file too."
+            )
+            try:
+                if isinstance(target := existing.get(target_of(name), absent), str):
+                    raise MigrationError(target)
+                self._groups[name] = list_groups(
+                    self._folder, name, self._entry(name), self._own.time_zone
+                )
+                catalogue.tables[name] = self._table(name, target)
+            except (AccessError, TransientError):
+                raise
+            except MigrationError as error:
+                catalogue.problems[name] = str(error)
+        return catalogue
+
+    def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
+        return {
+            table.name: {key: group.partition for key, group in self._groups[table.name].items()}
+            for table in tables
+        }
+
+    def check(self, plan: TablePlan) -> None:
+        entry = self._entry(plan.name)
+        if entry.rename or entry.is_whole or entry.route or self._settings.conversions:
+            raise UsageError(
+                f"{plan.name}: a staged source takes no rename, limit, split_by_partition, route "
+                "or conversions. They belong to the export."
+            )
+        earlier = Exports(self._bucket, plan.name).partitions()
+        now = self._groups[plan.name].keys()
+        if (
+            plan.mode is Mode.APPEND
+            and earlier
+            and (WHOLE_TABLE in earlier) != (WHOLE_TABLE in now)
+        ):
+            raise MigrationError(
+                f"{plan.name} was appended from files split another way, so these would add its "
+                "rows again. Export it as before, or overwrite."
+            )
+
+    def fingerprints(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
+    ) -> dict[str, Fingerprint]:
+        groups = [group for key, group in self._groups[plan.name].items() if key in ids]
+        found = {g.id: self._read(plan, g, self._theirs, in_url(g.files), instant) for g in groups}
+        return {key: fingerprint for key, fingerprint in found.items() if fingerprint.rows}
+
+    def export(
+        self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
+    ) -> dict[str, Snapshot | MigrationError]:
+        results: dict[str, Snapshot | MigrationError] = {}
+        for order in orders:
+            try:
+                results[order.partition.id] = self._take(plan, order)
+            except (AccessError, CancelledError, TransientError):
+                raise
+            except MigrationError as error:
+                results[order.partition.id] = error
+        return results
+
+    def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
+        group = self._groups[plan.name][partition.id]
+        layout = PlainLayout(self._kind(plan, group), plan.fields, ())
+        rows = layout.rows_sql(self._theirs, in_url(group.files))
+        into = f"{identifier(*plan.target.name)} ({', '.join(layout.names)})"
+        return [redact(f"INSERT INTO {into} SELECT * FROM {rows}")]
+
+    def cancel(self) -> None:
+        """Its statements are the target's, which stops them."""
+
+    def _entry(self, name: TableName) -> TableSettings:
+        return self._settings.entry_for(name) or TableSettings(name="*.*")
+
+    def _table(self, name: TableName, target: Table) -> Table:
+        groups, notes = self._groups[name].values(), ["Rows are counted when the files are read."]
+        columns = tuple(
+            Column(column.name, column.type)
+            for column in target.stored_columns
+            if column.default_kind != "MATERIALIZED"
+        )
+        is_text = any(group.kind.format not in TYPED_FORMATS for group in groups)
+        if is_text and any("DateTime" in column.type for column in columns):
+            zone = self._own.time_zone or target.time_zone
+            notes.append(f"A time with no zone, in the file or its column, is read as {zone}.")
+        return Table(
+            name=name,
+            stored_in=name,
+            columns=columns,
+            engine=Engine("MergeTree"),
+            # Never the target's key: only the rows tell where a file belongs.
+            partition_by="_folder" if WHOLE_TABLE in self._groups[name] else "_file",
+            has_chosen_partitions=True,
+            time_zone=target.time_zone,
+            has_wide_dates=target.has_wide_dates,
+            notes=tuple(notes),
+        )
+
+    def _kind(self, plan: TablePlan, group: FileGroup) -> PlainFiles:
+        target, copied = plan.target, {field.name for field in plan.fields}
+        kind = replace(
+            group.kind,
+            constants=tuple(pair for pair in group.kind.constants if pair[0] in copied),
+            sets=tuple(c.name for c in target.columns if c.declared_type == "BitMap64"),
+            where=plan.where,
+        )
+        # The vendor exports rows that have yet to merge, and leaves the choice to the target.
+        key = (*key_items(target.partition_by), *key_items(target.replacing_key))
+        version = "".join(target.engine.arguments[:1])
+        used = columns_in(", ".join([*key, version]), [c.name for c in target.columns])
+        if not target.replacing_key or not used <= copied:
+            return kind
+        if deleted := "".join(target.engine.arguments[1:]):
+            kind = replace(kind, where=f"({plan.where or 1}\n) AND {deleted} = 0")
+        return replace(kind, key=tuple(k.removesuffix(" DESC") for k in key), version=version)
+
+    def _take(self, plan: TablePlan, order: ExportOrder) -> Snapshot:
+        group = self._groups[plan.name][order.partition.id]
+        kind = self._kind(plan, group)
+        keys = [f"{order.prefix}{n:06d}.{kind.extension}" for n in range(len(group.files))]
+        for file, key in zip(group.files, keys, strict=True):
+            refuse_absent_keys(self._folder, plan, kind, file)
+            self._folder.take(file, key)
+        found = self._read(plan, group, self._ours, keys, None)
+        refuse_deleted_rows(self._node, plan, kind, self._ours, keys)
+        route = Route.JSON if kind.format == "JSONEachRow" else Route.PARQUET
+        return Snapshot(route=route, stored=found, settled=found, plain=kind)
+
+    def _read(
+        self,
+        plan: TablePlan,
+        group: FileGroup,
+        staging: StagingSql,
+        keys: Sequence[str],
+        instant: int | None,
+    ) -> Fingerprint:
+        layout = PlainLayout(self._kind(plan, group), plan.fields, ())
+        rows = layout.rows_sql(staging, keys)
+        try:
+            return fingerprint_of(self._node, plan, rows, layout.values, layout.settings, instant)
+        except (AccessError, CancelledError, TransientError):
+            raise
+        except MigrationError as error:
+            raise MigrationError(
+                f"The files beside {group.files[0].key} do not read as {layout.format.extension} "
+                f"with the columns of {plan.target.name}. {error} {IF_MISSING}"
+            ) from None

@@ -1,0 +1,101 @@
+"""The staging folder as the vendor's scripts see it: DATABASE/TABLE/DATABASE_TABLE_ID_N.FORMAT."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from urllib.parse import quote
+
+from migration_assets.config.staging import OWN_FOLDER, StagingSettings
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import StagedFile
+from migration_assets.model.partition import SlotState
+from migration_assets.model.table import TableName
+from migration_assets.staging.bucket import Bucket
+
+# One request copies up to 5 GiB.
+_LARGEST_SINGLE_COPY = 4 * 2**30
+_COPY_PART = 2**29
+
+
+def folder_of(table: TableName) -> str:
+    return f"{table.database}/{table.table}/"
+
+
+def file_key(table: TableName, partition: str, number: int | str, extension: str) -> str:
+    return f"{folder_of(table)}{table.database}_{table.table}_{partition}_{number}.{extension}"
+
+
+def partition_in(name: str, table: TableName) -> str | None:
+    """From a file's name. Its database may not be the folder's, which users rename."""
+    match = re.fullmatch(rf"[^/]*_{re.escape(table.table)}_([^_/.]+)_-?\d+\.[\w.]+", name)
+    return match[1] if match else None
+
+
+def in_url(files: Sequence[StagedFile]) -> list[str]:
+    """The keys, for a server to read."""
+    for file in files:
+        if re.search(r"[*?{},]", file.key):
+            raise MigrationError(f"A server takes * ? {{ }} , for wildcards. Rename {file.key}.")
+    return [quote(file.key) for file in files]
+
+
+def state_of(files: Sequence[StagedFile]) -> SlotState:
+    """Changes whenever one of them does."""
+    return SlotState(0, short_hash([(file.key, file.size, file.etag) for file in files]), None)
+
+
+class VendorFolder(Bucket):
+    """Our own records lie in `OWN_FOLDER`, beside the databases and out of every table's glob."""
+
+    def __init__(self, settings: StagingSettings) -> None:
+        super().__init__(settings.outer)
+
+    def exported(self, table: TableName) -> dict[str | None, list[StagedFile]]:
+        """What the table's /* matches, by partition id. None has files with other names."""
+        found, folder = defaultdict(list), folder_of(table)
+        for file in self.files(folder):
+            if (name := file.key.removeprefix(folder)) and "/" not in name:
+                found[partition_in(name, table)].append(file)
+        return dict(found)
+
+    def publish(
+        self, table: TableName, partition: str, files: Sequence[StagedFile], extension: str
+    ) -> list[StagedFile]:
+        """Puts copies of our own files in place of the partition's. Each appears whole."""
+        keys = [file_key(table, partition, n, extension) for n in range(len(files))]
+        prefix = file_key(table, partition, "", "").removesuffix(".")
+        self.delete(file.key for file in self.files(prefix) if file.key not in keys)
+        for file, key in zip(files, keys, strict=True):
+            self._copy(OWN_FOLDER + file.key, key)
+        return self.files(prefix)
+
+    def keep_only(self, table: TableName, partitions: Collection[str]) -> list[str]:
+        """Deletes the files of the other partitions, and returns their ids."""
+        found = self.exported(table)
+        stale = sorted(key for key in found if key and key not in partitions)
+        self.delete(file.key for key in stale for file in found[key])
+        return stale
+
+    def take(self, file: StagedFile, own_key: str) -> None:
+        self._copy(file.key, OWN_FOLDER + own_key)
+
+    def head(self, file: StagedFile, size: int) -> bytes:
+        key, span = self._prefix + file.key, f"bytes=0-{size - 1}"
+        return self._call(
+            lambda s3: s3.get_object(Bucket=self._name, Key=key, Range=span)["Body"].read()
+        )
+
+    def _copy(self, origin: str, key: str) -> None:
+        """The store copies: no byte passes through the worker."""
+        from boto3.s3.transfer import TransferConfig
+
+        config = TransferConfig(_LARGEST_SINGLE_COPY, multipart_chunksize=_COPY_PART)
+        self._call(
+            lambda s3: s3.copy(
+                {"Bucket": self._name, "Key": self._prefix + origin},
+                self._name,
+                self._prefix + key,
+                Config=config,
+            )
+        )

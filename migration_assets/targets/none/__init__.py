@@ -1,0 +1,1 @@
+"""No target: the migration ends with files in the vendor's layout."""

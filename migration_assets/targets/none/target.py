@@ -1,0 +1,113 @@
+"""The target interface over the exported files, which `status` watches and `verify` reads."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NoReturn
+
+from migration_assets.clickhouse.digests import DIGESTS
+from migration_assets.clickhouse.plain_files import PlainLayout, exported_as, fingerprint_of
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.topology import Topology
+from migration_assets.config.servers import ClickHouseSettings
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.staged import NoTargetSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import UsageError
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.staging.vendor_layout import VendorFolder, in_url, state_of
+from migration_assets.targets.base import LiveTable, Target
+
+
+def _refuse(*_: object, **__: object) -> NoReturn:
+    raise UsageError("This migration only exports. Give it a target, or the import's file too.")
+
+
+class NoTarget(Target):
+    alter = apply = file_reader = _refuse
+
+    def __init__(self, _: NoTargetSettings, settings: MigrationSettings) -> None:
+        source = settings.source
+        if not isinstance(source, ClickHouseSettings):
+            raise TypeError(source.type)
+        self.folder = VendorFolder(settings.staging)
+        # The source's server reads the files back.
+        self.topology = Topology("source", source)
+        self.staging = StagingSql(settings.staging.seen_from(source.staging).outer)
+
+    def facts(self) -> ServerFacts:
+        zone = self.topology.entry.ask(lambda node: node.time_zone)
+        names = (self.folder.location.url(),)
+        return ServerFacts((), zone, names, tuple(DIGESTS), (Route.PARQUET, Route.JSON))
+
+    def precheck(self, probe_key: str) -> None:
+        """The worker and the source have shown their access already."""
+
+    def knows_setting(self, name: str) -> bool:
+        return False
+
+    def free_bytes(self) -> None:
+        return None
+
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
+        return {}
+
+    def design(self, wanted: Table, entry: TableSettings) -> Design:
+        return Design(replace(wanted, uuid="files"), ())
+
+    def check(self, plan: TablePlan) -> None:
+        if plan.mode is not Mode.MIRROR or plan.target.name != plan.name:
+            raise UsageError(f"{plan.name}: `to` and `mode` need a target.")
+
+    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+        return {
+            table.name: {
+                Slot(key, 0): state_of(files)
+                for key, files in self.folder.exported(table.name).items()
+                if key
+            }
+            for table in tables
+        }
+
+    def open(self, plan: TablePlan) -> LiveTable:
+        return _ExportedTable(self, plan)
+
+    def sweep(self, tables: Collection[Table]) -> None:
+        """It makes no scratch tables."""
+
+    def cancel(self) -> None:
+        self.topology.cancel()
+
+
+class _ExportedTable(LiveTable):
+    claim = column_sum = partitions_for = rows_present = _refuse
+
+    def __init__(self, target: NoTarget, plan: TablePlan) -> None:
+        self._target, self._plan = target, plan
+
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        found = self._target.slots([self._plan.target])[self._plan.target.name]
+        return {
+            slot: state for slot, state in found.items() if ids is None or slot.partition in ids
+        }
+
+    def fingerprints(
+        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
+    ) -> dict[Slot, Fingerprint]:
+        plan, target = self._plan, self._target
+        layout = PlainLayout(exported_as(plan), fields, plan.conversions)
+        return {
+            Slot(key, 0): fingerprint_of(
+                target.topology.entry.node,
+                plan,
+                layout.rows_sql(target.staging, in_url(files)),
+                layout.values,
+                layout.settings,
+                instant,
+            )
+            for key, files in target.folder.exported(plan.name).items()
+            if key and key in ids
+        }
