@@ -39,7 +39,7 @@ class MaxComputeSettings(Section):
     quota: str | None = None
     # Of the target's time columns, and of times written in `where`. Unset: UTC, and the project's.
     time_zone: TimeZone | None = None
-    compress: bool = True
+    compress: bool = False
     # How long a request may be throttled or fail without bringing a row.
     retry_deadline: Seconds = Field(default=600.0, gt=0)
     limits: Limits = Limits()

@@ -89,7 +89,8 @@ def _amount(offset: str) -> Fraction:
 
 
 def _name(reference: str) -> str:
-    return reference.strip("${} ").lower()
+    is_closed = reference.startswith("${") and reference.endswith("}")
+    return (reference[2:-1] if is_closed else reference[1:]).strip().lower()
 
 
 def _parse(reference: str) -> _Parameter:

@@ -1,0 +1,36 @@
+"""Loads on a timetable, with the scheduling parameters fixed at each tick."""
+
+import dagster as dg
+
+from migration_assets.model.errors import UsageError
+from migration_assets.orchestration.jobs import Selection, run_config
+from migration_assets.orchestration.project import Project
+
+_DAILY = "30 0 * * *"
+
+
+def load_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleDefinition]:
+    """A file that selects by date but has no `cron` gets a daily one, to switch on in the UI."""
+    settings, status = project.settings.schedule, dg.DefaultScheduleStatus
+    is_dated = any("$" in text for t in project.settings.tables for text in t.partitions or ())
+    if not (settings.cron or is_dated):
+        return []
+
+    def request(context: dg.ScheduleEvaluationContext) -> dg.RunRequest:
+        # The tick's time, so a run that waits in the queue keeps its business date.
+        selection = Selection(scheduled_at=context.scheduled_execution_time.isoformat())
+        return dg.RunRequest(run_config=run_config(job.name, selection))
+
+    try:
+        schedule = dg.ScheduleDefinition(
+            name="load_on_schedule",
+            job=job,
+            cron_schedule=settings.cron or _DAILY,
+            execution_timezone=settings.time_zone,
+            execution_fn=request,
+            description="Loads the tick's business date, and whatever has changed.",
+            default_status=status.RUNNING if settings.cron else status.STOPPED,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise UsageError(f"schedule.cron must be five fields, such as '{_DAILY}'.") from None
+    return [schedule]

@@ -1,0 +1,1 @@
+"""MaxCompute as a source, through pyodps and the Tunnel service."""

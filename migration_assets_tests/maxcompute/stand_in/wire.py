@@ -1,0 +1,94 @@
+"""Tunnel's two encodings of rows."""
+
+import struct
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from odps import types
+from odps.crc import Crc32c
+
+from migration_assets_tests.maxcompute.stand_in.store import SECONDS_AND_NANOS
+
+CHUNK = 65536
+
+_END_OF_ROW, _ROW_COUNT, _CHECKSUM = 33553408, 33554430, 33554431
+
+
+def _crc(data):
+    crc = Crc32c()
+    crc.update(bytearray(data))
+    return crc.getvalue() & 0xFFFFFFFF
+
+
+def arrow_frames(rows, *, is_result, batch_rows):
+    """Batches with no schema before them, in chunks that each end with a checksum."""
+    for position, kind in enumerate(rows.schema.types):
+        if kind == SECONDS_AND_NANOS and not is_result:
+            seconds, nanos = rows[position].flatten()
+            ticks = pc.add(pc.multiply(seconds, 10**9), nanos)
+            rows = rows.set_column(position, rows.schema.names[position], ticks)
+    batches = rows.to_batches(batch_rows)
+    payload = b"".join(pa.concat_batches([batch]).serialize() for batch in batches)
+    whole = len(payload) // CHUNK * CHUNK
+    chunks = (payload[start : start + CHUNK] for start in range(0, whole, CHUNK))
+    return b"".join(
+        [
+            struct.pack("!I", CHUNK),
+            *(chunk + struct.pack("!I", _crc(chunk)) for chunk in chunks),
+            payload[whole:] + struct.pack("!I", _crc(payload)),
+        ]
+    )
+
+
+def record_stream(rows, kinds):
+    out, checksums = bytearray(), bytearray()
+    kinds = [types.validate_data_type(kind) for kind in kinds]
+    for row in zip(*rows.columns, strict=True):
+        summed = bytearray()
+        for number, (kind, value) in enumerate(zip(kinds, row, strict=True), 1):
+            if value.is_valid:
+                out += _varint(number << 3 | 2)
+                summed += struct.pack("<i", number)
+                _write(kind, value, out, summed)
+        out += _varint(_END_OF_ROW << 3) + _varint(_crc(summed))
+        checksums += struct.pack("<I", _crc(summed))
+    out += _varint(_ROW_COUNT << 3) + _varint(len(rows) * 2)
+    return bytes(out + _varint(_CHECKSUM << 3) + _varint(_crc(checksums)))
+
+
+def _write(kind, value, out, summed):
+    if isinstance(kind, types.Array):
+        _write_items([(kind.value_type, item) for item in value.values], out, summed)
+    elif isinstance(kind, types.Map):
+        for inner, items in zip(
+            (kind.key_type, kind.value_type), value.values.flatten(), strict=True
+        ):
+            _write_items([(inner, item) for item in items], out, summed)
+    elif isinstance(kind, types.Struct):
+        fields = [(inner, value[name]) for name, inner in kind.field_types.items()]
+        _write_items(fields, out, summed, is_counted=False)
+    elif pa.types.is_integer(value.type) or pa.types.is_temporal(value.type):
+        number = value.value if pa.types.is_temporal(value.type) else value.as_py()
+        out += _varint((number << 1) ^ (number >> 63))
+        summed += struct.pack("<q", number)
+    else:
+        text = value.as_py()
+        text = text if isinstance(text, bytes) else f"{text:f}".encode()
+        out += _varint(len(text)) + text
+        summed += text
+
+
+def _write_items(items, out, summed, *, is_counted=True):
+    out += _varint(len(items)) * is_counted
+    for kind, item in items:
+        out.append(not item.is_valid)
+        if item.is_valid:
+            _write(kind, item, out, summed)
+
+
+def _varint(number):
+    out = bytearray()
+    while number > 127:
+        out.append(number & 127 | 128)
+        number >>= 7
+    return bytes([*out, number])
