@@ -48,6 +48,7 @@ _SETTINGS: QuerySettings = {
     "min_insert_block_size_rows": 0,
     "min_insert_block_size_bytes": 0,
     "input_format_parallel_parsing": 0,
+    "input_format_defaults_for_omitted_fields": 0,
     "input_format_null_as_default": 0,
     "input_format_tsv_detect_header": 0,
     "output_format_parallel_formatting": 0,
@@ -90,9 +91,8 @@ class Engine:
             yield spool
         finally:
             self._connections.discard(connection)
-            connection.close()
-            with _connect(folder) as cleaner:
-                cleaner.query(f"DROP TABLE IF EXISTS {spool.table} SYNC")
+            with connection:
+                connection.query(f"DROP TABLE IF EXISTS {spool.table} SYNC")
 
     def cancel(self) -> None:
         self._cancelled.set()

@@ -1,6 +1,8 @@
 from contextlib import contextmanager
 
+from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.sources.mysql.connection import Server
 from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
 from migration_assets_tests.scenario import Scenario
@@ -71,6 +73,9 @@ class MySqlScenario(Scenario):
         """The source as a command opens it, and its catalogue."""
         migration = Migration(read_yaml(self.file))
         return migration.source, discover(migration.settings, migration.source)
+
+    def open_server(self):
+        return Server(MySqlSettings(**self.source.config()))
 
     def look(self):
         source, catalogue = self.open()

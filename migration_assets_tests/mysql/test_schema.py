@@ -68,7 +68,7 @@ def test_large_tables_are_cut_whatever_their_key_and_stay_so(either, monkeypatch
     assert chosen == {
         "stray": "intDiv(id, 100)",
         "dated": "ifNull(toYYYYMM(d), 0)",
-        "hashed": "CRC32(k) % 16",
+        "hashed": "modulo(CRC32(k), 16)",
         "keyless": "ifNull(intDiv(n, 60), 0)",
     }
     either.on_source(

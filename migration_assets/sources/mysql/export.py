@@ -73,12 +73,12 @@ class Export:
     def _stage(self, spool: Spool, number: int) -> None:
         is_split = len(self._orders) > 1
         partition = _PARTITION if is_split else clickhouse_literal(next(iter(self._orders)))
-        checked = {name: field for name, field in self._parsed.items() if field.is_misfit}
+        checked = {name: field for name, field in self._parsed.items() if field.misfit}
         key_column = self._reading.key_column
         figures = [
             f"max({self._parsed[key_column.name].name})" if key_column else "NULL",
             f"[{', '.join(f'sum(count{n})' for n in range(len(self._counted)))}]",
-            f"[{', '.join(f'minOrNullIf({f.shown}, {f.is_misfit})' for f in checked.values())}]",
+            f"[{', '.join(field.misfit for field in checked.values())}]",
         ]
         for key, rows, checksum, last_key, counts, misfits in spool.rows(
             f"SELECT {partition}, count(), sum({_DIGEST}), {', '.join(figures)} "

@@ -37,7 +37,10 @@ def explain(code: int, text: str, server: str) -> MigrationError:
     if code in (_TLS_REQUIRED, _NO_TLS):
         return AccessError(f"The {server} and source.secure disagree about TLS: {text}.")
     if code in _LOGIN_CODES:
-        return AccessError(f"The {server} refused the login. Check its user and password. {text}.")
+        return AccessError(
+            f"The {server} refused the login. Check its user and password, and whether it requires "
+            "TLS."
+        )
     if code in _GRANT_CODES:
         return AccessError(f"The user lacks a grant on the {server}: {text}.")
     if code in _NO_ANSWER_CODES:

@@ -32,7 +32,8 @@ class Entry:
 
 @dataclass(kw_only=True)
 class TableIndex:
-    # Of the server and of all in the table's definition that the marks depend on.
+    server: str
+    # Of all in the table's definition that the marks depend on.
     basis: str
     # New at each fresh start, since a log that was reset repeats its positions.
     epoch: str
@@ -40,6 +41,7 @@ class TableIndex:
     position: Position | None
     partitions: dict[str, Entry] = field(default_factory=dict)
     prepared: dict[str, list[str]] = field(default_factory=dict)
+    renamed_columns: list[tuple[str, str]] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)

@@ -14,7 +14,13 @@ from migration_assets.sources.mysql.binlog.events import Kind, UnreadableEventEr
 from migration_assets.sources.mysql.binlog.rows import ABSENT, ROWS_KINDS, Change, RowReader
 from migration_assets.sources.mysql.cascades import Cascade
 from migration_assets.sources.mysql.catalogue import Layout
-from migration_assets.sources.mysql.statements import may_touch, reach_of, xa_step
+from migration_assets.sources.mysql.statements import (
+    Reach,
+    may_touch,
+    reach_of,
+    renamed_columns,
+    xa_step,
+)
 
 # Stands for every partition of a table.
 EVERY = "*"
@@ -34,6 +40,7 @@ class Marks:
     rewritten: set[str] = field(default_factory=set)
     # By id, what each XA transaction that is yet to end will change.
     prepared: dict[str, list[str]] = field(default_factory=dict)
+    renamed_columns: list[tuple[str, str]] = field(default_factory=list)
 
 
 class Marker:
@@ -104,6 +111,9 @@ class Marker:
                 marks.rewritten.update(changed if verb == "COMMIT" else ())
             return
         reach = reach_of(text)
+        if reach is Reach.NAMED_TABLES and (renames := renamed_columns(text)):
+            for name, marks in self._marks.items():
+                marks.renamed_columns += renames if may_touch(text, reach, name) else ()
         self._widen(
             layout.name
             for layout in self._layouts

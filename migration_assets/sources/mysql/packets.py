@@ -10,7 +10,7 @@ HEADER = 4
 _LONGEST = 0xFFFFFF
 _ERROR, _END = 0xFF, 0xFE
 _INTEGER_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
-_READ_BYTES = 2**20
+_READ_BYTES = 2**18
 _PATIENCE_SECONDS = 0.05
 _END_PACKET = re.compile(rb"\x05\0\0.\xfe....", re.DOTALL)
 

@@ -14,9 +14,8 @@ class Parsed:
     name: str
     spooled_as: str
     value: str
-    # True for a value that must stop the export; then how to show it, and what to say.
-    is_misfit: str = ""
-    shown: str = ""
+    # An aggregate that shows a value which must stop the export, or is empty; and what to say.
+    misfit: str = ""
     complaint: str = ""
 
 
@@ -27,25 +26,25 @@ def parsed(column: MySqlColumn) -> Parsed:
         return Parsed(name, column.nullable("UInt64"), value)
     if column.form is Form.DATE and column.dates.zero == "stop":
         # The engine's parser would turn a day that does not exist into one that does.
-        day = f"substring({name}, 1, 10)"
+        day = name if column.data_type == "date" else f"substring({name}, 1, 10)"
+        is_unreal = "day < '0001' OR toString(toDate32OrZero(day)) != day"
         return Parsed(
             name,
             column.nullable("String"),
             f"CAST({name}, {literal(column.nullable(kind))})",
-            f"{name} < '0001' OR toString(toDate32OrZero({day})) != {day}",
-            name,
+            f"arrayFirst(day -> {is_unreal}, groupUniqArray({day}))",
             (
                 "is no date. To accept it, set `zero_dates: epoch` or `zero_dates: nullify` on "
                 "the table."
             ),
         )
     if column.form is Form.TEXT and column.charset and not column.charset.startswith("utf"):
+        is_unspellable = f"startsWith({name}, unhex('{UNSPELLABLE.hex()}'))"
         return Parsed(
             name,
             column.nullable(kind),
             name,
-            f"startsWith({name}, unhex('{UNSPELLABLE.hex()}'))",
-            f"concat('0x', substring({name}, 2, 200))",
+            f"anyIf(concat('0x', substring({name}, 2, 200)), {is_unspellable})",
             f"is {column.charset} that Unicode cannot spell. To copy the column's bytes as they "
             f"are, set `raw_columns: [{column.name}]` on the table.",
         )

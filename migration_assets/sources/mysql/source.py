@@ -47,6 +47,7 @@ class MySqlSource(Source):
         self._server, self._settings, self._bucket = Server(own), settings, bucket
         self._engine = Engine(bucket, settings.staging.file_size)
         self._layouts: dict[TableName, Layout] = {}
+        self._states: dict[TableName, TableIndex] = {}
         self._looking = threading.Lock()
 
     def facts(self) -> ServerFacts:
@@ -87,7 +88,8 @@ class MySqlSource(Source):
         layouts = [self._layouts[table.name] for table in tables]
         with self._looking:
             states = Tracker(self._server, self._log_access, self._bucket).look(layouts)
-        return {t.name: _partitions(t, state) for t, state in zip(layouts, states, strict=True)}
+        self._states |= {t.name: state for t, state in zip(layouts, states, strict=True)}
+        return {layout.name: _partitions(layout, self._states[layout.name]) for layout in layouts}
 
     def check(self, plan: TablePlan) -> None:
         reading = self._reading(plan)
@@ -135,6 +137,10 @@ class MySqlSource(Source):
 
     def reads_together(self, plan: TablePlan) -> bool:
         return not self._layouts[plan.name].is_indexed
+
+    def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
+        state = self._states.get(table.name)
+        return state.renamed_columns if state else []
 
     def cancel(self) -> None:
         self._engine.cancel()

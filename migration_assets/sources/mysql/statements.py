@@ -6,7 +6,7 @@ from enum import Enum, auto
 from migration_assets.model.table import TableName
 
 # Comments, and the openings of those that the server executes.
-_LEAD = re.compile(rb"(?:\s+|/\*M?!\d*|/\*.*?\*/|(?:--\s|#)[^\n]*\n)*+", re.DOTALL)
+_LEAD = re.compile(rb"(?:\s+|/\*M?!\d*|/\*.*?\*/|(?:--\s|#)[^\n]*)*+", re.DOTALL)
 _HARMLESS = re.compile(
     rb"(?:BEGIN|COMMIT|ROLLBACK)\s*$|(?:SAVEPOINT|ROLLBACK\s+TO|RELEASE|XA|GRANT|REVOKE|FLUSH|"
     rb"ANALYZE\s+(?:LOCAL\s+|NO_WRITE_TO_BINLOG\s+)?TABLE|SET\s+(?:PASSWORD|DEFAULT\s+ROLE)|"
@@ -18,6 +18,12 @@ _RUNS_A_QUERY = re.compile(
     rb"CREATE\s+(?:OR\s+REPLACE\s+)?(?:TEMPORARY\s+)?TABLE\b.*\bSELECT\b", re.IGNORECASE | re.DOTALL
 )
 _ON_DATABASE = re.compile(rb"(?:DROP|CREATE\s+OR\s+REPLACE)\s+(?:DATABASE|SCHEMA)\b", re.IGNORECASE)
+_NAME = rb"(`(?:[^`]|``)+`|[\w$\x80-\xff]+)"
+_RENAME = re.compile(
+    rb"\b(?:CHANGE|RENAME(?=\s+COLUMN))\s+(?:COLUMN\s+)?(?:IF\s+EXISTS\s+)?%b\s+(?:TO\s+)?%b"
+    % (_NAME, _NAME),
+    re.IGNORECASE,
+)
 _XA = re.compile(rb"XA (END|COMMIT|ROLLBACK) (X'\w*',X'\w*',\d+)")
 
 
@@ -51,6 +57,18 @@ def may_touch(statement: bytes, reach: Reach, table: TableName) -> bool:
         else word.lower() in statement.lower()
         for word in re.findall(rb"[A-Za-z0-9_]+", name.encode())
     )
+
+
+def renamed_columns(statement: bytes) -> list[tuple[str, str]]:
+    """Old and new names. A false one does no harm: it applies only to a column that has gone."""
+    return [
+        (_unquoted(old), _unquoted(new)) for old, new in _RENAME.findall(statement) if old != new
+    ]
+
+
+def _unquoted(name: bytes) -> str:
+    text = name.decode(errors="replace")
+    return text[1:-1].replace("``", "`") if text.startswith("`") else text
 
 
 def xa_step(statement: bytes) -> tuple[str, str] | None:

@@ -24,6 +24,7 @@ from migration_assets.staging.keys import folder
 
 # Far longer than a commit waits for a replica by default.
 _LONGEST_COMMIT_SECONDS = 120
+_RENAMES_KEPT = 100
 
 _log = logging.getLogger(__name__)
 
@@ -55,9 +56,11 @@ class Tracker:
         marks = {}
         for layout in layouts:
             state = self._index.tables.get(folder(*layout.name))
-            if state and state.position and state.basis == self._basis(layout):
+            if state and state.position and state.server == self._server.identity:
                 waiting.setdefault(state.position, []).append(layout)
-                marks[layout.name] = Marks(prepared=state.prepared)
+                marks[layout.name] = Marks(
+                    prepared=state.prepared, renamed_columns=state.renamed_columns
+                )
         # Tables that lag catch up with the next ones, so that no stretch is read twice.
         reached = None
         while waiting:
@@ -93,8 +96,11 @@ class Tracker:
         self, layout: Layout, marks: Marks | None, end: Position, *, is_settled: bool
     ) -> None:
         """With no marks, anything may have happened."""
-        state = self._index.tables[folder(*layout.name)] if marks else self._start_over(layout)
-        marks = marks or Marks(rewritten={EVERY})
+        state = self._index.tables.get(folder(*layout.name))
+        if not state or not marks or state.basis != self._basis(layout):
+            state = self._start_over(layout)
+            marks = Marks(rewritten={EVERY}, renamed_columns=marks.renamed_columns if marks else [])
+        state.renamed_columns = marks.renamed_columns[-_RENAMES_KEPT:]
         state.position, state.prepared = end, marks.prepared
         token, now = short_hash(state.epoch, end.order), int(time.time())
         unsettled = {k: e.unsettled_since for k, e in state.partitions.items() if e.unsettled_since}
@@ -133,7 +139,12 @@ class Tracker:
         """A partition that has lost all its rows meanwhile must still be listed, to be emptied."""
         old = self._index.tables.get(folder(*layout.name))
         known = {*(old.partitions if old else ()), *Exports(self._bucket, layout.name).partitions()}
-        state = TableIndex(basis=self._basis(layout), epoch=secrets.token_hex(8), position=None)
+        state = TableIndex(
+            server=self._server.identity,
+            basis=self._basis(layout),
+            epoch=secrets.token_hex(8),
+            position=None,
+        )
         for key in filter(layout.partitioning.has_id, known):
             state.partitions[key] = Entry(changed="", rewritten="")
         self._index.tables[folder(*layout.name)] = state
@@ -143,6 +154,4 @@ class Tracker:
         columns = [(c.name, c.declared, c.charset, c.is_raw) for c in layout.table.columns]
         policies = (layout.entry.zero_dates, layout.entry.out_of_range_dates)
         cascades = [(*c.parent, c.on_delete, c.on_update) for c in layout.cascades]
-        return short_hash(
-            self._server.identity, columns, layout.partitioning.key(), policies, cascades
-        )
+        return short_hash(columns, layout.partitioning.key(), policies, cascades)

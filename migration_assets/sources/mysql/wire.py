@@ -1,4 +1,4 @@
-"""Turns a result of lines into tab-separated text, a megabyte at a time rather than by the row.
+"""Turns a result of lines into tab-separated text, by the chunk rather than by the row.
 
 The query ends each line with a mark, so that arrays can find the rows. The packets' own lengths
 then confirm them. Any packet that they do not confirm is taken singly.
@@ -17,10 +17,11 @@ LINE_END = ESCAPE + b"$"
 # Packet headers become a first field of this name, which is cheaper than cutting them out.
 FILLER_COLUMN = "filler"
 
-_CHUNK_BYTES = 2**20
+_CHUNK_BYTES = 2**19
 _FILLER, _NULL = ord("-"), 0xFB
 _LONGEST_HEADER = HEADER + 4
 _TO_TSV = bytes.maketrans(SEPARATOR + ESCAPE, b"\t\\")
+_SEPARATOR_TO_TAB = np.uint8((ord("\t") - SEPARATOR[0]) % 256)
 _TSV_ESCAPES = {b"\\": b"\\\\", b"\t": b"\\t", b"\n": b"\\n"}
 
 
@@ -66,7 +67,11 @@ def _take_many(packets: Packets) -> bytes:
         return _escaped(bytes(text))
     # The mark's two bytes end this row and start the next one's filler.
     edited[ends - 2], edited[ends - 1] = ord("\n"), _FILLER
-    return bytes(memoryview(text)[:-1]).translate(_TO_TSV)
+    escapes = marks[marks < ends[-1]]
+    edited[escapes[edited[escapes] == ESCAPE[0]]] = ord("\\")
+    # As `translate` would, but several times faster, and with no hold on the interpreter.
+    edited += (edited == SEPARATOR[0]).view(np.uint8) * _SEPARATOR_TO_TAB
+    return bytes(memoryview(text)[:-1])
 
 
 def _single(payload: bytes) -> bytes:

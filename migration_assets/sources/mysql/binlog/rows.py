@@ -161,7 +161,7 @@ class RowReader:
             at += rest
             images.append(values)
             present, other = other, present
-        if at != end:
+        if at != end or not images:
             raise UnreadableEventError("rows that overrun their event")
         return images
 

@@ -47,7 +47,9 @@ class LogReader:
 
     def __init__(self, start: Position, end: Position) -> None:
         self._start, self._end = start, end
-        self._file, self._offset, self._begun_at = start.file, start.offset, 0
+        self._file, self._begun_at = start.file, 0
+        # A request has only 32 bits for the offset.
+        self._offset = start.offset if start.offset < 2**32 else FIRST_OFFSET
 
     @property
     def position(self) -> Position:
@@ -56,8 +58,6 @@ class LogReader:
     def read(self, session: Session) -> Iterator[bytes]:
         if self._start.order > self._end.order:
             raise LogGoneError(f"The binlog ends at {self._end}, before {self._start}.")
-        # A request has only 32 bits for the offset.
-        self._offset = self._offset if self._offset < 2**32 else FIRST_OFFSET
         session.rows(_GREETING)
         request = struct.pack("<IHI", self._offset, _DO_NOT_WAIT, _SERVER_ID) + self._file.encode()
         session.send(request, COMMAND.COM_BINLOG_DUMP)
