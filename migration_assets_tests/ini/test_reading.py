@@ -39,9 +39,11 @@ AS_SAVED = {
     ),
     "lost marks": by_line(
         lambda key, value: (
-            f"Further options\nYou may set a=b here, as in {{x}}.\n连接信息\n{key}={value}"
+            "ClickHouse options\nA short note\nYou may set a=b here, as in "
+            f"{{x}}.\n连接信息\n{key}={value}"
         )
     ),
+    "quotes": lambda text: re.sub(r"(?m)^(s3_\w+)=(.*)", r'\1="\2"', text),
     "wrapped": lambda text: re.sub(", ?(?=max_execution)", ",\n    ", text),
 }
 

@@ -15,7 +15,6 @@ from migration_assets.model.errors import UsageError
 
 T = TypeVar("T")
 
-# Taken to the end of the line, because # and ; may be part of them.
 _SECRETS = ("clickhouse_password", "bytehouse_password", "s3_access_key", "s3_secret_key")
 _SQL = ("where", "field_rules", "export_field_rules")
 _SEMICOLON_LISTS = (
@@ -26,7 +25,9 @@ _PLACEHOLDER = re.compile(r"\{[A-Za-z_][\w -]*\}")
 _QUOTED = re.compile(r"'(?:[^'\\]|\\.)*'")
 _HEADER = re.compile(r"\[[^\]=]*\]")
 # The guide's samples lost the marks of many comments. Those are sentences, and no key is.
-_SENTENCE = re.compile(r"[A-Z][a-z-]*,?( [^\s=]+)+$|[A-Z][a-z-]*,?( [^\s=]+){2}|[\u4e00-\u9fff]")
+_SENTENCE = re.compile(
+    r"[A-Z][a-z-][A-Za-z-]*,?(( [^\s=]+)+$|( [^\s=]+){2})|A \w+ \w|[\u4e00-\u9fff]"
+)
 _FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes": True}
 
 
@@ -138,8 +139,8 @@ def _unless_placeholder(quoted: re.Match[str]) -> str:
 
 
 def _bare(key: str, value: str) -> str:
-    """Without the comment that follows it, or quotes around it."""
-    if key in (*_SECRETS, *_SQL):
+    """Without the comment that follows it, or quotes around it. In SQL or a password they count."""
+    if key in _SQL or key.endswith("_password"):
         return value.strip()
     marks = "#" if key in _SEMICOLON_LISTS else "#;"
     value = re.split(rf"\s[{marks}]", value)[0].strip()
