@@ -196,7 +196,7 @@ def test_names_and_values_stay_data(scenario):
 CUTS = [
     *(ByRange(column("bigint", is_nullable=True), width) for width in (1, 7, 2**54)),
     ByRange(column("bigint unsigned"), 10**18),
-    ByRange(column("tinyint"), 2**22),
+    *(ByRange(column(kind), width) for kind in ("tinyint", "smallint") for width in (200, 50_000)),
     ByRange(column("int"), 3 * 10**9),
     *(ByPeriod(column("date", is_nullable=True), every) for every in ("day", "week", "month")),
     ByPeriod(column("datetime(6)", dates=DatePolicy("epoch", "clamp")), "week"),

@@ -18,6 +18,7 @@ from migration_assets.sources.mysql.quoting import identifier
 
 NO_VALUE = "0"
 
+_SIGNED = ("Int8", "Int16", "Int32")
 _PERIOD_KEYS = {
     "day": "toYYYYMMDD({0})",
     # toMonday() gives the same ids, but only for the years 1970 to 2149.
@@ -122,7 +123,10 @@ class ByRange(_ByColumn):
     width: int
 
     def _key_of(self, value: str) -> str:
-        return f"intDiv({value}, {self.width})"
+        # ClickHouse reads such a literal as negative when it divides a signed column by it.
+        bits = self.width.bit_length()
+        wraps = bits in (8, 16, 32) and self.column.plain_type in _SIGNED[: bits // 16 + 1]
+        return f"intDiv({value}, {f'toInt64({self.width})' if wraps else self.width})"
 
     def condition(self, ids: Collection[str]) -> str:
         ranges = ["{} BETWEEN {} AND {}".format(self._name, *self._ends(int(key))) for key in ids]

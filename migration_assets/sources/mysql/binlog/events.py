@@ -55,6 +55,7 @@ HARMLESS = frozenset(
         164: "start of encryption",
     }
 )
+_LARGEST_EVENT = 2**30
 _COMPRESSION_FIELD, _UNCOMPRESSED = 2, 255
 
 
@@ -91,6 +92,9 @@ def unpacked(payload: bytes) -> Iterator[bytes]:
         stream = pyarrow.CompressedInputStream(stream, "zstd")
     try:
         while header := stream.read(BODY):
-            yield header + stream.read(HEADER.unpack(header)[3] - BODY)
+            size = HEADER.unpack(header)[3]
+            if not BODY <= size <= _LARGEST_EVENT:
+                raise UnreadableEventError(f"an event of {size} bytes")
+            yield header + stream.read(size - BODY)
     except OSError as error:
         raise UnreadableEventError(str(error)) from None
