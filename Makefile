@@ -2,9 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 INSTALLED := .venv/installed
+BENCHMARKS := bench-clickhouse bench-scaling bench-diff bench-mysql bench-maxcompute
 
-.PHONY: install servers demo test lint format soak bench bench-clickhouse bench-mysql
-.PHONY: bench-maxcompute acceptance lock
+.PHONY: install servers demo test lint format soak bench $(BENCHMARKS) acceptance lock
 
 install: $(INSTALLED)
 
@@ -30,16 +30,15 @@ format: install
 soak: install servers
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
-bench: bench-clickhouse bench-mysql bench-maxcompute
+bench: $(BENCHMARKS)
 
 bench-clickhouse: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-mysql: install servers
-	$(BIN)/python -m benchmarks.mysql $(ARGS)
+bench-mysql: servers
 
-bench-maxcompute: install
-	$(BIN)/python -m benchmarks.maxcompute $(ARGS)
+bench-diff bench-maxcompute bench-mysql bench-scaling: bench-%: install
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 acceptance: install
 	$(BIN)/python -m benchmarks.acceptance $(ARGS)
