@@ -148,6 +148,9 @@ def test_null_never_becomes_a_default(scenario):
     assert "NULL" in message
     assert scenario.target_value("SELECT count() FROM $db.events") == 0
 
+    scenario.configure({"name": "$db.events", "exclude_columns": "note"})
+    assert scenario.run().total("rows") == 300
+
 
 @pytest.mark.parametrize("route", ["parts", "jsoneachrow"])
 def test_generated_columns_pin_the_time_zone_of_the_source(make_scenario, tokyo, route):

@@ -67,11 +67,12 @@ def _print(plan: Preview) -> None:
 
 def _details(table: TablePreview) -> list[str]:
     due = sum(partition.due for partition in table.partitions)
+    loading = f"; mode {table.mode}; {'existing' if table.exists else 'new'} table"
     lines = [
         (
             f"{count(len(table.partitions), 'partition')} ({due:,} due), "
             f"{count(table.rows, 'row')}, "
-            f"{size(table.bytes)}; mode {table.mode}; {'existing' if table.exists else 'new'} table"
+            f"{size(table.bytes)}{loading if table.mode else ''}"
         )
     ]
     for (route, reason), number in table.routes.items():

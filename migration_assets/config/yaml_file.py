@@ -84,6 +84,7 @@ class _Reader:
             message = f"unknown key {where}. {hint}"
         elif details["type"] in ("union_tag_not_found", "union_tag_invalid"):
             kinds = [get_args(m.model_fields["type"].annotation)[0] for m in _models_under(path)]
+            known = (*path, "type") if (*path, "type") in self._lines else known
             message = f"{where}.type must be one of: {', '.join(kinds)}"
         elif details["type"] == "missing":
             message = f"{where} is missing"

@@ -73,7 +73,7 @@ def _mirrored_before(job: TableJob, feeder: Feeder) -> Delivery | None:
 def _is_unchanged(job: TableJob, feeder: Feeder, old: Manifest) -> bool:
     if old.fields != feeder.plan.fields or not old.is_comparable or job.must_export(feeder):
         return False
-    now = job.migration.source.fingerprints(feeder.plan, [old.partition])
+    now = job.look_at_source(feeder.plan, [old.partition])
     return now.get(old.partition, EMPTY) == old.fingerprint and feeder.name not in job.distrusted
 
 

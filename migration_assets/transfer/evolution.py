@@ -19,6 +19,7 @@ def column_changes(
     wanted: Sequence[Column],
     written: Callable[[], dict[str, str] | None],
     renames: Callable[[], list[tuple[str, str]]],
+    has_rows: Callable[[], bool],
 ) -> ColumnChanges:
     """Only a change on the source alters the target: a difference from the start is the user's.
 
@@ -50,9 +51,9 @@ def column_changes(
                 f"Column {name} is {kind} on the source and {stored[old_name]} in {target.name}. "
                 "Change the target's type, add a conversion, or exclude the column."
             )
-    for name in sorted(
-        (before or {}).keys() & stored.keys() - copied.keys() - changes.renamed.keys()
-    ):
+    dropped = (before or {}).keys() & stored.keys() - copied.keys() - changes.renamed.keys()
+    if dropped and has_rows():
+        name = min(dropped)
         raise MigrationError(
             f"Column {name} is no longer copied, so a refresh would blank it in {target.name}. "
             f"If it is not needed, run on the target: ALTER TABLE {identifier(*target.stored_in)} "

@@ -56,6 +56,10 @@ def _reusable(job: TableJob, feeder: Feeder) -> Manifest | None:
         or not feeder.partition.is_versioned
     ):
         return None
+    # A failed check may have found a change that the version does not show.
+    seen = job.seen.get(feeder.name, None if job.is_suspect(feeder) else manifest.fingerprint)
+    if not earlier and seen != manifest.fingerprint:
+        return None
     if job.must_export(feeder) and not earlier:
         _report(job, feeder, manifest)
     return manifest

@@ -25,6 +25,8 @@ def extendable_export(
         return None
     if job.is_suspect(feeder) or [feed.name for feed in receipt.feeds] != [feeder.name]:
         return None
+    if receipt.feeds[0].source_version == feeder.version:
+        return None  # it differs in a way that no version shows
     manifest = job.exports(plan.name).intact(feeder.partition.id, receipt.feeds[0].attempt)
     if not manifest or (manifest.recipe, manifest.fingerprint) != (
         plan.recipe,

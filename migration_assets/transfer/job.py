@@ -1,10 +1,11 @@
 """What every way of loading one target table works with."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Imported, Outcome
 from migration_assets.model.partition import Partition
@@ -69,6 +70,15 @@ class TableJob:
         self.exported: dict[FeedName, Manifest] = {}
         # Partitions whose export did not load, to be exported anew and with more care.
         self.distrusted: set[FeedName] = set()
+        # What this run has seen on the source, which outweighs any version.
+        self.seen: dict[FeedName, Fingerprint] = {}
+
+    def look_at_source(
+        self, plan: TablePlan, ids: Collection[str], instant: int | None = None
+    ) -> dict[str, Fingerprint]:
+        found = self.migration.source.fingerprints(plan, ids, instant=instant)
+        self.seen |= {(plan.name, key): found.get(key, EMPTY) for key in ids}
+        return found
 
     def exports(self, table: TableName) -> Exports:
         # An import that runs by itself keeps exports of the same tables in the same folder.

@@ -147,7 +147,7 @@ class _Batch:
         candidates = [key for key in self._open() if self._might_be_equal(key)]
         if not candidates:
             return
-        expected = job.migration.source.fingerprints(self._plan, candidates, instant=instant)
+        expected = job.look_at_source(self._plan, candidates, instant)
         shares = job.live.fingerprints(self._plan.fields, candidates, instant=instant)
         found = by_partition(shares)
         for key in candidates:

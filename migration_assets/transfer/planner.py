@@ -92,11 +92,16 @@ class Planner:
             record = Receipts(migration.bucket, existing).written_columns()
             return dict(record.fields) if record else None
 
+        def has_rows() -> bool:
+            return bool(migration.target.slots([existing])[existing.name])
+
         def renames() -> list[tuple[str, str]]:
             history = migration.source.renamed_columns(source)
             return [(old, entry.rename.get(new, new)) for old, new in history]
 
-        changes = column_changes(existing, _fields(columns), projection.columns(), written, renames)
+        changes = column_changes(
+            existing, _fields(columns), projection.columns(), written, renames, has_rows
+        )
         notes = []
         if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
             notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")

@@ -132,7 +132,7 @@ def _table(
     return TablePreview(
         table=str(plan.name),
         target=str(plan.target.name),
-        mode=plan.mode,
+        mode=plan.mode if migration.settings.imports else "",
         exists=bool(plan.target.uuid),
         rows=sum(partition.rows for partition in chosen),
         bytes=sum(partition.bytes for partition in chosen),

@@ -128,7 +128,7 @@ class _Rebuild:
                 continue
             if any(self._feeds.get(key, {}).get(feeder.name) != feed for key in feed.targets):
                 continue
-            now = self._job.migration.source.fingerprints(feeder.plan, [feeder.partition.id])
+            now = self._job.look_at_source(feeder.plan, [feeder.partition.id])
             if now.get(feeder.partition.id, EMPTY) == feed.fingerprint and all(
                 self._is_intact(key, by_value=True) for key in feed.targets
             ):
