@@ -60,6 +60,7 @@ _SETTINGS: QuerySettings = {
     "engine_file_empty_if_not_exists": 1,
     "storage_file_read_method": "pread",
 }
+_FEWER_PARTS: QuerySettings = {"min_insert_block_size_bytes": 8 * 2**20}
 _SORTED = (
     "MergeTree ORDER BY {} SETTINGS index_granularity = 1024, min_bytes_for_wide_part = '1Ti', "
     "max_bytes_to_merge_at_max_space_in_pool = 0, parts_to_delay_insert = 1000000, "
@@ -86,7 +87,9 @@ class Engine:
         kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
         self._connections.add(connection)
         try:
-            spool.execute(f"SET {_assignments(_SETTINGS)}")
+            spool.execute(
+                f"SET {_assignments({**_SETTINGS, **(_FEWER_PARTS if sorted_by else {})})}"
+            )
             spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
             yield spool
         finally:

@@ -18,7 +18,8 @@ from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.columns import DatePolicy, MySqlColumn
 from migration_assets.sources.mysql.failures import LogGoneError
 from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
-from migration_assets.sources.mysql.partitioning import ByPeriod, ByRange
+from migration_assets.sources.mysql.partitioning import ByRange
+from migration_assets.sources.mysql.periods import ByPeriod
 from migration_assets.sources.mysql.quoting import identifier, literal
 from migration_assets.sources.mysql.schema import MySqlTable
 from migration_assets.sources.mysql.statements import may_touch, reach_of, renamed_columns
@@ -245,3 +246,7 @@ def test_mysql_clickhouse_and_the_log_reader_agree_on_each_partition(scenario, c
         assert {n for n, _ in found} == {n for n, each in enumerate(ids) if each == key}
         assert {cut.id_of_group(group) for _, group in found} == {key}
         assert cut.has_id(key)
+    for share in (0.3, 0.8, 1):
+        some = {key for key in sorted(set(ids)) if rng.random() < share} | {ids[0]}
+        found = server.rows(f"SELECT n FROM {scenario.db}.t WHERE {cut.condition(some)}")
+        assert {n for (n,) in found} == {n for n, key in enumerate(ids) if key in some}

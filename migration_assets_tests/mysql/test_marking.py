@@ -5,6 +5,8 @@ import time
 import pytest
 
 from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.sources.mysql import tracking
+from migration_assets.sources.mysql.log_access import visible_end
 from migration_assets_tests.mysql.scenario import BY_WEEK, MySqlScenario
 
 FIRST, SECOND, THIRD, LATER = "20240101", "20240108", "20240115", "20240603"
@@ -194,6 +196,17 @@ def test_a_commit_that_is_logged_but_not_yet_visible_is_marked_once_it_is(scenar
             assert scenario.marked() == {}
         writer.connection._read_query_result()
     assert scenario.marked() == {"hits": {SECOND}}
+
+
+def test_marks_are_renewed_until_no_commit_is_under_way(scenario, monkeypatch):
+    scenario.create_hits()
+    scenario.marked()
+    with monkeypatch.context() as patch:
+        patch.setattr(tracking, "visible_end", lambda server: (visible_end(server)[0], False))
+        assert scenario.marked(touch(8)) == {"hits": {SECOND}}
+        assert scenario.marked() == {"hits": {SECOND}}
+    assert scenario.marked() == {"hits": {SECOND}}
+    assert scenario.marked() == {}
 
 
 def test_another_server_with_the_same_log_is_compared_afresh(make_scenario, tmp_path):

@@ -13,11 +13,11 @@ from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.listing import MAX_PARTITIONS, list_partitions
 from migration_assets.sources.mysql.partitioning import (
     ByHash,
-    ByPeriod,
     ByRange,
     Partitioning,
     Whole,
 )
+from migration_assets.sources.mysql.periods import ByPeriod
 from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.schema import MySqlTable
 

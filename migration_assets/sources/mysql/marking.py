@@ -92,7 +92,7 @@ class Marker:
             self.read(events.unpacked(event))
         elif kind == Kind.PARTIAL_UPDATE:
             for handle in self._handlers_of(event):
-                handle(event, Change.UPDATE)
+                handle(event, "update")
         elif kind == Kind.XA_PREPARE:
             if not event[events.BODY]:  # Otherwise it commits in this one phase.
                 for name, marks in self._marks.items():
@@ -157,29 +157,30 @@ class Marker:
     def _locator(self, table_map: bytes, layout: Layout) -> Handler:
         name, marks, cut = layout.name, self._marks[layout.name], layout.partitioning
 
-        def note(ids: set[str], change: Change) -> None:
-            (marks.inserted if change is Change.INSERT else marks.rewritten).update(ids)
-            self._transaction.update([(name, key) for key in ids])
+        def note(key: str, change: Change) -> None:
+            (marks.inserted if change == "insert" else marks.rewritten).add(key)
+            self._transaction.add((name, key))
 
         column = cut.column
         if column is None:
-            return lambda _, change: note({WHOLE_TABLE}, change)
+            return lambda _, change: note(WHOLE_TABLE, change)
         cells = rows.table_cells(table_map)
         if column.is_virtual or len(cells) < len(layout.table.columns):
             raise UnreadableEventError("the log lacks the partition column")
         reader = RowReader(cells, (column.position,))
         decode = rows.decoder(cells[column.position], is_unsigned=column.is_unsigned)
         id_of_value = lru_cache(maxsize=2**14)(cut.id_of)
+        id_of = lru_cache(maxsize=2**14)(
+            lambda raw: id_of_value(raw if raw is None else decode(raw))
+        )
 
         def locate(event: bytes, change: Change) -> None:
-            images = reader.images(event)
-            values = {value for (value,) in images}
-            if ABSENT in values:
-                # Only the image after an update may omit it: there it has not changed.
-                if change is not Change.UPDATE or [ABSENT] in images[::2]:
+            for number, (raw,) in enumerate(reader.images(event)):
+                if raw is not ABSENT:
+                    note(id_of(raw), change)
+                elif change != "update" or number % 2 == 0:
+                    # Only the image after an update may omit it: there it has not changed.
                     raise UnreadableEventError("an image without the partition column")
-                values.remove(ABSENT)
-            note({id_of_value(raw if raw is None else decode(raw)) for raw in values}, change)
 
         return locate
 
@@ -187,9 +188,9 @@ class Marker:
         reader = RowReader(rows.table_cells(table_map), cascade.on_update)
 
         def follow(event: bytes, change: Change) -> None:
-            if change is Change.DELETE and cascade.on_delete:
+            if change == "delete" and cascade.on_delete:
                 self._widen([child])
-            elif change is Change.UPDATE and cascade.on_update:
+            elif change == "update" and cascade.on_update:
                 images = reader.images(event)
                 if any(map(_differ, images[::2], images[1::2])):
                     self._widen([child])

@@ -1,6 +1,8 @@
 """The server's packets, for replies too long to go through the driver."""
 
 import re
+import struct
+from collections.abc import Iterator
 
 from pymysql.err import raise_mysql_exception
 
@@ -8,6 +10,7 @@ from migration_assets.sources.mysql.connection import Session
 
 HEADER = 4
 _LONGEST = 0xFFFFFF
+_START = struct.Struct("<IB")
 _ERROR, _END = 0xFF, 0xFE
 _INTEGER_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
 _READ_BYTES = 2**18
@@ -34,7 +37,24 @@ class Packets:
             raise_mysql_exception(payload)
         return None if payload[0] == _END and len(payload) < 9 else payload
 
-    def wait_for(self, size: int) -> None:
+    def each(self) -> Iterator[bytes]:
+        """As repeated `take`, but quicker for payloads that start with a zero byte."""
+        while True:
+            data, start = self.data, self.start
+            last, unpack = len(data) - _START.size, _START.unpack_from
+            while start <= last:
+                header, first = unpack(data, start)
+                end = start + HEADER + (header & _LONGEST)
+                if first or end > last or end - start > _LONGEST:
+                    break
+                yield data[start + HEADER : end]
+                start = end
+            self.start = start
+            if (payload := self.take()) is None:
+                return
+            yield payload
+
+    def _wait_for(self, size: int) -> None:
         pieces, have = [self.data[self.start :]], len(self.data) - self.start
         while have < size:
             pieces.append(self._session.receive(_READ_BYTES))
@@ -53,10 +73,10 @@ class Packets:
 
     def _take_one(self) -> bytes:
         if len(self.data) - self.start < HEADER:
-            self.wait_for(HEADER)
+            self._wait_for(HEADER)
         size = HEADER + int.from_bytes(self.data[self.start : self.start + 3], "little")
         if len(self.data) - self.start < size:
-            self.wait_for(size)
+            self._wait_for(size)
         start = self.start
         self.start = start + size
         return self.data[start + HEADER : start + size]

@@ -1,30 +1,20 @@
 """Ways to cut a table, each said three times: to ClickHouse, to MySQL, and for one value."""
 
-import calendar
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from datetime import date, timedelta
 from typing import Any, ClassVar
 
 from migration_assets.clickhouse import quoting as clickhouse
-from migration_assets.config.mysql import Period
 from migration_assets.model.partition import WHOLE_TABLE
-from migration_assets.sources.mysql import lines
-from migration_assets.sources.mysql.columns import DatePolicy, MySqlColumn
+from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.quoting import identifier
 
 NO_VALUE = "0"
 
 _SIGNED = ("Int8", "Int16", "Int32")
-_PERIOD_KEYS = {
-    "day": "toYYYYMMDD({0})",
-    # toMonday() gives the same ids, but only for the years 1970 to 2149.
-    "week": "toYYYYMMDD(subtractDays({0}, toDayOfWeek({0}) - 1))",
-    "month": "toYYYYMM({0})",
-}
 
 
 class Partitioning(ABC):
@@ -95,7 +85,7 @@ class Whole(Partitioning):
 
 
 @dataclass(frozen=True)
-class _ByColumn(Partitioning):
+class ByColumn(Partitioning):
     column: MySqlColumn
 
     @abstractmethod
@@ -117,7 +107,7 @@ class _ByColumn(Partitioning):
 
 
 @dataclass(frozen=True)
-class ByRange(_ByColumn):
+class ByRange(ByColumn):
     """Division rounds towards zero on both sides. NULL counts as zero."""
 
     width: int
@@ -129,7 +119,10 @@ class ByRange(_ByColumn):
         return f"intDiv({value}, {f'toInt64({self.width})' if wraps else self.width})"
 
     def condition(self, ids: Collection[str]) -> str:
-        ranges = ["{} BETWEEN {} AND {}".format(self._name, *self._ends(int(key))) for key in ids]
+        ranges = [
+            f"{self._name} BETWEEN {self._ends(int(first))[0]} AND {self._ends(int(last))[1]}"
+            for first, last in runs_of(ids, lambda key, later: int(key) + 1 == int(later))
+        ]
         nulls = [f"{self._name} IS NULL"] * (NO_VALUE in ids and self.column.is_nullable)
         return " OR ".join([*ranges, *nulls])
 
@@ -154,7 +147,7 @@ class ByRange(_ByColumn):
 
 
 @dataclass(frozen=True)
-class ByHash(_ByColumn):
+class ByHash(ByColumn):
     """For text or bytes. A refresh scans the table, but moves only a share of it."""
 
     count: int
@@ -176,90 +169,9 @@ class ByHash(_ByColumn):
         return str(zlib.crc32(value) % self.count)
 
 
-@dataclass(frozen=True)
-class ByPeriod(_ByColumn):
-    """In UTC. Unless a policy moves it, a day that does not exist stays where MySQL sorts it."""
-
-    every: Period
-
-    def _key_of(self, value: str) -> str:
-        return _PERIOD_KEYS[self.every].format(value)
-
-    def condition(self, ids: Collection[str]) -> str:
-        policy, name = self.column.dates, self._name
-        tests = [self._range(key) for key in ids]
-        if policy.zero != "stop":
-            is_zero = lines.is_zero_date(self.column)
-            tests = [f"({' OR '.join(tests)}) AND NOT {is_zero}"]
-            tests += [is_zero] * (self.id_of("0000-00-00") in ids)
-        if policy.out_of_range == "clamp":
-            is_outside = lines.is_out_of_range(self.column)
-            tests = [f"({' OR '.join(tests)}) AND NOT {is_outside}"]
-            for end, side in ((lines.EARLIEST, "<"), (lines.LATEST, ">")):
-                tests += [f"{name} {side} '{end}' AND {is_outside}"] * (self.id_of(end) in ids)
-        return " OR ".join(tests)
-
-    @property
-    def group(self) -> str:
-        return f"LEFT({self._name}, 10)"
-
-    def id_of_group(self, group: str | None) -> str:
-        return self.id_of(group)
-
-    def id_of(self, value: str | None) -> str:
-        day = _day(value, self.column.dates) if value else None
-        if day is None:
-            return NO_VALUE
-        if self.every == "month":
-            return str(day.year * 100 + day.month)
-        day -= timedelta(day.weekday() if self.every == "week" else 0)
-        return str(day.year * 10_000 + day.month * 100 + day.day)
-
-    def has_id(self, text: str) -> bool:
-        try:
-            return text == NO_VALUE or self.id_of(str(self._first_day(text))) == text
-        except ValueError:
-            return False
-
-    def label(self, partition: str) -> str:
-        if partition == NO_VALUE:
-            return "no-date"
-        return partition if self.every == "month" else str(self._first_day(partition))
-
-    def after(self, partition: str) -> str:
-        if partition == NO_VALUE:
-            return f"'{date.min}'"
-        first = self._first_day(partition)
-        days = {"day": 1, "week": 7, "month": calendar.monthrange(first.year, first.month)[1]}
-        is_last = (date.max - first).days < days[self.every]
-        return "" if is_last else f"'{first + timedelta(days[self.every])}'"
-
-    @property
-    def is_ranged(self) -> bool:
-        return self.column.dates == DatePolicy()
-
-    def _first_day(self, partition: str) -> date:
-        number = int(partition) * 100 + 1 if self.every == "month" else int(partition)
-        return date(number // 10_000, number // 100 % 100, number % 100)
-
-    def _range(self, partition: str) -> str:
-        end = self.after(partition)
-        if partition == NO_VALUE:
-            return f"{self._name} IS NULL OR {self._name} < {end}"
-        start = f"{self._name} >= '{self._first_day(partition)}'"
-        return f"{start} AND {self._name} < {end}" if end else start
-
-
-def _day(text: str, policy: DatePolicy) -> date | None:
-    year, month, day = map(int, text[:10].split("-"))
-    if not (year and month and 0 < day <= calendar.monthrange(year, month)[1]):
-        if policy.zero != "stop":
-            return None if policy.zero == "nullify" else date.fromisoformat(lines.EPOCH)
-        if (year, month, day) < (1, 1, 1):
-            return None
-        if not month:
-            return date(year - 1, 12, 31)
-        return date(year, month, 1) + timedelta(min(day, calendar.monthrange(year, month)[1]) - 1)
-    if policy.out_of_range == "clamp":
-        return date.fromisoformat(min(max(text[:10], lines.EARLIEST), lines.LATEST))
-    return date(year, month, day)
+def runs_of(ids: Collection[str], adjoins: Callable[[str, str], bool]) -> list[tuple[str, str]]:
+    """The first and last of each run of neighbours: a scan tests each range on every row."""
+    runs: list[tuple[str, str]] = []
+    for key in sorted(ids, key=int):
+        runs.append((runs.pop()[0] if runs and adjoins(runs[-1][1], key) else key, key))
+    return runs

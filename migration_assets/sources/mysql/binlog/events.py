@@ -3,7 +3,6 @@
 import struct
 import zlib
 from collections.abc import Iterator
-from enum import IntEnum
 
 from migration_assets.sources.mysql.packets import packed_integer
 
@@ -13,7 +12,9 @@ KIND_AT, FLAGS_AT = 4, 17
 IGNORABLE_FLAG = 0x80
 
 
-class Kind(IntEnum):
+class Kind:
+    """Plain numbers: an enum's members are slow to reach in the reader's loops."""
+
     QUERY = 2
     ROTATE = 4
     FORMAT_DESCRIPTION = 15

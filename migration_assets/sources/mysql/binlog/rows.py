@@ -2,9 +2,8 @@
 
 import time
 from collections.abc import Callable
-from enum import Enum, auto
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.events import (
@@ -15,11 +14,7 @@ from migration_assets.sources.mysql.binlog.events import (
 )
 from migration_assets.sources.mysql.packets import packed_integer
 
-
-class Change(Enum):
-    INSERT = auto()
-    UPDATE = auto()
-    DELETE = auto()
+Change = Literal["insert", "update", "delete"]
 
 
 class RowsKind(NamedTuple):
@@ -36,7 +31,7 @@ ROWS_KINDS = {
         (166, False, True),
         (169, True, True),
     )
-    for number, change in enumerate(Change)
+    for number, change in enumerate(get_args(Change))
 }
 TABLE_ID = slice(BODY, BODY + 6)
 # Stands for a column that a row's image leaves out.
@@ -179,7 +174,7 @@ class RowReader:
         width = (count + 7) // 8
         present = other = _presence(event[at : at + width], count)
         at += width
-        if change is Change.UPDATE:
+        if change == "update":
             other = _presence(event[at : at + width], count)
             at += width
         if is_compressed:

@@ -1,5 +1,6 @@
 """Follows the binlog between two positions, as a replica would."""
 
+import math
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -61,35 +62,36 @@ class LogReader:
         session.rows(_GREETING)
         request = struct.pack("<IHI", self._offset, _DO_NOT_WAIT, _SERVER_ID) + self._file.encode()
         session.send(request, COMMAND.COM_BINLOG_DUMP)
-        return self.framed(iter(Packets(session).take, None))
+        return self.framed(Packets(session).each())
 
     def framed(self, packets: Iterable[bytes]) -> Iterator[bytes]:
         """Each packet is a zero byte and one event."""
-        start, end = self._start, self._end
-        has_checksums, skip_to, stop_at = False, start.offset, -1
+        start, end, unpack, crc32 = self._start, self._end, HEADER.unpack_from, zlib.crc32
+        has_checksums, skip_to, stop_at = False, start.offset, math.inf
         for packet in packets:
-            time, kind, _, size, next_offset, flags = HEADER.unpack_from(packet, 1)
+            event = packet[1:]
+            time, kind, _, size, next_offset, flags = unpack(event)
             if kind == Kind.FORMAT_DESCRIPTION:
-                has_checksums = packet[-1 - _CHECKSUM_BYTES] != 0
+                has_checksums = event[-1 - _CHECKSUM_BYTES] != 0
                 self._begin_file(time)
                 skip_to = start.offset if self._file == start.file else 0
-                stop_at = end.offset if self._file == end.file else -1
-            elif size != len(packet) - 1 or (
-                has_checksums and zlib.crc32(packet[1:]) != _CHECKSUM_RESIDUE
-            ):
+                stop_at = end.offset if self._file == end.file else math.inf
+                # It is sent again to a reader that starts further on.
+                next_offset = next_offset if self._offset == FIRST_OFFSET else 0
+            elif size != len(event) or (has_checksums and crc32(event) != _CHECKSUM_RESIDUE):
                 raise LogGoneError(f"The binlog is damaged after {self.position}.")
-            event = packet[1:-_CHECKSUM_BYTES] if has_checksums else packet[1:]
+            if has_checksums:
+                event = event[:-_CHECKSUM_BYTES]
             if kind == Kind.ROTATE:
                 if self._begun_at:  # The first only repeats our request.
                     self._file, self._offset = event[BODY + 8 :].decode(), FIRST_OFFSET
                 continue
-            is_repeated = kind == Kind.FORMAT_DESCRIPTION and self._offset != FIRST_OFFSET
-            if next_offset and not flags & _ARTIFICIAL_FLAG and not is_repeated:
+            if next_offset and not flags & _ARTIFICIAL_FLAG:
                 # Offsets have 32 bits, and one large transaction can take a file past them.
-                self._offset += (next_offset - self._offset) % 2**32
+                self._offset += (next_offset - self._offset) & 0xFFFFFFFF
             if self._offset > skip_to or not next_offset:
                 yield event
-            if 0 <= stop_at <= self._offset:
+            if self._offset >= stop_at:
                 return
         raise TransientError(
             f"The source ended the binlog stream at {self.position}, before {end}."
