@@ -61,7 +61,9 @@ def test_a_schema_change_between_export_and_import_shifts_no_column(scenario, ch
     scenario.run()
     table.write([("a1", "b1")], DAYS[0])
     assert launch(scenario, ["export"], DAYS[0], DAYS[0])
-    table.alter({"b": "string", "a": "string" if change == "order" else "bigint"})
+    table.alter({"b": "string", "a": "string" if change == "order" else "array<int>"})
+    if change == "type":
+        table.write([("b1", [1])], DAYS[0])
     assert launch(scenario, ["import"], DAYS[0], DAYS[0]) == (change == "order")
     expected = ("a1", "b1") if change == "order" else ("a0", "b0")
     assert scenario.target_rows("SELECT a, b FROM $db.orders") == [expected]

@@ -100,7 +100,7 @@ def test_an_expired_download_restarts_its_partition_and_leaves_no_old_file(
     ("faults", "message"),
     [
         (["expiry"] * 4, "lost 4 times"),
-        (["bad checksum"] * 50, "Checksum invalid"),
+        (["bad checksum"] * 50, "wrong checksum"),
         (["empty"] * 50, "sent none of the rows from 0 to 20"),
     ],
     ids=["expiry", "checksum", "empty"],

@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
@@ -103,7 +104,7 @@ def _partition(
         short_name="_".join(values.values()) if is_plain else "",
         rows=rows,
         bytes=size,
-        version=short_hash(created, modified, size, is_settled or now, recipe),
+        version=short_hash(created, modified, size, is_settled or time.time_ns(), recipe),
         has_exact_rows=False,
         written_at=(modified,),
         is_versioned=not layout.virtual_kind,

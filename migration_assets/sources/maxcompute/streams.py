@@ -11,9 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 from odps.models import TableSchema
-from odps.tunnel.io.reader import ArrowStreamReader, TunnelRecordReader
+from odps.tunnel.io.reader import TunnelRecordReader
 
 from migration_assets.sources.maxcompute import types
+from migration_assets.sources.maxcompute.frames import Unframed
 
 _RECORDS_AT_ONCE = 2048
 _SECONDS_AND_NANOS = pa.struct([("sec", pa.int64()), ("nano", pa.int32())])
@@ -52,7 +53,8 @@ class Streams:
             stream = stack.enter_context(
                 closing(self._open(start, count, self._schema.names, True))
             )
-            for batch in pa.ipc.open_stream(ArrowStreamReader(stream, self._schema)):
+            payload = Unframed(self._schema.serialize().to_pybytes(), stream)
+            for batch in pa.ipc.open_stream(payload):
                 batch.validate()
                 if not self._slow:
                     yield batch

@@ -28,7 +28,10 @@ def arrow_frames(rows, *, is_result, batch_rows):
             ticks = pc.add(pc.multiply(seconds, 10**9), nanos)
             rows = rows.set_column(position, rows.schema.names[position], ticks)
     batches = rows.to_batches(batch_rows)
-    payload = b"".join(pa.concat_batches([batch]).serialize() for batch in batches)
+    return frames(b"".join(pa.concat_batches([batch]).serialize() for batch in batches))
+
+
+def frames(payload):
     whole = len(payload) // CHUNK * CHUNK
     chunks = (payload[start : start + CHUNK] for start in range(0, whole, CHUNK))
     return b"".join(
