@@ -1,5 +1,7 @@
+import gc
 import os
 import shutil
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +11,22 @@ from migration_assets.sandbox.s3 import S3Server
 from migration_assets_tests.scenario import USERS, Scenario
 
 os.environ.update(LOCAL_ONLY)
+gc.set_threshold(50_000, 20, 50)  # as the command does
+
+
+@pytest.fixture(scope="session", autouse=True)
+def migration_scripts_loaded_once():
+    """Dagster loads them for each database that it opens, which is half the cost of a command."""
+    from alembic.script import ScriptDirectory
+
+    load, loaded = ScriptDirectory.from_config, {}
+
+    def load_once(config):
+        folder = config.get_main_option("script_location")
+        return loaded.get(folder) or loaded.setdefault(folder, load(config))
+
+    with patch.object(ScriptDirectory, "from_config", load_once):
+        yield
 
 
 @pytest.fixture(scope="session")

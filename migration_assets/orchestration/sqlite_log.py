@@ -49,7 +49,8 @@ class _KeptOpenEventLog(SqliteEventLogStorage):
         db.event.listen(
             engine, "connect", lambda link, _: link.execute("PRAGMA synchronous = NORMAL")
         )
-        if shard not in self._initialized_dbs:
+        # The index was set up with the storage, and looking again loads every migration script.
+        if shard != INDEX_SHARD_NAME and shard not in self._initialized_dbs:
             self._initdb(engine)
             self._initialized_dbs.add(shard)
         return engine
