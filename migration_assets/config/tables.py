@@ -10,6 +10,7 @@ from migration_assets.config.mysql import MySqlTableOptions, PartitionBy
 from migration_assets.config.patterns import Pattern, parse_pattern
 from migration_assets.config.staged import FileOptions
 from migration_assets.config.values import AnyCase, OneOrMany, Section, Settings, normal_key
+from migration_assets.config.write_controls import WriteControls
 from migration_assets.model.manifest import Route
 from migration_assets.model.plan import Conversion, Mode
 from migration_assets.model.table import TableName
@@ -33,7 +34,9 @@ Key = Annotated[
 ]
 
 
-class TableSettings(FileOptions, MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions):
+class TableSettings(
+    WriteControls, FileOptions, MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions
+):
     name: PatternText
     exclude: Names = ()
     to: PatternText | None = None

@@ -14,6 +14,9 @@ class Fingerprint:
     def __add__(self, other: "Fingerprint") -> "Fingerprint":
         return Fingerprint(self.rows + other.rows, (self.checksum + other.checksum) % 2**64)
 
+    def __sub__(self, other: "Fingerprint") -> "Fingerprint":
+        return self + Fingerprint(-other.rows, -other.checksum)
+
     @property
     def hex(self) -> str:
         return f"{self.checksum:016x}"

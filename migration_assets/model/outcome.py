@@ -7,6 +7,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
 
 
@@ -53,6 +54,7 @@ class Imported:
     seconds: float
     # None if the target was equal already.
     manifest: Manifest | None = None
+    set_aside: tuple[SetAside, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ class Verified:
     plan: TablePlan
     partition: Partition
     comparison: Comparison
-    verdict: Literal["equal", "source moved on", "copy is wrong", "not loaded"]
+    verdict: Literal["equal", "source moved on", "copy is wrong", "not loaded", "settings changed"]
+    set_aside: tuple[SetAside, ...] = ()
 
 
 @dataclass(frozen=True)

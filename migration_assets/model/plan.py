@@ -1,12 +1,13 @@
 """How one source table maps onto its target."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
 from migration_assets.model.files import FileShape
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Field, Route
+from migration_assets.model.shaping import Batch, OnConflict, Shaping
 from migration_assets.model.table import Table, TableName
 
 
@@ -81,6 +82,9 @@ class TablePlan:
     parts_obstacle: str
     # None where the route alone decides what the files are like.
     shape: FileShape | None = None
+    # None if the target holds just the exported rows.
+    shaping: Shaping | None = None
+    batch: Batch = field(default_factory=Batch)
     # DDL that has yet to run.
     statements: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
@@ -91,7 +95,9 @@ class TablePlan:
 
     @property
     def one_to_one(self) -> bool:
-        return self.aligned and not self.shared and self.mode is not Mode.APPEND
+        """Whether each target partition is one source partition, value for value."""
+        is_alone = self.aligned and not self.shared and self.mode is not Mode.APPEND
+        return is_alone and not self.shaping
 
     @property
     def rows_may_combine(self) -> bool:
@@ -103,6 +109,41 @@ class TablePlan:
     @cached_property
     def fields(self) -> tuple[Field, ...]:
         return tuple(Field(column.target_name, column.type) for column in self.columns)
+
+    @cached_property
+    def written(self) -> tuple[Field, ...]:
+        """The columns that the target gets: `fields`, after transforms and with added ones."""
+        return self.shaping.written(self.fields) if self.shaping else self.fields
+
+    @cached_property
+    def as_written(self) -> "TablePlan":
+        """For reading the target: the source's TTL does not apply to computed values."""
+        if not self.shaping:
+            return self
+        columns = tuple(CopiedColumn(name, "", kind, name) for name, kind in self.written)
+        source = replace(self.source, columns=(), ttl="")
+        return replace(self, source=source, columns=columns, shaping=None)
+
+    @property
+    def shaping_key(self) -> str:
+        return self.shaping.key if self.shaping else ""
+
+    @property
+    def unique_key(self) -> tuple[str, ...]:
+        return self.shaping.unique_key if self.shaping else ()
+
+    @property
+    def replaces_conflicts(self) -> bool:
+        return self.shaping is not None and self.shaping.on_conflict is OnConflict.REPLACE
+
+    @cached_property
+    def rejection_rules(self) -> str:
+        """Changes with all that decides which rows are rejected. Empty if none may be."""
+        if not (self.shaping and self.shaping.rejects):
+            return ""
+        columns = [(c.name, c.type, c.default) for c in self.target.columns]
+        policy = self.shaping.rejection, tuple(self.batch)
+        return short_hash(policy, columns, self.target.elements, self.target.has_wide_dates)
 
     @cached_property
     def recipe(self) -> str:
@@ -117,12 +158,14 @@ class TablePlan:
 
     @cached_property
     def target_shape(self) -> str:
-        copied = {field.name for field in self.fields}
-        return short_hash(sorted((c.name, c.type) for c in self.target.columns if c.name in copied))
+        copied = {field.name for field in self.written}
+        types = sorted((c.name, c.type) for c in self.target.columns if c.name in copied)
+        return short_hash(types, *filter(None, [self.rejection_rules]))
 
     @property
     def has_ttl(self) -> bool:
         return self.source.has_ttl or self.target.has_ttl
 
     def version_of(self, partition_version: str) -> str:
-        return short_hash(self.recipe, partition_version)
+        shaping = [(self.shaping.key, self.shaping.rejection)] if self.shaping else []
+        return short_hash(self.recipe, partition_version, *shaping)

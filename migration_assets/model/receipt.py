@@ -7,6 +7,7 @@ from typing import Literal
 from migration_assets.model.fingerprint import Fingerprint, total
 from migration_assets.model.manifest import Field
 from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
 
 
@@ -27,6 +28,16 @@ class Feed:
     targets: tuple[str, ...] = ()
     # Put back by `restore`: a refresh may not remove most of these rows again.
     restored: bool = False
+    # The key of the table's Shaping, and the rows that it made of the export, before conflicts.
+    shaping: str = ""
+    shaped: Fingerprint | None = None
+    rejected: SetAside | None = None
+    # What its appends have set aside so far: rows of its own, or live rows that it replaced.
+    displaced: tuple[SetAside, ...] = ()
+
+    @property
+    def written(self) -> Fingerprint:
+        return self.shaped or self.fingerprint
 
     @property
     def name(self) -> tuple[TableName, str]:
@@ -53,6 +64,8 @@ class Receipt:
     fields: tuple[Field, ...]
     feeds: tuple[Feed, ...]
     shares: dict[int, Share]
+    # The feeds' rows that lost a conflict, and so are in no share.
+    displaced: SetAside | None = None
 
     def describes(self, live: Mapping[Slot, SlotState]) -> bool:
         """Whether the partition's metadata is as it was left."""

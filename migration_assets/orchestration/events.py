@@ -19,6 +19,7 @@ from migration_assets.model.outcome import (
     Pruned,
     Verified,
 )
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import CHECKS, export_key, import_key
 from migration_assets.orchestration.memory import (
@@ -27,7 +28,12 @@ from migration_assets.orchestration.memory import (
     export_version,
     import_version,
 )
-from migration_assets.orchestration.metadata import Metadata, export_metadata, import_metadata
+from migration_assets.orchestration.metadata import (
+    Metadata,
+    export_metadata,
+    import_metadata,
+    set_aside_metadata,
+)
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 
@@ -35,6 +41,7 @@ _VERDICTS = {
     "source moved on": "The source has moved on since this partition was copied",
     "copy is wrong": "The copy is wrong",
     "not loaded": "This partition has not been loaded",
+    "settings changed": "This partition was loaded under other write controls",
 }
 
 
@@ -127,9 +134,15 @@ def _value_checks(
     comparison: Comparison,
     description: str,
     severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR,
+    set_aside: Sequence[SetAside] = (),
 ) -> list[_Check]:
     expected, found = comparison.expected, comparison.found
-    counts = {"source_rows": expected.rows, "target_rows": found.rows}
+    description += "".join(f" {rows}." for rows in set_aside)
+    counts = {
+        "source_rows": expected.rows,
+        "target_rows": found.rows,
+        **set_aside_metadata(set_aside),
+    }
     sums = {"source_checksum": expected.hex, "target_checksum": found.hex}
     return [
         _Check("row_count", expected.rows == found.rows, description, counts, severity),
@@ -142,14 +155,17 @@ def _schema_check(outcome: Imported | Verified) -> _Check:
     plan = outcome.plan
     if not plan.target.uuid:
         return _Check("schema", False, f"{plan.target.name} does not exist.")
-    return _Check("schema", True, CHECKS["schema"], {"columns": len(plan.fields)})
+    return _Check("schema", True, CHECKS["schema"], {"columns": len(plan.written)})
 
 
 def _import_checks(imported: Imported) -> list[_Check]:
     description = f"{imported.comparison}."
     if imported.manifest and imported.manifest.source_moved:
         description += " The source has moved on since this snapshot."
-    return [_schema_check(imported), *_value_checks(imported.comparison, description)]
+    return [
+        _schema_check(imported),
+        *_value_checks(imported.comparison, description, set_aside=imported.set_aside),
+    ]
 
 
 def _verify_checks(verified: Verified) -> list[_Check]:
@@ -157,7 +173,10 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     description = f"{lead}: {verified.comparison}." if lead else f"{verified.comparison}."
     has_moved = verified.verdict == "source moved on"
     severity = dg.AssetCheckSeverity.WARN if has_moved else dg.AssetCheckSeverity.ERROR
-    return [_schema_check(verified), *_value_checks(verified.comparison, description, severity)]
+    return [
+        _schema_check(verified),
+        *_value_checks(verified.comparison, description, severity, verified.set_aside),
+    ]
 
 
 def _failed_checks(failed: Failed) -> list[_Check]:

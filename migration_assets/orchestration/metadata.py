@@ -7,6 +7,7 @@ import dagster as dg
 
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Exported, Imported
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Column
 from migration_assets.orchestration.keys import export_key, source_key
 
@@ -45,6 +46,7 @@ def import_metadata(imported: Imported) -> Metadata:
     moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
     return {
         **moved,
+        **set_aside_metadata(imported.set_aside),
         "duration_seconds": round(imported.seconds, 3),
         "partition": imported.partition.label,
         "dagster/partition_row_count": rows,
@@ -54,6 +56,15 @@ def import_metadata(imported: Imported) -> Metadata:
             export_key(plan.name), ((f.name, f.name) for f in plan.fields)
         ),
     }
+
+
+def set_aside_metadata(sets: Iterable[SetAside]) -> Metadata:
+    found: Metadata = {}
+    for rows in sets:
+        found[f"{rows.kind}_rows"] = found.get(f"{rows.kind}_rows", 0) + rows.fingerprint.rows
+        found.setdefault(f"{rows.kind}_files", []).append(rows.url)
+        found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
+    return found
 
 
 def _described(column: Column) -> tuple[str, str, str]:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 
 from migration_assets.config.patterns import Pattern
 from migration_assets.model.catalogue import Catalogue
@@ -85,6 +86,10 @@ class Source(ABC):
 
     def choose(self, table: TableName, listed: dict[str, Partition]) -> Choice | None:
         """None unless the source reads the `partitions` setting in a language of its own."""
+        return None
+
+    def business_date(self, plan: TablePlan, partition: Partition) -> date | None:
+        """The date on which the table's settings choose this partition, if they tell."""
         return None
 
     def reads_together(self, plan: TablePlan) -> bool:

@@ -3,7 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from migration_assets.model.receipt import Delivery, Intent, Receipt, WrittenColumns
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.receipt import Delivery, Feed, Intent, Receipt, WrittenColumns
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import folder, new_attempt, segment
@@ -54,6 +56,18 @@ class Receipts:
     def delivery(self, table: TableName, partition: str) -> Delivery | None:
         files = self._bucket.files(self._delivery_folder(table, partition))
         return self._bucket.read(files[-1].key, Delivery) if files else None
+
+    def displaced(self, plan: TablePlan, feed: Feed) -> tuple[SetAside, ...]:
+        """Where appended rows are that a conflict keeps out. Any later append may replace them."""
+        if not plan.replaces_conflicts:
+            return feed.displaced
+        keys = [file.key for file in self._bucket.files(f"{self._root}appended/")]
+        latest = {key.rpartition("/")[0]: key for key in keys}.values()
+        deliveries = (self._bucket.read(key, Delivery) for key in latest)
+        return tuple(rows for d in deliveries if d for rows in d.feed.displaced)
+
+    def conflicts_folder(self, attempt: str) -> str:
+        return f"{self._root}conflicts/{attempt}/"
 
     def record_delivery(self, delivery: Delivery) -> None:
         key = f"{self._delivery_folder(*delivery.feed.name)}{delivery.sequence:09d}.json"

@@ -10,12 +10,14 @@ from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.column_sum import ColumnSum
+from migration_assets.model.errors import UsageError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.targets.objects import ObjectHost
+from migration_assets.targets.shaper import Shaper
 
 
 @dataclass
@@ -177,6 +179,20 @@ class Target(ABC):
     @abstractmethod
     def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
         """A server and its way to that folder, for a source that has only files."""
+
+    def shaper(self) -> Shaper:
+        raise UsageError(
+            "transform, add_columns, unique_key, on_failed_batch, batch_rows and batch_bytes "
+            "need a ClickHouse target: they rest on SQL that no other is known to run alike."
+        )
+
+    def run_sql(self, sql: str) -> None:
+        """Runs a statement of the user's, and waits for its effect."""
+        raise UsageError("before_sql and after_sql need a target.")
+
+    def parse_sql(self, sql: str) -> None:
+        """Raises if it can tell that the statement is not valid, without running it."""
+        return
 
     def objects(self) -> ObjectHost | None:
         """None if it cannot hold ClickHouse's views and dictionaries."""

@@ -4,18 +4,23 @@ Announce, seal, deliver, record. Whoever claims the partition next finishes a se
 """
 
 import time
+from dataclasses import replace
 
+from migration_assets.model.accounts import as_loaded, is_current, set_aside_of
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, total
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
 from migration_assets.model.partition import Slot
-from migration_assets.model.receipt import Delivery
-from migration_assets.targets.base import Parcel, Scratch
+from migration_assets.model.receipt import Delivery, Feed
+from migration_assets.model.shaping import ShapedExport
+from migration_assets.targets.base import Claim, Parcel
+from migration_assets.transfer.append_keys import without_conflicts
 from migration_assets.transfer.checking import Loaded
 from migration_assets.transfer.exporting import export_one
 from migration_assets.transfer.job import Feeder, Results, TableJob, feed_of
 from migration_assets.transfer.publishing import discard_superseded
+from migration_assets.transfer.shaping import shape
 from migration_assets.transfer.survey import target_version
 
 _CHANGED = (
@@ -24,11 +29,18 @@ _CHANGED = (
 )
 
 
+_RESHAPED = (
+    "Its rows were appended under another transform, add_columns or unique_key, and `mode: append` "
+    "only adds. Put the settings back, or drop the target partitions that hold them: {targets}."
+)
+
+
 def append(job: TableJob, feeder: Feeder) -> Results:
     started, key = time.monotonic(), feeder.partition.id
-    with job.live.claim([f"{feeder.plan.name}/{key}"]) as claim:
+    names = None if job.plan.unique_key else [f"{feeder.plan.name}/{key}"]
+    with job.live.claim(names) as claim:
         for parcel in claim.parcels():
-            _recover(job, parcel)
+            _recover(job, claim, parcel)
         last = job.receipts.delivery(*feeder.name) or _mirrored_before(job, feeder)
         if last and not job.is_same_source(last.origins):
             raise MigrationError(
@@ -38,11 +50,17 @@ def append(job: TableJob, feeder: Feeder) -> Results:
         is_there = last and (job.plan.target.has_ttl or job.live.slots(last.feed.targets))
         previous = last if is_there else None
         old = job.exports(feeder.plan.name).intact(key, previous.feed.attempt) if previous else None
-        manifest = old if old and _is_unchanged(job, feeder, old) else export_one(job, feeder)
-        if manifest is None:
+        if previous and previous.feed.shaping != feeder.plan.shaping_key:
+            raise MigrationError(_RESHAPED.format(targets=", ".join(previous.feed.targets)))
+        export = old if old and _is_unchanged(job, feeder, old) else export_one(job, feeder)
+        if export is None:
             return {}
-        discard_superseded(job, [manifest], [last.feed] if last else [])
-        comparison, has_added = _deliver(job, feeder, claim.scratch, manifest, old, previous, last)
+        discard_superseded(job, [export], [last.feed] if last else [])
+        is_as_before = previous and export is old and is_current(feeder.plan, previous.feed)
+        if old and previous:
+            old = as_loaded(feeder.plan, previous.feed, old)
+        manifest = old if old and is_as_before else shape(job, feeder.plan, claim, export)
+        comparison, has_added, feed = _deliver(job, feeder, claim, manifest, old, previous, last)
     discard_superseded(job, [manifest])
     version = target_version(job.plan, job.live.slots([key] if job.state.aligned else None))
     seconds = time.monotonic() - started
@@ -54,6 +72,7 @@ def append(job: TableJob, feeder: Feeder) -> Results:
         comparison,
         seconds,
         manifest if has_added else None,
+        set_aside_of(feed, {}),
     )
     return {feeder.name: imported}
 
@@ -80,31 +99,35 @@ def _is_unchanged(job: TableJob, feeder: Feeder, old: Manifest) -> bool:
 def _deliver(
     job: TableJob,
     feeder: Feeder,
-    scratch: Scratch,
+    claim: Claim,
     manifest: Manifest,
     old: Manifest | None,
     previous: Delivery | None,
     last: Delivery | None,
-) -> tuple[Comparison, bool]:
+) -> tuple[Comparison, bool, Feed]:
+    scratch = claim.scratch
     targets = set(previous.feed.targets if previous else ())
     changed = MigrationError(_CHANGED.format(targets=", ".join(sorted(targets))))
     if previous is None:
         comparison = Loaded(job, feeder.plan, scratch, [manifest]).check_whole(manifest)
-    elif manifest.fingerprint.rows > previous.feed.fingerprint.rows:
+    elif manifest.fingerprint.rows > previous.feed.written.rows:
         if not old or old.fields != manifest.fields or not old.is_comparable:
             raise changed
         scratch.load_additions(manifest, old)
         added = total(scratch.fingerprints(manifest.fields, settled=False).values())
-        comparison = Comparison(manifest.fingerprint, previous.feed.fingerprint + added)
+        comparison = Comparison(manifest.fingerprint, previous.feed.written + added)
         if not comparison.equal:
             raise changed
     else:
         is_comparable = previous.fields == manifest.fields
-        if manifest.fingerprint.rows < previous.feed.fingerprint.rows or (
-            is_comparable and manifest.fingerprint != previous.feed.fingerprint
+        if manifest.fingerprint.rows < previous.feed.written.rows or (
+            is_comparable and manifest.fingerprint != previous.feed.written
         ):
             raise changed
-        comparison = Comparison(*job.live.rows_present(manifest, targets, instant=job.instant()))
+        sought = manifest
+        if isinstance(manifest, ShapedExport) and job.plan.unique_key:
+            sought = replace(manifest, displaced=job.receipts.displaced(job.plan, previous.feed))
+        comparison = Comparison(*job.live.rows_present(sought, targets, instant=job.instant()))
         if not comparison.equal:
             raise MigrationError(
                 f"Appended rows are missing or altered on the target: {comparison}. To deliver "
@@ -113,10 +136,12 @@ def _deliver(
             )
     staged = scratch.slots()
     receiving = {slot.partition for slot in staged}
+    feed = feed_of(feeder.plan, manifest, targets | receiving)
+    feed = without_conflicts(job, claim, feed, previous.feed.displaced if previous else ())
     live = job.live.slots(receiving)
     delivery = Delivery(
         origins=job.origins,
-        feed=feed_of(feeder.plan, manifest, targets | receiving),
+        feed=feed,
         sequence=last.sequence + 1 if last else 1,
         fields=manifest.fields,
         before=tuple((*slot, state.blocks[1]) for slot, state in live.items() if state.blocks),
@@ -125,12 +150,15 @@ def _deliver(
     if staged or manifest is not old:
         job.receipts.announce_delivery(scratch.token, delivery)
         parcel = scratch.seal()
-        parcel.deliver()
+        if job.plan.replaces_conflicts:
+            job.migration.target.shaper().replace(job.plan, claim, parcel)
+        else:
+            parcel.deliver()
         _record(job, parcel, delivery)
-    return comparison, bool(staged)
+    return comparison, bool(staged), feed
 
 
-def _recover(job: TableJob, parcel: Parcel) -> None:
+def _recover(job: TableJob, claim: Claim, parcel: Parcel) -> None:
     delivery = job.receipts.pending_delivery(parcel.token)
     if delivery is None:
         raise MigrationError(
@@ -140,7 +168,16 @@ def _recover(job: TableJob, parcel: Parcel) -> None:
     feed = delivery.feed
     before = {Slot(partition, shard): number for partition, shard, number in delivery.before}
     manifest = job.exports(feed.table).intact(feed.partition, feed.attempt)
-    parcel.deliver(parcel.arrived(before, manifest))
+    plan = job.plan_for(feed)
+    if feed.shaping != plan.shaping_key:
+        raise MigrationError(
+            f"An append of {feed.table} was cut short, and its transform, add_columns or "
+            "unique_key has changed since. Put the settings back until a run has finished it."
+        )
+    if plan.replaces_conflicts:
+        job.migration.target.shaper().replace(plan, claim, parcel)
+    else:
+        parcel.deliver(parcel.arrived(before, manifest and as_loaded(plan, feed, manifest)))
     _record(job, parcel, delivery)
 
 

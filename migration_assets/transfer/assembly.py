@@ -4,6 +4,7 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from migration_assets.model.accounts import NOWHERE
 from migration_assets.model.errors import (
     BadExportError,
     CancelledError,
@@ -15,10 +16,12 @@ from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import Slot
 from migration_assets.model.receipt import Feed
+from migration_assets.model.shaping import SetAside
 from migration_assets.targets.base import Claim, Scratch
 from migration_assets.transfer.checking import CollapseError, Loaded
 from migration_assets.transfer.exporting import export_one
 from migration_assets.transfer.job import Feeder, FeedName, TableJob, feed_of
+from migration_assets.transfer.shaping import conflict_errors, settle_conflicts, shape
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,8 @@ class Assembly:
         self._lock = threading.Lock()
         self.pieces: dict[FeedName, Piece] = {}
         self.failures: dict[FeedName, MigrationError] = {}
+        # By target partition, once `staged` has settled the conflicts.
+        self.displaced: dict[str, SetAside] = {}
 
     def add(self, name: FeedName, published: Feed | None) -> None:
         """Loads the export that `published` names if it can, and otherwise the source's rows."""
@@ -60,8 +65,10 @@ class Assembly:
         for piece in self.pieces.values():
             for slot, fingerprint in piece.slots.items():
                 summed[slot] = summed.get(slot, EMPTY) + fingerprint
-        whole = self._claim.scratch.fingerprints(plan.fields, settled=True)
+        self.displaced = settle_conflicts(self._job, self._claim, self._claim.scratch, ids)
+        whole = self._claim.scratch.fingerprints(plan.written, settled=True)
         expected, found = by_partition(summed), by_partition(whole)
+        expected |= {k: expected[k] - rows.fingerprint for k, rows in self.displaced.items()}
         may_combine = all(feeder.rows_may_combine for feeder in self._job.state.plans)
         comparisons = {
             key: Comparison(expected.get(key, EMPTY), found.get(key, EMPTY)) for key in ids
@@ -70,7 +77,7 @@ class Assembly:
             key: CollapseError(plan, comparison)
             for key, comparison in comparisons.items()
             if not comparison.equal and not may_combine
-        }
+        } | conflict_errors(self._job, self.displaced)
 
     def _load_best(self, name: FeedName, published: Feed | None) -> tuple[Scratch, Piece] | None:
         job, feeder = self._job, self._job.feeder(name)
@@ -78,7 +85,7 @@ class Assembly:
             has_no_other = not feeder or published.restored
             try:
                 if has_no_other or (set(stored.fields), stored.fingerprint) == (
-                    set(job.plan.fields),
+                    set(job.plan_for(published).fields),
                     published.fingerprint,
                 ):
                     return self._load(stored, feeder, published)
@@ -105,15 +112,24 @@ class Assembly:
     def _load(
         self, manifest: Manifest, feeder: Feeder | None, published: Feed | None
     ) -> tuple[Scratch, Piece]:
-        plan = feeder.plan if feeder else self._job.plan
+        job = self._job
+        plan = feeder.plan if feeder else job.plan_for(published) if published else job.plan
+        manifest = shape(job, plan, self._claim, manifest)
         scratch = self._claim.another_scratch()
         loaded = Loaded(self._job, plan, scratch, [manifest])
         comparison = loaded.check_whole(manifest)
         targets = {slot.partition for slot in scratch.slots()}
-        slots = loaded.slots
-        if set(manifest.fields) != set(plan.fields):
-            slots = scratch.fingerprints(plan.fields, settled=True)
+        slots = loaded.unmerged if plan.unique_key else loaded.slots
+        if set(manifest.fields) != set(plan.written):
+            slots = scratch.fingerprints(plan.written, settled=not plan.unique_key)
         feed = feed_of(plan, manifest, targets)
+        if feed.rejected and not targets:
+            feed = replace(feed, targets=(manifest.partition if job.state.aligned else NOWHERE,))
         if published:
-            feed = replace(published, fingerprint=feed.fingerprint, targets=feed.targets)
-        return scratch, Piece(feed, manifest, comparison, slots, is_new=published is None)
+            kept = ("partition_by", "source_version", "restored")
+            feed = replace(feed, **{name: getattr(published, name) for name in kept})
+        is_new = not published or (feed.shaping, feed.shaped) != (
+            published.shaping,
+            published.shaped,
+        )
+        return scratch, Piece(feed, manifest, comparison, slots, is_new)

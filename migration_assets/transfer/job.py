@@ -11,6 +11,7 @@ from migration_assets.model.outcome import Imported, Outcome
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.receipt import Feed
+from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.receipts import Receipts
@@ -88,9 +89,22 @@ class TableJob:
     def feeder(self, name: FeedName) -> Feeder | None:
         """None if the source no longer has it."""
         table, key = name
-        plan = next((plan for plan in self.state.plans if plan.name == table), None)
+        plan = self.plan_of(table)
         partition = self.state.partitions.get(table, {}).get(key)
         return Feeder(plan, partition) if plan and partition else None
+
+    def plan_of(self, table: TableName) -> TablePlan | None:
+        return next((plan for plan in self.state.plans if plan.name == table), None)
+
+    def plan_for(self, feed: Feed) -> TablePlan:
+        """To read a stored export with, even if its table has left the source."""
+        plan = self.plan_of(feed.table)
+        if not plan and feed.shaping != self.plan.shaping_key:
+            raise MigrationError(
+                f"{feed.table} has left the source, and with it the SQL that its rows were "
+                "written with, so they cannot be loaded again. `prune` lets them go."
+            )
+        return plan or self.plan
 
     def recorded_attempt(self, feeder: Feeder) -> str | None:
         request = self._requests.get(feeder.plan.name)
@@ -113,12 +127,16 @@ class TableJob:
 
 
 def feed_of(plan: TablePlan, manifest: Manifest, targets: set[str]) -> Feed:
+    shaped = manifest if isinstance(manifest, ShapedExport) else None
     return Feed(
         table=manifest.table,
         partition=manifest.partition,
         partition_by=plan.source.partition_by,
         source_version=manifest.source_version,
-        fingerprint=manifest.fingerprint,
+        fingerprint=(shaped.export if shaped else manifest).fingerprint,
+        shaping=shaped.shaping.key if shaped else "",
+        shaped=shaped.fingerprint if shaped else None,
+        rejected=shaped.rejected if shaped else None,
         attempt=manifest.attempt,
         base=manifest.base.attempt if manifest.base else "",
         targets=tuple(sorted(targets)),

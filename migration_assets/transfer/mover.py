@@ -17,7 +17,7 @@ from migration_assets.model.errors import (
     TransientError,
 )
 from migration_assets.model.manifest import Route
-from migration_assets.model.outcome import Failed, Imported, Notice, Outcome, Started
+from migration_assets.model.outcome import Failed, Imported, Notice, Outcome, Started, Verified
 from migration_assets.model.plan import Mode
 from migration_assets.model.receipt import WrittenColumns
 from migration_assets.model.table import TableName
@@ -26,6 +26,7 @@ from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.append import append
 from migration_assets.transfer.exporting import export
+from migration_assets.transfer.hooks import AFTER, BEFORE, Hooks
 from migration_assets.transfer.job import Feeder, FeedName, Request, Results, TableJob
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mirror import mirror
@@ -113,6 +114,7 @@ class _TableMove:
     def __init__(self, migration: Migration, work: Work, tasks: Tasks) -> None:
         self._migration, self._work, self._tasks = migration, work, tasks
         self._began = new_attempt()
+        self._hooks = Hooks(migration)
         self._lock = threading.Lock()
         self._unfinished = 0
         self._has_failed = False
@@ -150,7 +152,7 @@ class _TableMove:
             plans = Planner(migration).plan([plan.source for plan in state.plans], table)
             state = TargetState(plans, state.partitions, state.slots, state.is_partial)
             self._work = replace(self._work, state=state)
-        columns = WrittenColumns(fields=state.plan.fields)
+        columns = WrittenColumns(fields=state.plan.written)
         Receipts(migration.bucket, state.plan.target).record_columns(columns)
 
     def _units(self) -> list[tuple[Load, list[Feeder]]]:
@@ -161,7 +163,9 @@ class _TableMove:
                 for batch in batches(self._migration.source, feeders, self._tasks.workers)
             ]
         if state.plan.mode is Mode.APPEND:
-            return [(lambda job, batch: append(job, batch[0]), [feeder]) for feeder in feeders]
+            if state.plan.unique_key and feeders:
+                return [(_append, sorted(feeders, key=lambda f: (f.plan.name, f.partition.key)))]
+            return [(_append, [feeder]) for feeder in feeders]
         if state.plan.one_to_one:
             return [
                 (mirror, batch)
@@ -173,7 +177,9 @@ class _TableMove:
         return [(partial(_regroup, key), group) for key, group in groups.items()]
 
     def _run_unit(self, load: Load, feeders: list[Feeder]) -> None:
-        self._attempt(load, feeders)
+        for batch in [[feeder] for feeder in feeders] if load is _append else [feeders]:
+            if ready := [feeder for feeder in batch if self._passes(BEFORE, feeder)]:
+                self._attempt(load, ready)
         with self._lock:
             self._unfinished -= 1
             is_last = not self._unfinished
@@ -181,6 +187,14 @@ class _TableMove:
             # Leftovers do no harm, and the next run tries again.
             with suppress(MigrationError):
                 self._tidy()
+
+    def _passes(self, hook: str, feeder: Feeder) -> bool:
+        """A partition is recorded only after its last hook, so a failure leaves it due."""
+        error = self._work.imports and self._hooks.run(hook, feeder.plan, feeder.partition)
+        if error:
+            self._has_failed = True
+            self._tasks.report(failure([feeder], feeder.plan.name, error))
+        return not error
 
     def _attempt(self, load: Load, feeders: list[Feeder]) -> None:
         job = self._job
@@ -202,10 +216,15 @@ class _TableMove:
         self, load: Load, feeders: list[Feeder], results: Mapping[FeedName, Imported | Exception]
     ) -> None:
         job = self._job
+        asked_for = {feeder.name for feeder in feeders}
         for name, result in results.items():
             feeder = job.feeder(name)
             if isinstance(result, Imported):
+                if feeder and name in asked_for and not self._passes(AFTER, feeder):
+                    continue
                 self._tasks.report(result)
+                for notice in set_aside_notices(result):
+                    self._tasks.report(notice)
                 for what, count in result.manifest.substitutions.items() if result.manifest else ():
                     message = f"Partition {result.partition.key}: {count:,} {what}."
                     self._tasks.report(Notice(name[0], message))
@@ -226,6 +245,15 @@ class _TableMove:
     def _tidy(self) -> None:
         if self._work.is_whole and not self._has_failed:
             self._job.receipts.withdraw_before(self._began)
+
+
+def set_aside_notices(outcome: Imported | Verified) -> list[Notice]:
+    lead = f"Partition {outcome.partition.key}"
+    return [Notice(outcome.plan.name, f"{lead}: {rows}.") for rows in outcome.set_aside]
+
+
+def _append(job: TableJob, feeders: Sequence[Feeder]) -> Results:
+    return append(job, feeders[0])
 
 
 def _regroup(key: str | None, job: TableJob, feeders: Sequence[Feeder]) -> Results:

@@ -10,8 +10,10 @@ from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.files import FileShape
 from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, TablePlan
-from migration_assets.model.table import Table, TableName
+from migration_assets.model.shaping import Shaping
+from migration_assets.model.table import Column, Table, TableName
 from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer import shaping_plan
 from migration_assets.transfer.evolution import changed, column_changes
 from migration_assets.transfer.likeness import Likeness
 from migration_assets.transfer.migration import Migration
@@ -43,12 +45,16 @@ class Planner:
     def plan(self, sources: Sequence[Table], existing: Table | None) -> list[TablePlan]:
         entries = [self._entry(source) for source in sources]
         columns = [self._columns(s, e, existing) for s, e in zip(sources, entries, strict=True)]
-        _check_alike(sources, entries, columns)
-        design = self._design(sources[0], entries[0], columns[0], existing)
-        return [
-            self._plan(source, entry, copied, design, shared=len(sources) > 1)
-            for source, entry, copied in zip(sources, entries, columns, strict=True)
+        feeders = list(zip(sources, entries, columns, strict=True))
+        shapings = [shaping_plan.shaping_of(self._migration, *feeder) for feeder in feeders]
+        _check_alike(sources, entries, list(map(_fields, columns, shapings)))
+        design = self._design(*feeders[0], shapings[0], existing)
+        plans = [
+            self._plan(*feeder, shaping, design, shared=len(sources) > 1)
+            for feeder, shaping in zip(feeders, shapings, strict=True)
         ]
+        shaping_plan.refuse_unsound(plans, entries)
+        return plans
 
     def _rules(self, source: Table) -> tuple[Conversion, ...]:
         own = (conversion.rule for conversion in self._migration.settings.conversions)
@@ -72,15 +78,19 @@ class Planner:
         source: Table,
         entry: TableSettings,
         columns: Sequence[CopiedColumn],
+        shaping: Shaping | None,
         existing: Table | None,
     ) -> Design:
         migration = self._migration
         renamed = with_target_names(migration.settings, source)
-        projection = Projection(renamed, entry, columns, migration.target_facts.time_zone)
+        zone, wanted = migration.target_facts.time_zone, _fields(columns, shaping)
+        added = [Column(*field) for field in wanted[len(columns) :]]
+        projection = Projection(
+            renamed, entry, shaping_plan.as_written(columns, shaping), zone, added
+        )
         if existing is None:
-            design = migration.target.design(
-                projection.table(target_name(migration, source)), entry
-            )
+            table = projection.table(target_name(migration, source))
+            design = migration.target.design(shaping_plan.sharded_by_key(table, entry), entry)
             return replace(design, notes=(*projection.notes, *design.notes))
         same_server = set(migration.source_facts.names) & set(migration.target_facts.names)
         if same_server and existing.stored_in == source.stored_in:
@@ -99,9 +109,7 @@ class Planner:
             history = migration.source.renamed_columns(source)
             return [(old, entry.rename.get(new, new)) for old, new in history]
 
-        changes = column_changes(
-            existing, _fields(columns), projection.columns(), written, renames, has_rows
-        )
+        changes = column_changes(existing, wanted, projection.columns(), written, renames, has_rows)
         notes = []
         if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
             notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")
@@ -114,17 +122,19 @@ class Planner:
         source: Table,
         entry: TableSettings,
         columns: tuple[CopiedColumn, ...],
+        shaping: Shaping | None,
         design: Design,
         *,
         shared: bool,
     ) -> TablePlan:
         target = design.table
-        likeness = Likeness(source, target, columns)
+        likeness = Likeness(source, target, shaping_plan.as_written(columns, shaping))
         shape = self._shape(entry)
         as_stored = not shape and not entry.where and entry.mode is not Mode.APPEND
         keeps_unmerged = (
             source.engine.keeps_tombstones
             and as_stored
+            and not shaping
             and likeness.aligned
             and likeness.merges_alike
             and likeness.keeps_keys_together
@@ -149,6 +159,8 @@ class Planner:
             row_route=self._row_route(source, entry, _fields(columns)),
             parts_obstacle=obstacle,
             shape=shape,
+            shaping=shaping,
+            batch=entry.batch,
             statements=design.statements,
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
@@ -196,6 +208,7 @@ class Planner:
         obstacles = {
             "only ClickHouse exchanges parts": Route.PARTS not in {*ours.routes} & {*theirs.routes},
             "`where` filters the rows": entry.where,
+            "write controls act on rows": entry.shapes_rows or any(entry.batch),
             "the settings shape the files": self._shape(entry),
             "`mode: append` compares rows between exports": entry.mode is Mode.APPEND,
             f"the target ({theirs.release}) is older than the source ({ours.release})": (
@@ -211,18 +224,20 @@ class Planner:
         )
 
 
-def _fields(columns: Sequence[CopiedColumn]) -> list[Field]:
-    return [Field(column.target_name, column.type) for column in columns]
+def _fields(columns: Sequence[CopiedColumn], shaping: Shaping | None = None) -> Sequence[Field]:
+    """As they are exported, or as the shaping writes them."""
+    copied = [Field(column.target_name, column.type) for column in columns]
+    return shaping.written(copied) if shaping else copied
 
 
 def _check_alike(
     sources: Sequence[Table],
     entries: Sequence[TableSettings],
-    columns: Sequence[Sequence[CopiedColumn]],
+    columns: Sequence[Sequence[Field]],
 ) -> None:
     for source, entry, copied in zip(sources, entries, columns, strict=True):
         pair = f"{sources[0].name} and {source.name} feed one table"
-        if odd := set(_fields(copied)) ^ set(_fields(columns[0])):
+        if odd := set(copied) ^ set(columns[0]):
             raise MigrationError(
                 f"{pair}, but differ in column {min(odd).name}. "
                 "Make them alike with columns, exclude_columns or rename."

@@ -16,6 +16,7 @@ from migration_assets.transfer.objects import ObjectPreview, preview_objects
 from migration_assets.transfer.refresh import check_disk, check_plans, leftovers
 from migration_assets.transfer.routes import choose_route
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.shaping_plan import describe
 from migration_assets.transfer.survey import survey
 
 
@@ -127,7 +128,7 @@ def _table(
     ids = [partition.id for partition in chosen]
     shown = [p for p in chosen if p.id in due and migration.settings.dry_run]
     statements = [f"{sql};" for p in shown for sql in migration.source.statements(plan, p)]
-    if not plan.one_to_one and plan.mode is not Mode.APPEND:
+    if (plan.shared or not plan.aligned) and plan.mode is not Mode.APPEND:
         notes = [*notes, "Source partitions that feed one target partition are published together."]
     return TablePreview(
         table=str(plan.name),
@@ -143,9 +144,9 @@ def _table(
         ddl=[redact(statement) for statement in plan.statements],
         conversions=_conversions(plan),
         expired_rows=migration.source.expired_rows(plan, ids, int(time.time()))
-        if plan.has_ttl
+        if plan.has_ttl and not plan.shaping
         else 0,
-        notes=[*plan.notes, *notes, *statements],
+        notes=[*plan.notes, *describe(plan), *notes, *statements],
     )
 
 

@@ -61,9 +61,15 @@ class Projection:
     """Renames columns throughout a definition, and leaves out what rests on columns not copied."""
 
     def __init__(
-        self, source: Table, entry: TableSettings, columns: Sequence[CopiedColumn], time_zone: str
+        self,
+        source: Table,
+        entry: TableSettings,
+        columns: Sequence[CopiedColumn],
+        time_zone: str,
+        added: Sequence[Column] = (),
     ) -> None:
         self._source, self._entry, self._time_zone = source, entry, time_zone
+        self._added = tuple(added)
         self._types = {column.source_name: column.type for column in columns}
         self._left_out = {c.name for c in source.columns if not entry.copies(c.name)}
         while orphans := {
@@ -78,7 +84,8 @@ class Projection:
 
     def columns(self) -> tuple[Column, ...]:
         chosen = (c for c in self._source.columns if c.name not in self._left_out)
-        return tuple(self._column(c) for c in chosen if c.name in self._types or not c.is_stored)
+        own = (self._column(c) for c in chosen if c.name in self._types or not c.is_stored)
+        return (*own, *self._added)
 
     def table(self, name: TableName) -> Table:
         source, entry = self._source, self._entry

@@ -20,7 +20,7 @@ def draft_receipt(
     return Receipt(
         partition=partition,
         origins=job.origins,
-        fields=job.plan.fields,
+        fields=job.plan.written,
         feeds=tuple(feeds),
         shares=shares,
     )
@@ -69,7 +69,7 @@ def _has_gained_rows(now: SlotState, before: SlotState | None) -> bool:
 
 
 def loses_most_rows(old: Feed, manifest: Manifest) -> bool:
-    return manifest.fingerprint.rows * 2 < old.fingerprint.rows
+    return manifest.fingerprint.rows * 2 < old.written.rows
 
 
 def refuse_undoing_restore(old: Feed | None, manifest: Manifest) -> None:

@@ -13,11 +13,13 @@ from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.staging.exports import expire_kept
 from migration_assets.transfer.handover import remove_stale_files
+from migration_assets.transfer.hooks import Hooks
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
 from migration_assets.transfer.objects import move_with_objects
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.shaping_plan import check_target
 from migration_assets.transfer.survey import Record, Survey, TargetState, survey
 from migration_assets.verify.sums import summed_columns
 
@@ -91,6 +93,8 @@ def check_plans(migration: Migration, found: Survey, states: Sequence[TargetStat
             for plan in state.plans:
                 _check_settings(migration, plan)
                 migration.source.check(plan)
+                check_target(migration, plan)
+                Hooks(migration).check(plan)
             migration.target.check(state.plan)
         except TransientError:
             raise

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
+from migration_assets.model.accounts import is_current, lost_to_conflicts, set_aside_of
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.outcome import Comparison, Imported
@@ -21,6 +22,7 @@ from migration_assets.transfer import publishing
 from migration_assets.transfer.assembly import Assembly
 from migration_assets.transfer.job import Feeder, FeedName, Results, TableJob
 from migration_assets.transfer.ownership import ForeignRowsError, Ownership
+from migration_assets.transfer.shaping import discard
 from migration_assets.transfer.survey import slots_by_partition, target_version
 
 
@@ -56,6 +58,7 @@ class _Rebuild:
             for feed in receipt.feeds if change.partition in (None, receipt.partition) else ():
                 self._fed[feed.name].add(receipt.partition)
         self._intact: dict[str, bool] = {}
+        self._written: dict[str, Receipt] = {}
         self._blocked: dict[str, MigrationError] = {}
 
     def run(self) -> Results:
@@ -110,7 +113,7 @@ class _Rebuild:
         if not by_value and key not in self._intact and receipt.describes(self._live[key]):
             return True
         if key not in self._intact:
-            self._intact[key] = set(receipt.fields) == set(self._job.plan.fields) and _shares(
+            self._intact[key] = set(receipt.fields) == set(self._job.plan.written) and _shares(
                 self._job.live.fingerprints(receipt.fields, [key]), key
             ) == {n: s.fingerprint for n, s in receipt.shares.items() if s.fingerprint != EMPTY}
         return self._intact[key]
@@ -123,6 +126,7 @@ class _Rebuild:
             if (
                 not feed
                 or self._job.must_export(feeder)
+                or not is_current(feeder.plan, feed)
                 or set(feed.targets) != self._fed[feeder.name]
             ):
                 continue
@@ -188,7 +192,11 @@ class _Rebuild:
             for key in piece.feed.targets:
                 feeds[key].append(piece.feed)
         drafts = {
-            key: publishing.draft_receipt(job, key, feeds[key], staged) for key in sorted(affected)
+            key: replace(
+                publishing.draft_receipt(job, key, feeds[key], staged),
+                displaced=self._assembly.displaced.get(key),
+            )
+            for key in sorted(affected)
         }
         # Rows that equal ours are safe to call ours, whoever put them there.
         equal = self._equal_already(
@@ -210,13 +218,19 @@ class _Rebuild:
         publishing.publish(
             job, self._claim.scratch, [drafts[k] for k in ready if k not in equal], self._slots
         )
+        self._written = {key: drafts[key] for key in ready}
+        outdated = [self._receipts[key] for key in ready if key in self._receipts]
+        discard(
+            job,
+            (r.displaced for r in (*outdated, *(d for k, d in drafts.items() if k not in ready))),
+        )
         for key in ready:
             if not feeds[key]:
                 job.receipts.remove(key)
 
     def _equal_already(self, staged: dict[Slot, Fingerprint], keys: Iterable[str]) -> set[str]:
         job, instant = self._job, self._job.instant()
-        has_more = len(job.plan.target.stored_columns) > len(job.plan.fields)
+        has_more = len(job.plan.target.stored_columns) > len(job.plan.written)
         keys = [
             key
             for key in keys
@@ -227,9 +241,9 @@ class _Rebuild:
             return set()
         if instant:
             staged = self._claim.scratch.fingerprints(
-                job.plan.fields, settled=True, instant=instant
+                job.plan.written, settled=True, instant=instant
             )
-        live = job.live.fingerprints(job.plan.fields, keys, instant=instant)
+        live = job.live.fingerprints(job.plan.written, keys, instant=instant)
         return {key for key in keys if _shares(live, key) == _shares(staged, key)}
 
     def _note_new_versions(self, unchanged: Mapping[FeedName, Feed], affected: set[str]) -> None:
@@ -245,15 +259,16 @@ class _Rebuild:
         version = target_version(job.plan, job.live.slots(self._ids))
         seconds = (time.monotonic() - self._started) / max(1, len(assembly.pieces))
         results: Results = {}
+        receipts = self._receipts | self._written
         for name in {*unchanged, *assembly.pieces, *self._change.remove, *assembly.failures}:
             piece, feeder = assembly.pieces.get(name), job.feeder(name)
             obstacles = (self._blocked[key] for key in self._targets(name) if key in self._blocked)
             if error := assembly.failures.get(name) or next(obstacles, None):
                 results[name] = error
             elif feeder and (feed := piece.feed if piece else unchanged.get(name)):
-                comparison = (
-                    piece.comparison if piece else Comparison(feed.fingerprint, feed.fingerprint)
-                )
+                whole = piece.comparison if piece else Comparison(feed.written, feed.written)
+                lost = lost_to_conflicts(feed, receipts)
+                comparison = Comparison(whole.expected - lost, whole.found - lost)
                 manifest = piece.manifest if piece and (piece.is_new or feed.restored) else None
                 results[name] = Imported(
                     feeder.plan,
@@ -263,6 +278,7 @@ class _Rebuild:
                     comparison,
                     seconds,
                     manifest,
+                    set_aside_of(feed, receipts),
                 )
         named = [
             feed for r in (*self._receipts.values(), *self._ownership.intended) for feed in r.feeds

@@ -11,7 +11,7 @@ from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, 
 from migration_assets.model.plan import Mode
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.mover import batches, failure
+from migration_assets.transfer.mover import batches, failure, set_aside_notices
 from migration_assets.transfer.refresh import leftovers
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import TargetState, survey
@@ -83,7 +83,11 @@ def _comparisons(
     migration: Migration, state: TargetState, wanted: list[Feeder], workers: int
 ) -> Iterator[tuple[Compare, list[Feeder]]]:
     comparer = Comparer(
-        migration.source, migration.target.open(state.plan), migration.bucket, state.plans
+        migration.source,
+        migration.target.open(state.plan),
+        migration.bucket,
+        state.plans,
+        migration.target,
     )
     members = [
         (plan, partition)
@@ -133,6 +137,8 @@ def _run(migration: Migration, tasks: Tasks, compare: Compare, wanted: list[Feed
     for outcome in outcomes:
         if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
             tasks.report(outcome)
+            for notice in set_aside_notices(outcome) if isinstance(outcome, Verified) else ():
+                tasks.report(notice)
 
 
 def _is_equal(outcome: Verified | Notice) -> bool:

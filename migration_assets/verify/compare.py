@@ -3,20 +3,23 @@
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from migration_assets.model.accounts import as_loaded, is_current
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
 from migration_assets.model.outcome import Comparison, Notice, Verified
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.receipt import Feed, Receipt
+from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
 from migration_assets.sources.base import Source
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.receipts import Receipts
-from migration_assets.targets.base import LiveTable
+from migration_assets.targets.base import LiveTable, Target
+from migration_assets.verify.shaped import Expiry, accounted
 
 Member = tuple[TablePlan, Partition]
 _Name = tuple[TableName, str]
@@ -30,12 +33,13 @@ class Comparer:
     live: LiveTable
     bucket: Bucket
     plans: Sequence[TablePlan]
+    target: Target
 
     def aligned(self, members: Sequence[Member]) -> list[Verified]:
         """For source partitions that land in the target partition of their own id."""
         instant, ids = self._instant(), {partition.id for _, partition in members}
-        expected = self._on_source(members, instant)
-        found = by_partition(self.live.fingerprints(self.plans[0].fields, ids, instant=instant))
+        expected = self._on_source(members, None if self._is_shaped else instant)
+        found = by_partition(self.live.fingerprints(self.plans[0].written, ids, instant=instant))
         verdicts = []
         for key in sorted(ids):
             group = [member for member in members if member[1].id == key]
@@ -48,11 +52,11 @@ class Comparer:
     def regrouped(self, members: Sequence[Member], *, is_partial: bool) -> list[Verified | Notice]:
         """For all the source partitions of a table that is partitioned its own way."""
         instant, ids = self._instant(), {slot.partition for slot in self.live.slots()}
-        expected = self._on_source(members, instant)
-        found = self.live.fingerprints(self.plans[0].fields, ids, instant=instant)
+        expected = self._on_source(members, None if self._is_shaped else instant)
+        found = self.live.fingerprints(self.plans[0].written, ids, instant=instant)
         whole = Comparison(total(expected.values()), total(found.values()))
         outcomes: list[Verified | Notice] = [*self._judge(members, expected, whole, None)]
-        if not whole.equal and not is_partial:
+        if (self._is_shaped or not whole.equal) and not is_partial:
             receipts = self._receipts.read_for(None)
             names = {(plan.name, partition.id) for plan, partition in members}
             if extra := [
@@ -74,18 +78,29 @@ class Comparer:
         if delivery is None:
             return Verified(plan, partition, Comparison(now, EMPTY), "not loaded")
         feed = delivery.feed
+        if not is_current(plan, feed):
+            return Verified(plan, partition, Comparison(now, EMPTY), "settings changed")
         manifest = Exports(self.bucket, plan.name).intact(partition.id, feed.attempt)
         if manifest is None:
             raise MigrationError("The export of the appended rows is gone. `run` makes another.")
+        manifest = as_loaded(plan, feed, manifest)
+        if isinstance(manifest, ShapedExport):
+            manifest = replace(manifest, displaced=self._receipts.displaced(plan, feed))
         present = Comparison(
             *self.live.rows_present(manifest, feed.targets, instant=self._instant())
         )
         if not present.equal:
             return Verified(plan, partition, present, "copy is wrong")
         comparison = Comparison(now, feed.fingerprint)
-        return Verified(
+        verified = Verified(
             plan, partition, comparison, "equal" if comparison.equal else "source moved on"
         )
+        return accounted(verified, [feed], {})
+
+    @property
+    def _is_shaped(self) -> bool:
+        """Then only the receipts connect the source's values with the target's."""
+        return any(plan.shaping for plan in self.plans)
 
     @property
     def _receipts(self) -> Receipts:
@@ -111,7 +126,7 @@ class Comparer:
         whole: Comparison,
         key: str | None,
     ) -> list[Verified]:
-        if whole.equal:
+        if whole.equal and not self._is_shaped:
             shares = [expected[plan.name, partition.id] for plan, partition in members]
             return [
                 Verified(*member, Comparison(own, own), "equal")
@@ -123,28 +138,38 @@ class Comparer:
         for receipt in receipts.values():
             for feed in receipt.feeds:
                 feeds[feed.name][receipt.partition] = feed
-        if self._instant():
+        if self._instant() and not self._is_shaped:
             expected = self._on_source(members, None)
         verdicts = []
         for plan, partition in members:
             name = plan.name, partition.id
             verdict = _trace(plan, partition, expected[name], feeds[name], altered)
+            verdict = accounted(verdict, list(feeds[name].values()), receipts)
             if plan.one_to_one and not (plan.rows_may_combine and verdict.verdict == "equal"):
                 has_rows = verdict.verdict == "not loaded" and whole.found.rows
                 wrong = verdict.verdict == "equal" or has_rows
                 verdict = Verified(
                     plan, partition, whole, "copy is wrong" if wrong else verdict.verdict
                 )
+            elif self._is_shaped and key and key not in receipts and whole.found.rows:
+                verdict = Verified(plan, partition, Comparison(EMPTY, whole.found), "copy is wrong")
             verdicts.append(verdict)
         return verdicts
 
     def _altered(self, receipts: Mapping[str, Receipt]) -> dict[str, Comparison]:
         """Live partitions that no longer hold what was published."""
-        found = by_partition(self.live.fingerprints(self.plans[0].fields, receipts))
+        found = by_partition(self.live.fingerprints(self.plans[0].written, receipts))
         comparisons = {
             k: Comparison(r.fingerprint, found.get(k, EMPTY)) for k, r in receipts.items()
         }
-        return {key: comparison for key, comparison in comparisons.items() if not comparison.equal}
+        altered = {
+            key: comparison for key, comparison in comparisons.items() if not comparison.equal
+        }
+        if altered and self._is_shaped and (instant := self._instant()):
+            expiry = Expiry(self.target.shaper(), self.live, self.bucket, self.plans, instant)
+            for key in expiry.explained({key: receipts[key] for key in altered}):
+                del altered[key]
+        return altered
 
 
 def _trace(
@@ -159,6 +184,8 @@ def _trace(
         return Verified(
             plan, partition, Comparison(now, EMPTY), "equal" if now == EMPTY else "not loaded"
         )
+    if any(feed.shaping != plan.shaping_key for feed in feeds.values()):
+        return Verified(plan, partition, Comparison(now, EMPTY), "settings changed")
     has_moved = any(
         feed.source_version != plan.version_of(partition.version) for feed in feeds.values()
     )

@@ -1,7 +1,7 @@
 """What a table's settings select, once their scheduling parameters have values."""
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date, datetime
 from functools import cached_property
 
 from migration_assets.config import parameters
@@ -47,13 +47,16 @@ class Chooser:
             (self._missing(absent),) if absent else (),
         )
 
+    def business_date(self, values: Mapping[str, str]) -> date | None:
+        days = (condition.business_date(values[condition.level]) for condition in self._dating)
+        return next(filter(None, days), None)
+
     def expand(self, template: str, values: Mapping[str, str] | None) -> str:
         """`where` or a constant, for the partition with these values, or else for this run."""
         if values is None or not (self._dating and parameters.has_parameters(template)):
             return parameters.expand(template, self._times[-1])
-        for condition in self._dating:
-            if day := condition.business_date(values[condition.level]):
-                return parameters.expand(template, self._schedule.scheduled_time_of(day))
+        if day := self.business_date(values):
+            return parameters.expand(template, self._schedule.scheduled_time_of(day))
         raise MigrationError(
             f"`partitions` gives this partition no business date, which {template} needs."
         )

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from datetime import date
 
 from migration_assets.clickhouse.digests import native, portable
 from migration_assets.clickhouse.quoting import literal
@@ -91,6 +92,9 @@ class MaxComputeSource(Source):
 
     def choose(self, table: TableName, listed: dict[str, Partition]) -> Choice:
         return self._chooser(table).choose(self._listed[table])
+
+    def business_date(self, plan: TablePlan, partition: Partition) -> date | None:
+        return self._chooser(plan.name).business_date(self._listed[plan.name][partition.id].values)
 
     def check(self, plan: TablePlan) -> None:
         reading = self._reading(plan)

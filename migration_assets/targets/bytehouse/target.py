@@ -112,6 +112,9 @@ class ByteHouseTarget(Target):
     def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
         return self._tenant, CnchStaging(staging.seen_from(self._settings.staging))
 
+    def run_sql(self, sql: str) -> None:
+        self._tenant.execute(sql, {"mutations_sync": 1}, heavy=True)
+
     def cancel(self) -> None:
         self._tenant.cancel()
 

@@ -38,7 +38,7 @@ class ClickHouseTable(LiveTable):
 
     def column_sum(self, ids: Collection[str], column: str, *, instant: int | None) -> ColumnSum:
         placement = self._placement
-        rows = placement.reading(self._name, placement.plan.fields, settled=True, instant=instant)
+        rows = placement.reading(self._name, placement.plan.written, settled=True, instant=instant)
         shares = on_each(placement.nodes, lambda _, node: read_sum(node, rows, ids, column))
         return sum(shares, ColumnSum())
 
@@ -57,14 +57,19 @@ class ClickHouseTable(LiveTable):
             return EMPTY, EMPTY
         placement = self._placement
         rows = StagedRows(placement, [manifest])
-        staged = unexpired(placement.plan, rows.values, instant)
+        staged = unexpired(placement.plan.as_written, rows.values, instant)
         live = placement.reading(self._name, manifest.fields, settled=True, instant=instant)
 
         def look(shard: int, node: Node) -> tuple[Fingerprint, Fingerprint]:
             where = " AND ".join([placement.shard_condition(shard, rows), *staged.conditions])
             digest = digest_sql(manifest.digest, staged.values)
             return rows_among(
-                node, f"{digest} AS _digest FROM {rows.sql} WHERE {where}", live, ids, rows.settings
+                node,
+                f"{digest} AS _digest FROM {rows.sql} WHERE {where}",
+                live,
+                ids,
+                rows.settings,
+                rows.displaced,
             )
 
         shares = on_each(placement.nodes, look)

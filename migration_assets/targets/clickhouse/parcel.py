@@ -31,15 +31,21 @@ def rename_table(node: Node, old: TableName, new: TableName) -> None:
 
 
 def rows_among(
-    node: Node, wanted: str, live: Reading, ids: Collection[str], settings: QuerySettings
+    node: Node,
+    wanted: str,
+    live: Reading,
+    ids: Collection[str],
+    settings: QuerySettings,
+    displaced: str = "",
 ) -> tuple[Fingerprint, Fingerprint]:
     """The wanted rows, and those that the live table has. `wanted` selects their `_digest`."""
+    aside = displaced and f" UNION ALL SELECT 0, digest FROM {displaced}"
     [row] = node.rows(
         "SELECT sum(_wanted), sum(_wanted * _digest), sum(_found), sum(_found * _digest) FROM ("
         "SELECT _digest, countIf(_is_wanted) AS _wanted, "
         "least(_wanted, countIf(NOT _is_wanted)) AS _found FROM ("
         f"SELECT 1 AS _is_wanted, {wanted} UNION ALL SELECT 0, {live.digest} {live.rows_sql(ids)}"
-        ") GROUP BY _digest)",
+        f"{aside}) GROUP BY _digest)",
         {**settings, **SPILL_SETTINGS},
         heavy=True,
     )
@@ -49,6 +55,10 @@ def rows_among(
 class ClickHouseParcel(Parcel):
     def __init__(self, placement: Placement, name: TableName, token: str) -> None:
         self._placement, self._name, self.token = placement, name, token
+
+    @property
+    def name(self) -> TableName:
+        return self._name
 
     def deliver(self, skipping: Collection[Slot] = ()) -> None:
         table = self._placement.table
@@ -90,5 +100,7 @@ class ClickHouseParcel(Parcel):
             f"{rows.digest} AS _digest FROM {rows.sql} WHERE _digest IN (SELECT {own.digest} "
             f"{own.rows_sql(ids)})"
         )
-        expected, found = rows_among(placement.nodes[slot.shard], wanted, live, ids, rows.settings)
+        expected, found = rows_among(
+            placement.nodes[slot.shard], wanted, live, ids, rows.settings, rows.displaced
+        )
         return expected == found

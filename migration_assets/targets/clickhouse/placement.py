@@ -1,6 +1,6 @@
 """Where one target table's rows are, and which shard each staged row belongs on."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -10,6 +10,7 @@ from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.shaped_rows import SHAPING_SETTINGS, ShapedRows, set_aside_rows
 from migration_assets.clickhouse.sql_text import columns_in, substitute
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import read_partitions
@@ -21,6 +22,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import TablePlan
+from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.clickhouse.design import sorting_key_hash
 
@@ -41,6 +43,11 @@ def read_slots(
         }
         for table in tables
     }
+
+
+def quoted_value(value: str) -> str:
+    """SQL for a value as a message shows it."""
+    return f"toValidUTF8(left(ifNull(toString({value}), 'NULL'), 200))"
 
 
 class Placement:
@@ -70,7 +77,7 @@ class Placement:
         self, name: TableName, fields: Sequence[Field], *, settled: bool, instant: int | None
     ) -> Reading:
         values = {f.name: (identifier(f.name), f.type, self.stored_type(f)) for f in fields}
-        current = unexpired(self.plan, values, instant)
+        current = unexpired(self.plan.as_written, values, instant)
         return Reading(
             table=replace(self.table, stored_in=name),
             scheme=self.plan.digest,
@@ -104,7 +111,8 @@ class StagedRows:
     """The rows of some exports that share one file layout, as SQL. `sql` holds keys."""
 
     def __init__(self, placement: Placement, manifests: Sequence[Manifest]) -> None:
-        first, plan = manifests[0], placement.plan
+        shaped = manifests[0] if isinstance(manifests[0], ShapedExport) else None
+        first, plan = shaped.export if shaped else manifests[0], placement.plan
         layout = FileLayout(
             first.route, first.fields, plan.conversions, has_row_digests=first.has_row_digests
         )
@@ -115,10 +123,16 @@ class StagedRows:
         self.sql = layout.rows_sql(placement.staging, keys)
         self.values: dict[str, Value] = layout.values
         self.settings: QuerySettings = {**plan.query_settings, **layout.settings}
+        # Rows that count as present though a conflict keeps them out; empty if there are none.
+        self.displaced = set_aside_rows(placement.staging, shaped.displaced if shaped else ())
+        if shaped:
+            self.shaped = ShapedRows(shaped, self.sql, self.values, placement.staging)
+            self.sql, self.values = self.shaped.through(self.shaped.kept), self.shaped.values
+            self.settings = {**self.settings, **SHAPING_SETTINGS}
         # Each value in its target column's type.
         self.converted = {
             field.name: placement.as_stored(self.values[field.name][0], field)
-            for field in first.fields
+            for field in manifests[0].fields
         }
 
     @property
@@ -127,6 +141,15 @@ class StagedRows:
 
     def refuse_misfits(self) -> None:
         """Names the first value that its target column would not hold, or would show clamped."""
+        for name, value, kind, test, remedy in self.misfits():
+            for (shown,) in self._first(value, test):
+                raise MigrationError(
+                    f"Column {name} of {self._placement.table.name} is {kind}, which cannot hold "
+                    f"the value {shown}. {remedy}"
+                )
+
+    def misfits(self) -> Iterator[tuple[str, str, str, str, str]]:
+        """A column's name, value and target type; a test for such values; and the remedy."""
         plan = self._placement.plan
         for name, (value, source_type, _) in self.values.items():
             kind = self._placement.stored_type(Field(name, source_type))
@@ -140,16 +163,10 @@ class StagedRows:
                     f"{self._placement.wide_date_remedy} "
                     "From MySQL, `out_of_range_dates: clamp` on the table accepts it."
                 )
-            for test, remedy in tests.items():
-                for (shown,) in self._first(value, test) if test else ():
-                    raise MigrationError(
-                        f"Column {name} of {plan.target.name} is {kind}, which cannot hold the "
-                        f"value {shown}. {remedy}"
-                    )
+            yield from ((name, value, kind, test, remedy) for test, remedy in tests.items() if test)
 
     def _first(self, value: str, condition: str) -> list[Row]:
-        shown = f"toValidUTF8(left(ifNull(toString({value}), 'NULL'), 200))"
-        sql = f"SELECT {shown} FROM {self.sql} WHERE {condition} LIMIT 1"
+        sql = f"SELECT {quoted_value(value)} FROM {self.sql} WHERE {condition} LIMIT 1"
         return self._placement.nodes[0].rows(sql, self.settings, heavy=True)
 
     def evaluate(self, expression: str) -> str:

@@ -19,6 +19,7 @@ from migration_assets.model.errors import (
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest, Route
 from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.shaping import Batch
 from migration_assets.model.table import TableName
 from migration_assets.targets.base import Parcel, Scratch
 from migration_assets.targets.clickhouse.parcel import (
@@ -38,7 +39,7 @@ _FROZEN = {
     "parts_to_throw_insert": "1000000",
     "max_parts_in_total": "1000000",
 }
-_LOAD_SETTINGS: QuerySettings = {
+LOAD_SETTINGS: QuerySettings = {
     "insert_allow_materialized_columns": 1,
     "max_partitions_per_insert_block": 0,
     "deduplicate_insert": "disable",
@@ -56,15 +57,26 @@ _SWAP_SETTINGS: QuerySettings = {
 }
 
 
+STRICT_BATCHES = "use_strict_insert_block_limits"
+
+
+def batch_settings(batch: Batch) -> QuerySettings:
+    """A block is written as soon as it reaches either limit."""
+    limits = {"max_insert_block_size_rows": batch.rows, "max_insert_block_size_bytes": batch.bytes}
+    given = {name: limit for name, limit in limits.items() if limit}
+    return {**given, STRICT_BATCHES: 1} if given else {}
+
+
 class ClickHouseScratch(Scratch):
     def __init__(self, placement: Placement, name: TableName) -> None:
         self._placement, self.name, self.token = placement, name, name.table
         self._sql_name = identifier(*name)
+        self.comment = ""
         self.exists = False
         self._needs_drop = False
 
     def create(self, comment: str) -> None:
-        live = self._placement.table
+        live, self.comment = self._placement.table, comment
         # A table without parts will be exchanged for the live one, so it must be its twin.
         frozen = replace(live, settings=live.settings | _FROZEN, comment=comment)
         storage = storage_sql(frozen if live.engine.has_parts else live, str(live.engine))
@@ -129,8 +141,12 @@ class ClickHouseScratch(Scratch):
         else:
             columns = ", ".join(identifier(column.name) for column in table.stored_columns)
             sql = f"INSERT INTO {self._sql_name} ({columns}) SELECT {columns} FROM {theirs}"
-            self._on_each(lambda _, node: node.execute(sql, _LOAD_SETTINGS, heavy=True))
+            self._on_each(lambda _, node: node.execute(sql, LOAD_SETTINGS, heavy=True))
         other.drop()
+
+    def take(self, other: "ClickHouseScratch", slots: Collection[Slot]) -> None:
+        """Replaces these slots with the other's."""
+        self._alter(self._sql_name, slots, f"REPLACE $partition FROM {identifier(*other.name)}")
 
     def publish(self, slots: Collection[Slot]) -> None:
         table = self._placement.table
@@ -190,7 +206,8 @@ class ClickHouseScratch(Scratch):
         self, rows: StagedRows, select: Callable[[str], str], extra: QuerySettings | None = None
     ) -> None:
         rows.refuse_misfits()
-        settings = {**(extra or {}), **rows.settings, **_LOAD_SETTINGS}
+        settings = {**(extra or {}), **rows.settings, **LOAD_SETTINGS}
+        settings |= batch_settings(self._placement.plan.batch)
         if self._placement.plan.keeps_unmerged:
             settings |= _IN_ORDER
         insert = f"INSERT INTO {self._sql_name} ({', '.join(map(identifier, rows.converted))})"

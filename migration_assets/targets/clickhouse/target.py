@@ -28,6 +28,7 @@ from migration_assets.targets.clickhouse.design import Designer, alter_statement
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.clickhouse.objects import ClickHouseObjects
 from migration_assets.targets.clickhouse.placement import Placement, read_slots
+from migration_assets.targets.clickhouse.shaper import ClickHouseShaper
 
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
 _SCRATCH_GRANTS = f"CREATE TABLE, DROP TABLE, {_LIVE_GRANTS}"
@@ -136,8 +137,17 @@ class ClickHouseTarget(Target):
         }
 
     def open(self, plan: TablePlan) -> LiveTable:
-        placement = Placement(plan, self.shards(plan.target.cluster), self._staging)
-        return ClickHouseTable(placement, self._claims)
+        return ClickHouseTable(self._place(plan), self._claims)
+
+    def shaper(self) -> ClickHouseShaper:
+        return ClickHouseShaper(self._entry, self._place)
+
+    def run_sql(self, sql: str) -> None:
+        waiting = {"mutations_sync": 2, "alter_sync": 2, "distributed_foreground_insert": 1}
+        self._entry.execute(sql, waiting, heavy=True)
+
+    def parse_sql(self, sql: str) -> None:
+        self._entry.execute(f"EXPLAIN AST {sql}")
 
     def sweep(self, tables: Collection[Table]) -> None:
         for cluster in {table.cluster for table in tables}:
@@ -153,6 +163,9 @@ class ClickHouseTarget(Target):
 
     def cancel(self) -> None:
         self._topology.cancel()
+
+    def _place(self, plan: TablePlan) -> Placement:
+        return Placement(plan, self.shards(plan.target.cluster), self._staging)
 
     def _loaders(self, cluster: str) -> list[Node]:
         return [shard.replicas[0] for shard in self.shards(cluster)]

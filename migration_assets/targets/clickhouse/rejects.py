@@ -1,0 +1,226 @@
+"""Finds the rows of an export that would not load: by predicate, and the rest by bisection."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.shaped_rows import SOURCE_DIGEST, ShapedRows
+from migration_assets.clickhouse.sql_text import columns_in, tokens
+from migration_assets.clickhouse.transports import Row
+from migration_assets.model.errors import (
+    AccessError,
+    BadExportError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+)
+from migration_assets.model.shaping import OnFailedBatch, SetAside, ShapedExport
+from migration_assets.targets.clickhouse.parcel import SPILL_SETTINGS, drop_table
+from migration_assets.targets.clickhouse.placement import Placement, StagedRows, quoted_value
+from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
+from migration_assets.targets.clickhouse.set_aside import read_back, write_rows
+
+# Each costs some tens of statements.
+MOST_BISECTED = 10_000
+_DEFAULT_BATCH_ROWS = 65_536
+_NO_FAULT_OF_THE_ROWS = re.compile(
+    r"ran out of memory|\((NOT_ENOUGH_SPACE|UNKNOWN_TABLE|TABLE_IS_DROPPED|S3_ERROR|LOGICAL_ERROR"
+    r"|CANNOT_(WRITE|OPEN|FSYNC|ALLOCATE)\w*|STD_EXCEPTION|QUOTA_EXCEEDED|TOO_SLOW"
+    r"|DNS_ERROR|TOO_MANY_(ROWS|BYTES)\w*)\)"
+)
+# What follows quotes the statement, which may hold a secret of the user's.
+_CONTEXT = re.compile(r"(?is)[:,.]? *(while executing|while converting|Expression:).*")
+
+
+def fault_in_rows(attempt: Callable[[], object]) -> str:
+    """What the server has against the rows; empty if the attempt succeeds."""
+    try:
+        attempt()
+    except (AccessError, CancelledError, TransientError):
+        raise
+    except MigrationError as error:
+        if _NO_FAULT_OF_THE_ROWS.search(str(error)):
+            raise
+        return _CONTEXT.sub("", str(error).split(" says: ", 1)[-1])[:400] or "It failed"
+    return ""
+
+
+class Rejecter:
+    def __init__(self, placement: Placement, shaped: ShapedExport) -> None:
+        self._placement, self._shaped, self._node = placement, shaped, placement.nodes[0]
+        self._staged = StagedRows(placement, [shaped])
+        self.rows: ShapedRows = self._staged.shaped
+        self._settings = {**self._staged.settings, **SPILL_SETTINGS}
+        self._isolates = shaped.shaping.on_failed_batch is OnFailedBatch.ISOLATE
+        self._limit = shaped.shaping.reject_limit.rows_of(shaped.export.rows_in_files)
+
+    def reject(self, spare: Callable[[], ClickHouseScratch], key: str) -> SetAside | None:
+        """Only an insert shows all that the table has against a row, so the rows get a trial."""
+        exported, tables = self.rows.exported, [spare()]
+        try:
+            if not fault_in_rows(partial(self._insert, tables[0], exported)):
+                may_be_flagged = self._isolates and self._reason() != "''"
+                return self._write(key, self._flagged(exported)) if may_be_flagged else None
+            # A damaged file is no bad row.
+            self.read_export()
+            tables.append(spare())
+            return self._write(key, self._bisect(*tables))
+        finally:
+            for table in tables:
+                with suppress(MigrationError):
+                    table.drop()
+
+    def read_export(self) -> None:
+        sql = f"SELECT sum({SOURCE_DIGEST}) FROM {self.rows.exported}"
+        if fault := fault_in_rows(lambda: self._read(sql)):
+            raise BadExportError(f"The staged files did not load. {fault}")
+
+    def blame(self, rows: str) -> str:
+        """Names the first expression that fails on these rows; empty if none does."""
+        for name, _, _ in self._shaped.shaping.computed:
+            digest = digest_sql(self._shaped.digest, {name: self.rows.values[name]})
+            sql = f"SELECT sum({digest}) FROM {self.rows.through(rows)}"
+            if fault := fault_in_rows(partial(self._read, sql)):
+                return f"Column {name}: {fault}"
+        return ""
+
+    def _read(self, sql: str) -> list[Row]:
+        return self._node.rows(sql, self._settings, heavy=True)
+
+    def _insert(self, trial: ClickHouseScratch, rows: str) -> None:
+        if self._isolates:
+            rows = f"(SELECT * FROM {self._judged(rows)} WHERE _reason = '')"
+        else:
+            rows = f"(SELECT * FROM {self._judged(rows)} WHERE NOT throwIf(_reason != ''))"
+        converted = self._staged.converted
+        self._node.execute(
+            f"INSERT INTO {identifier(*trial.name)} ({', '.join(map(identifier, converted))}) "
+            f"SELECT {', '.join(converted.values())} FROM {rows}",
+            {**self._settings, **LOAD_SETTINGS},
+            heavy=True,
+            displacing=trial.token,
+        )
+
+    def _is_known(self, sql: str) -> bool:
+        used = columns_in(sql, [column.name for column in self._placement.table.columns])
+        return bool(used) and used <= self._staged.converted.keys()
+
+    def _reason(self) -> str:
+        """SQL that says what a predicate has against a row, or gives an empty string."""
+        staged, branches = self._staged, []
+        for name, value, kind, test, _ in staged.misfits():
+            lead = literal(f"Column {name} is {kind}, which cannot hold the value ")
+            branches += [test, f"concat({lead}, {quoted_value(value)})"]
+        for element in self._placement.table.elements:
+            words = tokens(element)
+            if [word.text for word in words[:3:2]] == ["CONSTRAINT", "CHECK"]:
+                condition = element[words[2].end :]
+                if self._is_known(condition):
+                    reason = literal(f"Constraint {words[1].name} is violated")
+                    branches += [f"NOT ifNull({staged.evaluate(condition)}, 0)", reason]
+        return f"multiIf({', '.join(branches)}, '')" if branches else "''"
+
+    def _judged(self, rows: str) -> str:
+        return f"(SELECT *, {self._reason()} AS _reason FROM {self.rows.through(rows)})"
+
+    def _flagged(self, rows: str) -> str:
+        return f"(SELECT {self._carried}, _reason FROM {self._judged(rows)} WHERE _reason != '')"
+
+    @property
+    def _carried(self) -> str:
+        return ", ".join([*self.rows.inputs.values(), SOURCE_DIGEST])
+
+    def _bisect(self, trial: ClickHouseScratch, work: ClickHouseScratch) -> str:
+        """Returns SQL for the rejected rows. A unit is a batch, or all copies of one row."""
+        table = self._number(work)
+
+        def units(condition: str) -> str:
+            return f"(SELECT * FROM {table} WHERE {condition})"
+
+        def insert(first: int, end: int) -> None:
+            self._insert(trial, units(f"_unit >= {first} AND _unit < {end}"))
+
+        # What fails with no rows at all is the statement's fault.
+        insert(0, 0)
+        [(count,)] = self._read(f"SELECT max(_unit) + 1 FROM {table}")
+        failed: dict[int, str] = {}
+        ranges, rejected, passed = [(0, count)], 0, 0
+        while ranges and rejected <= self._limit:
+            first, end = ranges.pop()
+            if not (fault := fault_in_rows(partial(insert, first, end))):
+                passed = end
+            elif end - first > 1:
+                middle = (first + end) // 2
+                ranges += [(middle, end), (first, middle)]
+            else:
+                unit = units(f"_unit = {first}")
+                failed[first] = self._explain(unit) or fault
+                rejected += self._read(f"SELECT count() FROM {unit}")[0][0]
+                _refuse_too_many(len(failed))
+        numbers = f"[{', '.join(map(str, failed))}]"
+        reasons = f"[{', '.join(map(literal, failed.values()))}]"
+        thrown = f"SELECT {self._carried}, transform(_unit, {numbers}, {reasons}, '') AS _reason"
+        found = [f"{thrown} FROM {units(f'_unit IN {numbers}')}"] if failed else []
+        if self._isolates or not failed:
+            others = units(f"_unit < {passed} AND _unit NOT IN {numbers}")
+            found.append(f"SELECT * FROM {self._flagged(others)}")
+        return f"({' UNION ALL '.join(found)})"
+
+    def _explain(self, unit: str) -> str:
+        reason = self.blame(unit)
+        if self._isolates:
+            return reason
+        found: list[Row] = []
+        sql = f"SELECT _reason FROM {self._flagged(unit)} ORDER BY _reason LIMIT 1"
+        fault_in_rows(lambda: found.extend(self._read(sql)))
+        reason = reason or (found[0][0] if found else "")
+        return reason and f"Its batch failed. {reason}"
+
+    def _number(self, work: ClickHouseScratch) -> str:
+        """Copies the rows once, in the order of their digests, so a try reads only its range."""
+        table, exported = identifier(*work.name), self.rows.exported
+        order = f"OVER (ORDER BY {SOURCE_DIGEST})"
+        unit = f"dense_rank() {order} - 1"
+        if not self._isolates:
+            unit = f"intDiv(rank() {order} - 1, {self._batch_rows()})"
+        numbered = f"SELECT *, toUInt64({unit}) AS _unit FROM {exported}"
+        # Under a scratch table's name and comment, it is swept like one.
+        drop_table(self._node, work.name)
+        columns = ", ".join(f"{alias} {kind}" for alias, kind in self.rows.columns.values())
+        self._node.execute(
+            f"CREATE TABLE {table} ({columns}, {SOURCE_DIGEST} UInt64, _unit UInt64) "
+            "ENGINE = MergeTree ORDER BY _unit SETTINGS index_granularity = 1024 "
+            f"COMMENT {literal(work.comment)}"
+        )
+        self._node.execute(
+            f"INSERT INTO {table} {numbered}", self._settings, heavy=True, displacing=work.token
+        )
+        return table
+
+    def _batch_rows(self) -> int:
+        batch = self._placement.plan.batch
+        if not batch.bytes:
+            return batch.rows or _DEFAULT_BATCH_ROWS
+        inputs = ", ".join(self.rows.inputs.values())
+        [(size,)] = self._read(f"SELECT avg(byteSize({inputs})) FROM {self.rows.exported}")
+        fitting = max(1, int(batch.bytes / size))
+        return min(batch.rows or fitting, fitting)
+
+    def _write(self, key: str, rows: str) -> SetAside | None:
+        staging = self._placement.staging
+        rows = f"(SELECT *, {SOURCE_DIGEST} AS _digest FROM {rows})"
+        if not self._read(f"SELECT 1 FROM {rows} LIMIT 1"):
+            return None
+        write_rows(self._node, staging, key, self.rows.columns, rows, self._settings)
+        return read_back(self._node, staging, [key], "rejected")
+
+
+def _refuse_too_many(failures: int) -> None:
+    if failures > MOST_BISECTED:
+        raise MigrationError(
+            f"More than {MOST_BISECTED:,} rows or batches make the server throw, which is as many "
+            "as bisection looks for. Make the expression total, as toUInt32OrNull is."
+        )
