@@ -193,3 +193,17 @@ def test_replicas_listed_side_by_side_count_once():
     assert group_replicas(same_keeper) == [[0, 2], [1]]
     two_keepers = [Holding("a", "/t", "r1"), Holding("b", "/t", "r1"), Holding("c"), Holding("d")]
     assert group_replicas(two_keepers) == [[0], [1], [2], [3]]
+
+
+def test_a_table_made_anew_on_one_shard_is_noticed(cluster, nodes):
+    def make(node, value):
+        table = "$db.events ENGINE = MergeTree ORDER BY id"
+        node.execute(cluster.expand(f"CREATE OR REPLACE TABLE {table} AS SELECT {value} AS id"))
+
+    make(nodes[0], 1)
+    make(nodes[1], 2)
+    cluster.configure(source=hosts(nodes[:2]))
+    cluster.run()
+    make(nodes[1], 3)
+    cluster.run()
+    assert sorted(cluster.target_rows(EVENTS)) == [(1,), (3,)]

@@ -180,3 +180,25 @@ def test_deduplication_does_not_swallow_a_reload_or_identical_files(scenario):
     scenario.on_target("DELETE FROM $db.t WHERE x = 7")
     scenario.run()
     assert scenario.target_value("SELECT count() FROM $db.t") == 4000
+
+
+@pytest.mark.parametrize(
+    ("at", "ttl"),
+    [("0", "at"), ("86400", "at + INTERVAL 1 DAY GROUP BY id SET amount = sum(amount)")],
+    ids=["zero means never", "rolled up"],
+)
+def test_rows_that_a_ttl_keeps_are_compared_and_refreshed(scenario, at, ttl):
+    scenario.on_source(
+        "CREATE TABLE $db.t (id UInt8, at DateTime, amount Int64) "
+        f"ENGINE = MergeTree ORDER BY id TTL {ttl}",
+        f"INSERT INTO $db.t VALUES (1, {at}, 10)",
+    )
+    scenario.run()
+    scenario.on_source(f"INSERT INTO $db.t VALUES (2, {at}, 20)")
+    scenario.run()
+    scenario.assert_same("SELECT * FROM $db.t")
+
+    scenario.on_target("TRUNCATE TABLE $db.t")
+    scenario.verify(expect=1)
+    scenario.run()
+    scenario.assert_same("SELECT * FROM $db.t")

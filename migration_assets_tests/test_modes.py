@@ -134,3 +134,53 @@ def test_switching_to_append_does_not_deliver_mirrored_rows_again(scenario):
     scenario.configure({"name": "$db.events", "mode": "append"})
     scenario.run()
     scenario.assert_same(EVENTS)
+
+
+@pytest.mark.parametrize("key", ["toYYYYMM(day)", "id % 2"])
+def test_foreign_rows_older_than_the_ttl_of_the_source_are_not_adopted(scenario, key):
+    scenario.create_events(more="TTL day DELETE WHERE id = 9999")
+    create_target(scenario, key)
+    scenario.run()
+    scenario.on_target("INSERT INTO $db.events (id, day) VALUES (9999, '2024-01-15')")
+    scenario.run(expect=None)
+    scenario.add_events(1000, 6)
+    scenario.run(expect=1)
+    assert scenario.target_value("SELECT count() FROM $db.events WHERE id = 9999") == 1
+
+
+def test_append_delivers_nothing_twice_when_the_staging_folder_was_emptied(scenario):
+    scenario.create_events()
+    scenario.configure({"name": "$db.events", "mode": "append"})
+    scenario.run()
+    scenario.delete_staged(*scenario.staged())
+    scenario.add_events(1000, 1, month=1)
+    result = scenario.run(expect=None)
+    assert scenario.target_value("SELECT count() FROM $db.events") == 300
+    assert "twice" in result.json["failures"][0]["message"]
+
+    scenario.on_target("ALTER TABLE $db.events DROP PARTITION 202401")
+    scenario.run()
+    scenario.assert_same(EVENTS)
+
+
+def test_append_starts_again_after_a_drop_though_the_target_has_a_ttl(scenario):
+    scenario.create_events(more="TTL day + INTERVAL 50 YEAR")
+    scenario.configure({"name": "$db.events", "mode": "append"})
+    scenario.run()
+    scenario.on_target("ALTER TABLE $db.events DROP PARTITION 202401")
+    scenario.run()
+    scenario.assert_same(EVENTS)
+
+
+def test_append_does_not_deliver_rows_again_under_a_new_partition_key(scenario):
+    scenario.create_events()
+    scenario.configure({"name": "$db.events", "mode": "append"})
+    scenario.run()
+    scenario.on_source(
+        "CREATE TABLE $db.other ENGINE = MergeTree PARTITION BY id % 2 ORDER BY id "
+        "AS SELECT * FROM $db.events",
+        "EXCHANGE TABLES $db.events AND $db.other",
+    )
+    result = scenario.run(expect=None)
+    assert scenario.target_value("SELECT count() FROM $db.events") == 300
+    assert "twice" in result.json["failures"][0]["message"]

@@ -201,3 +201,16 @@ def test_a_dropped_column_stops_the_table_and_says_what_to_do(scenario, then):
     scenario.on_target(message.split("run on the target: ")[1].split(". If")[0])
     scenario.run()
     scenario.assert_same(EVENTS)
+
+
+@pytest.mark.parametrize("others", ["$db.chosen", "(SELECT * FROM $db.chosen)"])
+def test_a_filter_that_reads_another_table_follows_it(scenario, others):
+    scenario.create_events()
+    scenario.on_source("CREATE TABLE $db.chosen ENGINE = Log AS SELECT number FROM numbers(6)")
+    scenario.configure({"name": "$db.events", "where": f"id IN {others}"})
+    scenario.run()
+    scenario.on_source("INSERT INTO $db.chosen VALUES (50)")
+    if "SELECT" not in others:  # nothing tells this name from a column's
+        scenario.verify(expect=1)
+    scenario.run()
+    assert scenario.target_value("SELECT count() FROM $db.events") == 7

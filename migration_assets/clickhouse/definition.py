@@ -27,6 +27,7 @@ class TtlRule:
     condition: str
     removes_rows: bool
     moves_parts: bool
+    rolls_up: bool
 
 
 def parse_engine(text: str) -> Engine:
@@ -96,7 +97,8 @@ def ttl_rules(ttl: str) -> list[TtlRule]:
         clauses = split_clauses(text, _TTL_CLAUSES)
         moves = "TO DISK" in clauses or "TO VOLUME" in clauses
         removes = not moves and "RECOMPRESS" not in clauses
-        rules.append(TtlRule(text, clauses[""], clauses.get("WHERE", ""), removes, moves))
+        condition, rolls_up = clauses.get("WHERE", ""), "GROUP BY" in clauses
+        rules.append(TtlRule(text, clauses[""], condition, removes, moves, rolls_up))
     return rules
 
 

@@ -40,13 +40,14 @@ def _rules(plan: TablePlan, instant: int) -> Iterator[tuple[str, str]]:
     on_target = {column.target_name: column.target_name for column in plan.columns}
     on_source = {column.source_name: column.target_name for column in plan.columns}
     for table, copied in ((plan.source, on_source), (plan.target, on_target)):
-        rules = [("", r.expires_at, r.condition) for r in ttl_rules(table.ttl) if r.removes_rows]
+        # Rows that GROUP BY rolls up stay for good, so they must be compared.
+        deleting = (r for r in ttl_rules(table.ttl) if r.removes_rows and not r.rolls_up)
+        rules = [("", rule.expires_at, rule.condition) for rule in deleting]
         rules += [(copied[c.name], c.ttl, "") for c in table.columns if c.ttl and c.name in copied]
         for column, expires_at, condition in rules:
-            due = (
-                f"ifNull(toDateTime64({expires_at}, 0, {literal(table.time_zone)}) "
-                f"<= toDateTime64({instant}, 0) AND ({condition or 1}), 0)"
-            )
+            moment = f"toInt64(toDateTime64({expires_at}, 0, {literal(table.time_zone)}))"
+            # To the engine, a moment of zero means never.
+            due = f"ifNull({moment} BETWEEN 1 AND {instant} AND ({condition or 1}), 0)"
             if translated := _in_copied_columns(due, table, copied):
                 yield column, translated
 

@@ -166,6 +166,14 @@ class TablePlan:
     def has_ttl(self) -> bool:
         return self.source.has_ttl or self.target.has_ttl
 
+    @property
+    def target_may_hold_more(self) -> bool:
+        """Than a comparison sees: other columns, or values that only the source's TTL expires."""
+        target = self.target
+        on_target = {column.ttl for column in target.columns} | {target.ttl, ""}
+        on_source = {column.ttl for column in self.source.columns} | {self.source.ttl}
+        return len(target.stored_columns) > len(self.written) or not on_source <= on_target
+
     def version_of(self, partition_version: str) -> str:
         shaping = [(self.shaping.key, self.shaping.rejection)] if self.shaping else []
         return short_hash(self.recipe, partition_version, *shaping)

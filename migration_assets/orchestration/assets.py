@@ -1,5 +1,6 @@
 """Each table as an export asset and an import asset with its checks."""
 
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -25,6 +26,9 @@ from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import Effort, refresh
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.verification import verify
+
+# Checks by partition are the product's core, and the pinned Dagster has them.
+warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec")
 
 
 def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:

@@ -54,7 +54,13 @@ class Receipts:
         self._bucket.delete(keys)
 
     def delivery(self, table: TableName, partition: str) -> Delivery | None:
-        files = self._bucket.files(self._delivery_folder(table, partition))
+        return self._last_delivery(self._delivery_folder(table, partition))
+
+    def any_delivery(self, table: TableName) -> Delivery | None:
+        return self._last_delivery(self._root + folder("appended", *table))
+
+    def _last_delivery(self, prefix: str) -> Delivery | None:
+        files = self._bucket.files(prefix)
         return self._bucket.read(files[-1].key, Delivery) if files else None
 
     def displaced(self, plan: TablePlan, feed: Feed) -> tuple[SetAside, ...]:

@@ -47,8 +47,7 @@ def append(job: TableJob, feeder: Feeder) -> Results:
                 f"A migration from {last.origins[0]} has appended a table of this name through the "
                 "same staging folder. Give each source a folder of its own."
             )
-        is_there = last and (job.plan.target.has_ttl or job.live.slots(last.feed.targets))
-        previous = last if is_there else None
+        previous = last if last and not _was_dropped(job, last) else None
         old = job.exports(feeder.plan.name).intact(key, previous.feed.attempt) if previous else None
         if previous and previous.feed.shaping != feeder.plan.shaping_key:
             raise MigrationError(_RESHAPED.format(targets=", ".join(previous.feed.targets)))
@@ -87,6 +86,24 @@ def _mirrored_before(job: TableJob, feeder: Feeder) -> Delivery | None:
                     origins=receipt.origins, feed=feed, sequence=0, fields=receipt.fields, before=()
                 )
     return None
+
+
+def _was_dropped(job: TableJob, delivery: Delivery) -> bool:
+    """Whether its target partitions are gone, and not because all its rows have expired."""
+    feed = delivery.feed
+    if job.live.slots(feed.targets):
+        return False
+    old = job.plan.target.has_ttl and job.exports(feed.table).intact(feed.partition, feed.attempt)
+    return not old or job.live.rows_present(old, feed.targets, instant=job.instant())[0].rows > 0
+
+
+def _refuse_second_delivery(job: TableJob, manifest: Manifest, receiving: set[str]) -> None:
+    if job.live.rows_present(manifest, receiving, instant=None)[1].rows:
+        raise MigrationError(
+            "Some of these rows were appended before and would arrive twice: the staging folder "
+            "has lost its receipts, or the source has a new partition key. Restore the receipts, "
+            f"or drop the target partitions that hold the rows: {', '.join(sorted(receiving))}."
+        )
 
 
 def _is_unchanged(job: TableJob, feeder: Feeder, old: Manifest) -> bool:
@@ -139,6 +156,8 @@ def _deliver(
     feed = feed_of(feeder.plan, manifest, targets | receiving)
     feed = without_conflicts(job, claim, feed, previous.feed.displaced if previous else ())
     live = job.live.slots(receiving)
+    if live and not last and job.may_have_arrived(feeder):
+        _refuse_second_delivery(job, manifest, receiving)
     delivery = Delivery(
         origins=job.origins,
         feed=feed,

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
@@ -51,6 +52,8 @@ class Request:
     must_import: bool = True
     # Keys of partitions whose last check failed: their target's metadata is not to be trusted.
     suspects: frozenset[str] = frozenset()
+    # Keys of partitions that have been loaded before.
+    loaded: frozenset[str] = frozenset()
 
 
 class TableJob:
@@ -117,6 +120,21 @@ class TableJob:
     def is_suspect(self, feeder: Feeder) -> bool:
         request = self._requests.get(feeder.plan.name)
         return request is not None and feeder.partition.key in request.suspects
+
+    def may_have_arrived(self, feeder: Feeder) -> bool:
+        """For one that has no receipt: that may be lost, or be under an earlier partition key."""
+        request = self._requests.get(feeder.plan.name)
+        was_loaded = request is not None and feeder.partition.key in request.loaded
+        return was_loaded or feeder.plan.name in self._rekeyed
+
+    @cached_property
+    def _rekeyed(self) -> set[TableName]:
+        return {
+            plan.name
+            for plan in self.state.plans
+            if (delivery := self.receipts.any_delivery(plan.name))
+            and delivery.feed.partition_by != plan.source.partition_by
+        }
 
     def instant(self) -> int | None:
         """The moment at which to apply TTLs to both sides of a comparison."""

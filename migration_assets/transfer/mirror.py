@@ -159,10 +159,9 @@ class _Batch:
                 self._succeed(key, comparison, self._live[key], None)
 
     def _adopt(self, key: str, fingerprint: Fingerprint, shares: dict[Slot, Fingerprint]) -> None:
-        """Rows equal to the source's are as good as ours, unless other columns hold more."""
+        """Rows equal to the source's are as good as ours, unless the target may hold more."""
         plan, feeder = self._plan, self._feeders[key]
-        has_more = len(plan.target.stored_columns) > len(plan.fields)
-        if has_more and plan.mode is Mode.MIRROR and not self._may_replace(key):
+        if plan.target_may_hold_more and plan.mode is Mode.MIRROR and not self._may_replace(key):
             return
         feed = Feed(
             table=plan.name,

@@ -198,6 +198,7 @@ def _work(
             effort.everything and table in scope.tables,
             effort.imports,
             frozenset(key for key, record in records[table].items() if not record.passed),
+            frozenset(key for key, record in records[table].items() if record.partition),
         )
         for table, partitions in due.items()
         if partitions or table in scope.tables

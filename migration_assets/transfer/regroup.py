@@ -230,7 +230,7 @@ class _Rebuild:
 
     def _equal_already(self, staged: dict[Slot, Fingerprint], keys: Iterable[str]) -> set[str]:
         job, instant = self._job, self._job.instant()
-        has_more = len(job.plan.target.stored_columns) > len(job.plan.written)
+        has_more = any(plan.target_may_hold_more for plan in job.state.plans)
         keys = [
             key
             for key in keys

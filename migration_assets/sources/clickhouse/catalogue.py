@@ -111,7 +111,8 @@ class Describer:
                     f"{shard.node}. Make them alike, or migrate each as a source of its own."
                 )
         self.holders[name] = shards = _distinct(copies)
-        self._catalogue.tables[name] = replace(tables[0], name=name, shards=len(shards))
+        uuid = ",".join(sorted({table.uuid for table in tables}))
+        self._catalogue.tables[name] = replace(tables[0], name=name, shards=len(shards), uuid=uuid)
 
     def _skip_second_ways_in(self) -> None:
         """A Distributed table and the table under it would deliver the same rows twice."""

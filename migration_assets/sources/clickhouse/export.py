@@ -28,14 +28,16 @@ from migration_assets.staging.bucket import Bucket
 
 # The server holds upload buffers for every file until the statement ends.
 _MAX_FILES = 32
+# A backup uploads many files at once from disk, so cutting each into pieces only adds requests.
+_BACKUP_SETTINGS = {"s3_max_single_part_upload_size": 256 * 2**20}
 _VOLATILE = re.compile(
     r"\b(now|now64|today|yesterday|rand\w*|current_\w+|select|dictGet\w*)\b", re.IGNORECASE
 )
 
 
-def is_volatile(plan: TablePlan) -> bool:
+def is_volatile(where: str) -> bool:
     """Whether the filter may choose other rows the next time."""
-    return _VOLATILE.search(plan.where) is not None
+    return _VOLATILE.search(where) is not None
 
 
 def reading_of(plan: TablePlan, instant: int | None = None, *, settled: bool = True) -> Reading:
@@ -77,7 +79,7 @@ class ShardExport:
         self._node, self._start = self._shard.ask(lambda node: (node, self._state(node, ids)))
         orders = [order for order in orders if order.partition.id in self._start]
         still: list[ExportOrder] = []
-        if plan.source.engine.has_parts and not cautious and not is_volatile(plan):
+        if plan.source.engine.has_parts and not cautious and not is_volatile(plan.where):
             settled = read_fingerprints(self._node, reading_of(plan), self._start)
             now = self._state(self._node, ids)
             still = [order for order in orders if not self._moved(order, now)]
@@ -171,7 +173,7 @@ class ShardExport:
         destination = self._staging.backup(order.prefix + self._name)
         sql = f"BACKUP TABLE {identifier(*source.stored_in)}{chosen} TO {destination}"
         try:
-            self._node.execute(sql, self._plan.query_settings, heavy=True)
+            self._node.execute(sql, {**_BACKUP_SETTINGS, **self._plan.query_settings}, heavy=True)
         except TransientError:
             raise
         except MigrationError as error:

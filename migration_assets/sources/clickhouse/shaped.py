@@ -136,7 +136,8 @@ class ShapedExport:
         if keys := [file.key for file in self._bucket.files(prefix)]:
             rows = layout.rows_sql(self._staging, keys)
             found = fingerprint_of(share.node, plan, rows, layout.values, layout.settings)
-        if self._state(share.node, order.partition.id) != share.partitions or is_volatile(plan):
+        has_moved = self._state(share.node, order.partition.id) != share.partitions
+        if has_moved or is_volatile(plan.where):
             return found, found != expected
         if found != expected:
             self._bucket.delete(keys)

@@ -114,7 +114,10 @@ class ClickHouseSource(Source):
             for table in tables
         }
         for name, own in joined.items():
-            if (entry := self._entry_for(name)) and entry.is_whole:
+            entry = self._entry_for(name)
+            if entry and is_volatile(entry.where):
+                own.update({key: replace(p, is_versioned=False) for key, p in own.items()})
+            if entry and entry.is_whole:
                 joined[name] = as_one(name, own.values(), entry.partitions or ())
         return joined
 
@@ -180,7 +183,7 @@ class ClickHouseSource(Source):
         return ShapedExport(plan, self._holders[plan.name], staging or self._staging, self._bucket)
 
     def _export_tail(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
-        if not order.base or plan.source.shards > 1 or is_volatile(plan):
+        if not order.base or plan.source.shards > 1 or is_volatile(plan.where):
             return None
         shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.mark
         if not shard.ask(lambda node: is_untouched(node, plan, key, mark)):
@@ -244,14 +247,13 @@ class ClickHouseSource(Source):
 
 
 def _joined(table: Table, shares: Sequence[Partition]) -> Partition:
-    # Replicas have UUIDs of their own, and a fail-over changes no row.
-    identity = "" if table.engine.replicated else table.uuid
+    # A table made anew counts its inserts from the start, so only its UUID tells.
     return replace(
         shares[0],
         rows=sum(share.rows for share in shares),
         bytes=sum(share.bytes for share in shares),
         parts=sum(share.parts for share in shares),
-        version=short_hash(identity, [share.version for share in shares]),
+        version=short_hash(table.uuid, [share.version for share in shares]),
         has_exact_rows=all(share.has_exact_rows for share in shares),
         has_patches=any(share.has_patches for share in shares),
         written_at=tuple(time for share in shares for time in share.written_at),
