@@ -4,8 +4,12 @@ import time
 
 import pytest
 
+from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.staging.exports import Exports
 from migration_assets_tests.mysql.scenario import BY_WEEK, MySqlScenario
+from migration_assets_tests.test_types import assert_same_values, create
+from migration_assets_tests.types.catalogue import TYPE_CASES
 
 EVENTS = "SELECT * FROM $db.events"
 SHAPED = {
@@ -147,6 +151,66 @@ def test_a_transform_that_would_merge_rows_away_is_not_published(scenario):
     scenario.create_events(rows=12, engine="ReplacingMergeTree")
     scenario.configure({"name": "$db.events", "transform": {"id": "intDiv(id, 2)"}})
     assert "would merge away" in scenario.run(expect=1).text
+
+
+@pytest.mark.parametrize("step", [7, pytest.param(1, marks=pytest.mark.soak)])
+def test_every_type_passes_through_an_expression_and_can_be_set_aside(scenario, step):
+    cases = TYPE_CASES[::step]
+    groups = {f"t{n}": cases[n : n + 30] for n in range(0, len(cases), 30)}
+    for table, group in groups.items():
+        create(scenario, table, group)
+        scenario.on_source(f"INSERT INTO $db.{table} (id) VALUES (999)")
+    scenario.configure(
+        *(
+            {
+                "name": f"$db.{table}",
+                "transform": {f"c{n}": f"c{n}" for n in range(len(group))},
+                "add_columns": {"fine": "throwIf(id = 999)"},
+                "on_failed_batch": "isolate",
+            }
+            for table, group in groups.items()
+        )
+    )
+    assert len(scenario.run().json["notices"]) == len(groups)
+    scenario.verify()
+    for table, group in groups.items():
+        scenario.on_source(f"DELETE FROM $db.{table} WHERE id = 999")
+        assert_same_values(scenario, table, group)
+
+
+def test_an_expression_reads_odd_names_and_the_source_s_time_zone(make_scenario, tmp_path):
+    with ClickHouseServer(tmp_path / "far", timezone="Asia/Tokyo") as far:
+        scenario = make_scenario(source=far)
+        scenario.on_source(
+            "CREATE TABLE $db.t (`a'b` DateTime, `n.x` Array(UInt8), day UInt8) ENGINE = Log",
+            "INSERT INTO $db.t VALUES ('2024-01-01 03:00:00', [1], 2)",
+        )
+        added = {
+            "h`": "toHour(`a'b` + INTERVAL day day)",
+            "pair": "CAST((n.x, '${x}') AS Tuple(l Array(UInt8), `r r` String))",
+        }
+        scenario.configure({"name": "$db.t", "add_columns": added})
+        scenario.run()
+        assert scenario.target_rows("SELECT `h\\``, pair.1, pair.2 FROM $db.t") == [
+            (3, [1], "${x}")
+        ]
+        assert scenario.run().total("moved") == 0
+
+
+def test_a_damaged_export_is_made_again_and_rejects_nothing(scenario, monkeypatch):
+    write = Exports.write
+
+    def damage(exports, manifest):
+        monkeypatch.setattr(Exports, "write", write)
+        write(exports, manifest)
+        key = manifest.files[0].key
+        scenario.write_staged(key, scenario.read_staged(key)[:-20])
+
+    scenario.create_events(rows=2)
+    scenario.configure(SHAPED | {"on_failed_batch": "isolate"})
+    monkeypatch.setattr(Exports, "write", damage)
+    assert "rejected" not in scenario.run().text
+    scenario.assert_same(EXPECTED, EVENTS)
 
 
 REFUSALS = {

@@ -13,6 +13,7 @@ from migration_assets.model.errors import UnreachableError
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.server import running
 from migration_assets.staging.receipts import Receipts
+from migration_assets_tests.faults.worker import Trap, Worker
 from migration_assets_tests.test_transforms import assert_refused
 
 ROWS = "SELECT * FROM $db.t"
@@ -218,6 +219,31 @@ def test_an_append_meets_existing_keys_once_though_a_record_is_lost(
         scenario.verify(expect=1)
 
 
+@pytest.mark.soak
+@pytest.mark.parametrize("seed", range(12))
+def test_a_killed_run_ends_as_an_undisturbed_one_would(scenario, seed):
+    mode = ("mirror", "overwrite", "append")[seed % 3]
+    policy = ("replace", "keep")[seed % 2]
+    create_keyed(scenario, "(1,1,'a'), (2,2,'b'), (3,1,'c'), (4,3,'!'), (5,2,'d')", "intDiv(id, 3)")
+    scenario.on_target("CREATE TABLE $db.log (partition String) ENGINE = Log")
+    entry = {
+        "transform": {"v": "if(throwIf(v = '!'), '', upper(v))"},
+        "on_failed_batch": "isolate",
+        "after_sql": "INSERT INTO $db.log VALUES (${partition})",
+    }
+    scenario.configure(
+        KEYED | entry | {"mode": mode, "on_conflict": policy, "partition_by": "none"}
+    )
+    rng = random.Random(seed)
+    for marker in rng.sample(["ALTER TABLE", "receipts/", "RENAME", "INSERT INTO", "DROP"], 3):
+        Worker(scenario.file, Trap(rng.randrange(4), marker, victim=0)).wait()
+    scenario.run()
+    assert letters(scenario) == {"replace": "CD", "keep": "AB"}[policy]
+    assert set(scenario.target_rows("SELECT * FROM $db.log")) == {("0",), ("1",)}
+    scenario.verify()
+    assert not scenario.scratch_tables()
+
+
 def test_all_controls_hold_on_a_sharded_target(make_scenario, tmp_path):
     servers = [ClickHouseServer(tmp_path / name, password="one-for-all") for name in "ab"]
     for server in servers:
@@ -316,6 +342,14 @@ def test_a_statement_before_can_clear_the_way_and_its_failure_writes_nothing(sce
     )
     scenario.run()
     scenario.assert_same(ROWS)
+
+
+def test_partitions_that_are_published_together_wait_for_each_other_s_statements(scenario):
+    scenario.create_events("t", rows=6)
+    entry = {"name": "$db.t", "partition_by": "none"}
+    scenario.configure(entry | {"before_sql": "SELECT throwIf(${partition} = '202402')"})
+    assert scenario.run(expect=1).total("failed") == 3
+    assert scenario.target_value("SELECT count() FROM $db.t") == 0
 
 
 def test_a_parameter_stays_data_wherever_it_stands(target):

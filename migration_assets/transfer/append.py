@@ -136,21 +136,12 @@ def _deliver(
         if not comparison.equal:
             raise changed
     else:
-        is_comparable = previous.fields == manifest.fields
+        has_same_columns = previous.fields == manifest.fields
         if manifest.fingerprint.rows < previous.feed.written.rows or (
-            is_comparable and manifest.fingerprint != previous.feed.written
+            has_same_columns and manifest.fingerprint != previous.feed.written
         ):
             raise changed
-        sought = manifest
-        if isinstance(manifest, ShapedExport) and job.plan.unique_key:
-            sought = replace(manifest, displaced=job.receipts.displaced(job.plan, previous.feed))
-        comparison = Comparison(*job.live.rows_present(sought, targets, instant=job.instant()))
-        if not comparison.equal:
-            raise MigrationError(
-                f"Appended rows are missing or altered on the target: {comparison}. To deliver "
-                "them again, drop the target partitions that hold the rest: "
-                f"{', '.join(sorted(targets))}."
-            )
+        comparison = _find_delivered(job, manifest, previous.feed)
     staged = scratch.slots()
     receiving = {slot.partition for slot in staged}
     feed = feed_of(feeder.plan, manifest, targets | receiving)
@@ -175,6 +166,18 @@ def _deliver(
             parcel.deliver()
         _record(job, parcel, delivery)
     return comparison, bool(staged), feed
+
+
+def _find_delivered(job: TableJob, manifest: Manifest, feed: Feed) -> Comparison:
+    if isinstance(manifest, ShapedExport) and job.plan.unique_key:
+        manifest = replace(manifest, displaced=job.receipts.displaced(job.plan, feed))
+    comparison = Comparison(*job.live.rows_present(manifest, feed.targets, instant=job.instant()))
+    if not comparison.equal:
+        raise MigrationError(
+            f"Appended rows are missing or altered on the target: {comparison}. To deliver them "
+            f"again, drop the target partitions that hold the rest: {', '.join(feed.targets)}."
+        )
+    return comparison
 
 
 def _recover(job: TableJob, claim: Claim, parcel: Parcel) -> None:

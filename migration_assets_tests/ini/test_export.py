@@ -118,6 +118,25 @@ def test_a_plain_insert_from_the_files_gives_the_sources_values(vendor, file_for
     assert dumps[0] == dumps[1] != b""
 
 
+@pytest.mark.parametrize(("bits", "status"), [("0x4000000000000000", 0), ("0x7FF8000000000123", 1)])
+def test_a_moving_source_is_exported_but_hides_no_altered_value(vendor, monkeypatch, bits, status):
+    from migration_assets.clickhouse.node import Node
+
+    value = f"SELECT reinterpretAsFloat64({bits}) AS f"
+    vendor.on_source(f"CREATE TABLE $db.t ENGINE = MergeTree ORDER BY tuple() AS {value}")
+    send = Node._send
+
+    def send_among_writes(node, sql, *rest, **named):
+        if sql.startswith("INSERT INTO FUNCTION") and "/exports/" in sql:
+            vendor.on_source(f"INSERT INTO $db.t {value}")
+        return send(node, sql, *rest, **named)
+
+    monkeypatch.setattr(Node, "_send", send_among_writes)
+    result = vendor.use(vendor.export_ini(file_format="JSONEachRow")).run(expect=status)
+    assert ("do not hold every value" in result.out) == bool(status)
+    assert (result.total("rows"), len(vendor.files("t"))) == ((0, 0) if status else (3, 1))
+
+
 def test_a_value_that_the_format_would_alter_stops_the_export(vendor):
     vendor.on_source(
         "CREATE TABLE $db.t ENGINE = MergeTree ORDER BY tuple() AS "

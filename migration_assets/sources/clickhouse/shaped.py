@@ -16,7 +16,7 @@ from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.files import FileShape
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.manifest import Snapshot
+from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import CopiedColumn, TablePlan
@@ -124,7 +124,28 @@ class ShapedExport:
         return snapshot if shares else None
 
     def _write(self, order: ExportOrder, number: int, share: _Share) -> tuple[Fingerprint, bool]:
-        plan, layout, prefix = self._plan, self._layout, f"{order.prefix}shard{number:03d}-"
+        plan, prefix = self._plan, f"{order.prefix}shard{number:03d}-"
+        comparison = self._write_files(share, prefix)
+        has_moved = self._state(share.node, order.partition.id) != share.partitions
+        is_unsteady = has_moved or is_volatile(plan.where)
+        needs_second_try = is_unsteady and not comparison.equal
+        if needs_second_try:
+            # Only rows that stand still tell a change from a value that the format has lost.
+            self._discard(prefix)
+            comparison = self._write_files(self._frozen(share, f"{prefix}frozen"), prefix)
+            self._discard(f"{prefix}frozen")
+        if not comparison.equal:
+            self._discard(prefix)
+            raise MigrationError(
+                f"{self._layout.format.name} files do not hold every value of {plan.name} "
+                f"exactly: {comparison}. Choose the other format, or add a conversion."
+            )
+        if self._shape.limit is None and not is_unsteady:
+            check_nothing_is_hidden(plan, share.node, share.partitions, comparison.found)
+        return comparison.found, needs_second_try
+
+    def _write_files(self, share: _Share, prefix: str) -> Comparison:
+        plan, layout = self._plan, self._layout
         settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS}
         if self._shape.split_count > 1:
             # The server holds a row group for every file until the statement ends.
@@ -132,22 +153,31 @@ class ShapedExport:
         expected = self._on_table(share, None)
         sql = self._insert(share, f"{prefix}$file.{layout.format.extension}", "1000")
         share.node.execute(sql, settings, heavy=True)
-        found = EMPTY
-        if keys := [file.key for file in self._bucket.files(prefix)]:
-            rows = layout.rows_sql(self._staging, keys)
-            found = fingerprint_of(share.node, plan, rows, layout.values, layout.settings)
-        has_moved = self._state(share.node, order.partition.id) != share.partitions
-        if has_moved or is_volatile(plan.where):
-            return found, found != expected
-        if found != expected:
-            self._bucket.delete(keys)
-            raise MigrationError(
-                f"{layout.format.name} files do not hold every value of {plan.name} exactly: "
-                f"{Comparison(expected, found)}. Choose the other format, or add a conversion."
-            )
-        if self._shape.limit is None:
-            check_nothing_is_hidden(plan, share.node, share.partitions, found)
-        return found, False
+        keys = [file.key for file in self._bucket.files(prefix) if file.key != f"{prefix}frozen"]
+        if not keys:
+            return Comparison(expected, EMPTY)
+        rows = layout.rows_sql(self._staging, keys)
+        found = fingerprint_of(share.node, plan, rows, layout.values, layout.settings)
+        return Comparison(expected, found)
+
+    def _frozen(self, share: _Share, key: str) -> _Share:
+        """The share's rows as of one statement, from a Native file, which loses nothing."""
+        layout, names = (
+            FileLayout(Route.NATIVE, self._plan.fields, ()),
+            [v[0] for v in self._values.values()],
+        )
+        file = self._staging.files([key], layout.format, layout.structure)
+        sql = (
+            f"INSERT INTO FUNCTION {file} SELECT {', '.join(layout.encoded(names))} FROM "
+            f"{share.rows}"
+        )
+        settings = {**self._plan.query_settings, **layout.settings, **FINAL_SETTINGS}
+        share.node.execute(sql, settings, heavy=True)
+        values = map("{} AS {}".format, (value[0] for value in layout.values.values()), names)
+        return _Share(share.node, share.partitions, f"(SELECT {', '.join(values)} FROM {file})")
+
+    def _discard(self, prefix: str) -> None:
+        self._bucket.delete(file.key for file in self._bucket.files(prefix))
 
     def _insert(self, share: _Share, name: str, first: str) -> str:
         layout, count, split = self._layout, self._shape.split_count, ""

@@ -27,7 +27,7 @@ from migration_assets.targets.clickhouse.set_aside import read_back, write_rows
 MOST_BISECTED = 10_000
 _DEFAULT_BATCH_ROWS = 65_536
 _NO_FAULT_OF_THE_ROWS = re.compile(
-    r"ran out of memory|\((NOT_ENOUGH_SPACE|UNKNOWN_TABLE|TABLE_IS_DROPPED|S3_ERROR|LOGICAL_ERROR"
+    r"ran out of memory|\((NOT_ENOUGH_SPACE|UNKNOWN_TABLE|TABLE_IS_DROPPED|LOGICAL_ERROR"
     r"|CANNOT_(WRITE|OPEN|FSYNC|ALLOCATE)\w*|STD_EXCEPTION|QUOTA_EXCEEDED|TOO_SLOW"
     r"|DNS_ERROR|TOO_MANY_(ROWS|BYTES)\w*)\)"
 )
@@ -44,6 +44,8 @@ def fault_in_rows(attempt: Callable[[], object]) -> str:
     except MigrationError as error:
         if _NO_FAULT_OF_THE_ROWS.search(str(error)):
             raise
+        if "(S3_ERROR)" in str(error):
+            raise BadExportError(f"The staged files did not load. {error}") from None
         return _CONTEXT.sub("", str(error).split(" says: ", 1)[-1])[:400] or "It failed"
     return ""
 
