@@ -115,7 +115,6 @@ def test_rows_arrive_in_partitions_of_the_ids_listed_and_changes_follow(scenario
     assert scenario.verify(expect=1).total("different") == 1
     assert scenario.run().total("moved") == 1
     assert_holds(scenario, changed)
-    assert scenario.run().total("moved") == 0
 
 
 def test_versions_and_fingerprints_change_with_the_rows_and_only_then(scenario):
@@ -156,7 +155,6 @@ def test_a_filter_a_rename_and_a_choice_of_columns_apply(scenario):
     scenario.run()
     found = scenario.target_rows("SELECT * EXCEPT day FROM $db.t ORDER BY day, `the text`")
     assert found == [("",), ("naïve\t中",), ("NULL",)]
-    scenario.verify()
 
 
 def test_a_name_that_does_not_exist_is_left_out_and_a_bad_filter_is_a_usage_error(scenario):

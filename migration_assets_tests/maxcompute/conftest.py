@@ -45,6 +45,7 @@ def scenario(make_scenario, only_loopback):
 def host_in_new_york():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TZ", "America/New_York")
+        patch.setattr("odps.lib.tzlocal.unix._cache_tz", None)
         time.tzset()
         yield
     time.tzset()

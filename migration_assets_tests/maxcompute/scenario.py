@@ -1,4 +1,7 @@
+import pytest
+
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.model.errors import MigrationError
 from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.survey import survey
@@ -58,6 +61,13 @@ class MaxComputeScenario(Scenario):
         assert not found.problems
         [state] = found.targets
         return migration.source, state.plan, list(state.partitions[state.plan.name].values())
+
+    def complaint(self):
+        """Why the one table's rows cannot be read."""
+        source, plan, partitions = self.open()
+        with pytest.raises(MigrationError) as raised:
+            source.fingerprints(plan, [partition.id for partition in partitions])
+        return str(raised.value)
 
     def requests(self, *having):
         return [r for r in self.service.requests if all(word in r.query for word in having)]

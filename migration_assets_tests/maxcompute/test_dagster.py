@@ -3,12 +3,12 @@
 from datetime import UTC, datetime
 
 import dagster as dg
-import pytest
 
 from migration_assets_tests.test_dagster import AT_ONCE, Sensor, definitions
 
 DAYS = [f"202401{day:02d}" for day in range(1, 32)]
 DAILY = {"name": "$db.orders", "partitions": "ds=${bizdate}"}
+ONE = {"limits": {"concurrency": 1}}
 
 
 def launch(scenario, stages, first, last):
@@ -39,7 +39,7 @@ def test_a_tick_loads_the_day_before_in_the_zone_of_the_schedule(scenario):
 
 def test_a_backfill_loads_thirty_days_and_the_sensor_follows_only_those(scenario):
     table = scenario.create_orders(*DAYS)
-    scenario.configure(DAILY, refresh=AT_ONCE, source={"limits": {"concurrency": 1}})
+    scenario.configure(DAILY, refresh=AT_ONCE, source=ONE, target=ONE)
     sensor = Sensor(scenario)
     assert sensor.requests() == []
     assert launch(scenario, ["export", "import"], DAYS[0], DAYS[29])
@@ -54,16 +54,13 @@ def test_a_backfill_loads_thirty_days_and_the_sensor_follows_only_those(scenario
     assert sensor.requests() == []
 
 
-@pytest.mark.parametrize("change", ["order", "type"])
-def test_a_schema_change_between_export_and_import_shifts_no_column(scenario, change):
+def test_a_schema_change_between_export_and_import_stops_the_table(scenario):
     table = scenario.create("orders", {"a": "string", "b": "string"}, {"ds": "string"})
     table.write([("a0", "b0")], DAYS[0])
     scenario.run()
     table.write([("a1", "b1")], DAYS[0])
     assert launch(scenario, ["export"], DAYS[0], DAYS[0])
-    table.alter({"b": "string", "a": "string" if change == "order" else "array<int>"})
-    if change == "type":
-        table.write([("b1", [1])], DAYS[0])
-    assert launch(scenario, ["import"], DAYS[0], DAYS[0]) == (change == "order")
-    expected = ("a1", "b1") if change == "order" else ("a0", "b0")
-    assert scenario.target_rows("SELECT a, b FROM $db.orders") == [expected]
+    table.alter({"b": "string", "a": "array<int>"})
+    table.write([("b1", [1])], DAYS[0])
+    assert not launch(scenario, ["import"], DAYS[0], DAYS[0])
+    assert scenario.target_rows("SELECT a, b FROM $db.orders") == [("a0", "b0")]

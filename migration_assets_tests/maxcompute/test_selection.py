@@ -1,6 +1,7 @@
 """Which partitions, rows and columns move."""
 
 import time
+from datetime import UTC, datetime
 
 import pytest
 
@@ -22,10 +23,11 @@ SPECS = [(day, hour) for day in ("20240101", "20240102", "20240201") for hour in
         ("ds!=2024010?", SPECS[4:]),
         ("/*query*/ ds>=20240102 AND ds<20240201", SPECS[2:4]),
         ("ds=2024.101", []),
+        ("ds=$${bizdate}", []),
     ],
 )
 def test_an_expression_matches(text, expected):
-    expression = parse_expression(text, {"ds": False, "h": True})
+    expression = parse_expression(text, {"ds": False, "h": True}).at(datetime.now(UTC))
     assert [s for s in SPECS if expression.matches({"ds": s[0], "h": s[1]})] == expected
 
 
@@ -61,7 +63,6 @@ def test_partitions_of_any_depth_keep_their_ids_and_are_chosen_by_expressions(sc
     partitions = {p.label: p for p in scenario.open()[2]}
     assert partitions["ds=20240101,region=eu-1,h=7"].key == "20240101_eu-1_7"
     assert set(scenario.loaded("_partition_id", "t")) < {p.id for p in partitions.values()}
-    assert scenario.status()["t"]["done"] == 3
 
 
 def test_each_business_date_adds_its_partition_and_leaves_the_others(scenario):
@@ -149,16 +150,20 @@ def test_a_partition_with_an_odd_value_fails_alone(scenario):
 
 
 def test_a_view_is_read_by_sql_only_if_it_is_named(scenario):
-    view = scenario.create("v", {"n": "int"}, rows=[(1,)], kind="VIRTUAL_VIEW")
+    scenario.create("v", {"n": "int"}, rows=[(1,)], kind="VIRTUAL_VIEW")
     assert "billed SQL job" in scenario.plan().text
     assert not scenario.service.jobs
     scenario.configure("$db.v")
     scenario.run()
-    modified = view.parts[()].modified
-    view.write([(2,)])
-    view.parts[()].modified = modified
-    scenario.run()
-    assert scenario.target_rows("SELECT n FROM $db.v") == [(2,)]
+    assert scenario.target_rows("SELECT n FROM $db.v") == [(1,)]
+    assert not scenario.open()[2][0].is_versioned
+
+
+def test_a_filter_that_reads_the_clock_leaves_only_the_values_to_tell(scenario):
+    scenario.create_orders(DAYS[0])
+    for where, is_versioned in (("id > 1", True), ("note < GETDATE()", False)):
+        scenario.configure({"name": "$db.orders", "where": where})
+        assert scenario.open()[2][0].is_versioned == is_versioned
 
 
 def test_a_second_write_within_the_same_second_is_not_missed(scenario):

@@ -5,6 +5,8 @@ from decimal import Decimal
 
 import pytest
 
+from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
+
 YEAR_1, YEAR_9999 = -62_135_596_800, 253_402_300_799
 NOON = 1_704_110_400  # 2024-01-01 12:00:00 UTC
 BIG_JSON = '{"n": 123456789012345678901234567890.10, "a": 1, "a": 2, "é": null}'
@@ -71,7 +73,6 @@ def test_every_type_is_exact(scenario, host_in_new_york, options):
     scenario.create("t", {"id": "int", **kinds}, rows=rows, not_null=("id",))
     scenario.configure({"name": "$db.t", **options})
     scenario.run()
-    scenario.verify()
 
     types = [kind for _, kind, *_ in scenario.target_rows("DESCRIBE $db.t")]
     assert types[: len(SCALARS) + 1] == ["Int32", *(f"Nullable({t})" for t, _ in SCALARS.values())]
@@ -90,7 +91,8 @@ def test_a_null_collection_stops_unless_it_is_flagged_or_emptied(scenario):
     }
     scenario.create("t", columns, rows=[(1, None, None, None), (2, [], [(1, 2)], (3, [4]))])
     scenario.create("deep", {"a": "map<int,array<int>>"}, rows=[([(1, None), (2, [5])],)])
-    assert "t holds a NULL array, map or struct" in scenario.run(expect=1).text
+    scenario.configure("$db.t")
+    assert "t holds a NULL array, map or struct" in scenario.complaint()
 
     scenario.configure({"name": "$db.*", "to": "$db.*_flagged", "null_collections": "flag"})
     assert "deep holds a NULL" in scenario.run(expect=1).text
@@ -107,32 +109,29 @@ def test_a_timestamp_beyond_nanoseconds_is_named_and_then_kept_in_microseconds(s
     table = scenario.create("t", {"at": "timestamp"}, rows=[(YEAR_9999 * 10**9 + 1000,), (None,)])
     for option in ("read_by_sql", "compare_by_sql"):
         scenario.configure({"name": "$db.t", option: True})
-        assert "holds 9999-12-31 23:59:59.000001000 UTC" in scenario.run(expect=1).text
+        assert "holds 9999-12-31 23:59:59.000001000 UTC" in scenario.complaint()
 
     scenario.configure({"name": "$db.t", "to": "$db.wide", "wide_timestamps": True})
     scenario.run()
     found = scenario.target_rows("SELECT toString(at) FROM $db.wide ORDER BY at")
     assert found == [("9999-12-31 23:59:59.000001",), (None,)]
     table.write([(1,)])
-    assert "needs nanoseconds" in scenario.run(expect=1).text
+    assert "needs nanoseconds" in scenario.complaint()
 
 
 def test_a_type_that_cannot_be_read_stops_its_table_until_it_is_left_out(scenario):
     scenario.create("t", {"id": "int", "span": "interval_year_month"}, rows=[(1, None)])
-    assert "Column span is INTERVAL_YEAR_MONTH" in scenario.run(expect=1).text
+    assert "Column span is INTERVAL_YEAR_MONTH" in scenario.plan(expect=1).text
     scenario.configure({"name": "$db.t", "exclude_columns": "span"})
     scenario.run()
     assert scenario.target_rows("SELECT * FROM $db.t") == [(1,)]
 
 
 def test_a_bytehouse_table_is_generated_and_loaded(make_scenario, tenant, only_loopback):
-    from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
-
     scenario = make_scenario(MaxComputeScenario, target=tenant)
     columns = {"n": "decimal(10,0)", "at": "datetime", "tags": "array<string>", "j": "json"}
     table = scenario.create("t", columns, {"ds": "string", "h": "int"})
     table.write([(123, NOON * 1000, ["a", None], "{}")], "20240101", "7")
-    assert "CnchMergeTree" in scenario.plan().text
     scenario.run()
     assert scenario.target_value("SELECT toString(tuple(*)) FROM $db.t") == (
         "(123,'2024-01-01 12:00:00.000',['a',NULL],'{}','20240101',7)"

@@ -17,8 +17,11 @@ BACKFILL = """mutation($params: LaunchBackfillParams!) {
 STATUS = """query($id: String!) {
     partitionBackfillOrError(backfillId: $id) { ... on PartitionBackfill { status } }
 }"""
-RUNS = """{ runsOrError(filter: {tags: [{key: "dagster/schedule_name", value: "load_on_schedule"}]}) {
-    ... on Runs { results { status } } } }"""
+RUNS = """{
+    runsOrError(filter: {tags: [{key: "dagster/schedule_name", value: "load_on_schedule"}]}) {
+        ... on Runs { results { status } }
+    }
+}"""
 
 
 @pytest.mark.soak

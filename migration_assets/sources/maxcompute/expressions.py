@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, datetime
 from functools import cached_property
 from typing import Any
@@ -43,8 +43,8 @@ class Condition:
         return self.sign in ("=", "==")
 
     def at(self, scheduled: datetime) -> "Condition":
-        return Condition(
-            self.level, self.sign, parameters.expand(self.text, scheduled), self.is_number
+        return (
+            replace(self, text=parameters.expand(self.text, scheduled)) if self.is_dated else self
         )
 
     def holds(self, value: str) -> bool:
@@ -97,6 +97,7 @@ def parse_expression(text: str, is_number: Mapping[str, bool]) -> Expression:
             raise ValueError(f"the partition columns are {', '.join(is_number)}, not {match[1]}")
         if match[2] in _COMPARISONS and set(value) & set("*?"):
             raise ValueError(f"wildcards go with = and !=, not with {match[2]}")
-        parameters.has_parameters(value)  # refuses an unknown one
+        if parameters.has_parameters(value) and "$$" in value:
+            raise ValueError("expected a value with either parameters or $$, not both")
         conditions.append(Condition(level, match[2], value, is_number[level]))
     return Expression(tuple(conditions))

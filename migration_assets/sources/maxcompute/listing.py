@@ -14,6 +14,10 @@ from migration_assets.sources.maxcompute.catalogue import Layout
 
 # Times count whole seconds, so a write in the same second as our look would leave no trace.
 _SETTLING_SECONDS = 2
+# A filter that may choose other rows though no row of the partition has changed.
+_VOLATILE = re.compile(
+    r"\b(getdate|now|current_\w+|unix_timestamp|rand|uuid|max_pt|select)\b", re.IGNORECASE
+)
 _UNNAMEABLE = re.compile(r"""[,='"]|^\s|\s$|^$""")
 
 
@@ -107,7 +111,7 @@ def _partition(
         version=short_hash(created, modified, size, is_settled or time.time_ns(), recipe),
         has_exact_rows=False,
         written_at=(modified,),
-        is_versioned=not layout.virtual_kind,
+        is_versioned=not (layout.virtual_kind or _VOLATILE.search(layout.entry.where)),
         # Comparing is a download too. The core leaves the target alone if the rows are the same.
         has_changed_for_sure=True,
     )

@@ -134,6 +134,11 @@ class MaxComputeSource(Source):
                 results[order.partition.id] = error
         return results
 
+    def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
+        reading, item = self._reading(plan), self._listed[plan.name][partition.id]
+        is_job = reading.layout.is_read_by_sql and not item.obstacle
+        return [reading.rows_sql(item.values)] if is_job else []
+
     def cancel(self) -> None:
         self._client.cancel()
         self._engine.cancel()
