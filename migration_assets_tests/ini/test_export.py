@@ -127,7 +127,7 @@ def test_a_moving_source_is_exported_but_hides_no_altered_value(vendor, monkeypa
     send = Node._send
 
     def send_among_writes(node, sql, *rest, **named):
-        if sql.startswith("INSERT INTO FUNCTION") and "/exports/" in sql:
+        if sql.startswith("INSERT INTO FUNCTION") and "/probes/" not in sql:
             vendor.on_source(f"INSERT INTO $db.t {value}")
         return send(node, sql, *rest, **named)
 
