@@ -1,4 +1,9 @@
+import shutil
+from pathlib import Path
+
 import pytest
+
+from migration_assets.sandbox.clickhouse import ClickHouseServer
 
 EVENTS = "SELECT * FROM $db.events"
 COLUMNS = "(id UInt64, day Date, note Nullable(String), amount Int64)"
@@ -184,3 +189,31 @@ def test_append_does_not_deliver_rows_again_under_a_new_partition_key(scenario):
     result = scenario.run(expect=None)
     assert scenario.target_value("SELECT count() FROM $db.events") == 300
     assert "twice" in result.json["failures"][0]["message"]
+
+
+def test_replaced_parts_that_a_restart_brings_back_are_repaired(make_scenario, tmp_path):
+    with ClickHouseServer(tmp_path / "target") as target:
+        scenario = make_scenario(target=target)
+        scenario.create_events(rows=2)
+        scenario.run()
+        [(path,)] = scenario.target_rows(
+            "SELECT path FROM system.parts WHERE active AND table = 'events'"
+        )
+        old_part = Path(path)
+        saved = shutil.copytree(old_part, tmp_path / "part")
+        for first in (1000, 2000):
+            scenario.add_events(first, 1, month=1)
+            scenario.run()
+        live = scenario.target_value(
+            "SELECT name FROM system.parts WHERE active AND table = 'events'"
+        )
+        target.kill()
+        # As older servers leave it: the old part on disk, with nothing to mark it as replaced.
+        for part in old_part.parent.glob("202401_*"):
+            if part.name != live:
+                shutil.rmtree(part)
+        shutil.copytree(saved, old_part)
+        target.start()
+        assert scenario.target_value("SELECT count() FROM $db.events") == 6
+        scenario.run()
+        scenario.assert_same(EVENTS)

@@ -4,6 +4,7 @@ import json
 import random
 from datetime import UTC, datetime
 
+import dagster as dg
 import pytest
 from pydantic import ValidationError
 
@@ -14,6 +15,8 @@ from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.server import running
 from migration_assets.staging.receipts import Receipts
 from migration_assets_tests.faults.worker import Trap, Worker
+from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
+from migration_assets_tests.maxcompute.stand_in import StandIn
 from migration_assets_tests.test_transforms import assert_refused
 
 ROWS = "SELECT * FROM $db.t"
@@ -80,8 +83,6 @@ def test_ten_bad_rows_load_the_rest_are_kept_with_reasons_and_fail_a_limit_of_ni
     assert "10 rejected rows" in scenario.verify().text
     assert not scenario.scratch_tables()
     with scenario.instance() as instance:
-        import dagster as dg
-
         event = instance.get_latest_materialization_event(dg.AssetKey(["import", scenario.db, "t"]))
     shown = event.asset_materialization.metadata
     assert shown["rejected_rows"].value == 10
@@ -350,6 +351,22 @@ def test_partitions_that_are_published_together_wait_for_each_other_s_statements
     scenario.configure(entry | {"before_sql": "SELECT throwIf(${partition} = '202402')"})
     assert scenario.run(expect=1).total("failed") == 3
     assert scenario.target_value("SELECT count() FROM $db.t") == 0
+
+
+def test_each_maxcompute_partition_has_its_own_business_date_and_bad_rows(make_scenario):
+    with StandIn() as service:
+        scenario = make_scenario(MaxComputeScenario, source=service)
+        table = scenario.create("t", {"n": "string"}, {"ds": "string"})
+        for day in ("20240101", "20240102"):
+            table.write([("1",), ("x",)], day)
+        scenario.on_target("CREATE TABLE $db.log (partition String, day String) ENGINE = Log")
+        note = "INSERT INTO $db.log VALUES (${partition}, ${yyyy-mm-dd})"
+        scenario.configure(ISOLATE | {"partitions": "ds=${bizdate}", "after_sql": note})
+        scenario.run("--bizdate", "20240101..20240102")
+        assert scenario.loaded(table="t") == {"20240101": 1, "20240102": 1}
+        log = scenario.target_rows("SELECT * FROM $db.log ORDER BY day")
+        assert log == [("20240101", "2024-01-01"), ("20240102", "2024-01-02")]
+        scenario.verify()
 
 
 def test_a_parameter_stays_data_wherever_it_stands(target):

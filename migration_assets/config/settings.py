@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseSettings
-from migration_assets.config.maxcompute import MaxComputeSettings
+from migration_assets.config.maxcompute import MaxComputeSettings, MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.parameters import ScheduleSettings
 from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
@@ -73,6 +73,9 @@ class MigrationSettings(Section):
         shaped = any(entry.is_whole or entry.split_count > 1 for entry in self.tables)
         if (is_vendor or shaped) and kind not in ("clickhouse", "staged"):
             raise ValueError("layout, limit and the split keys need a ClickHouse source")
+        given = {key for entry in self.tables for key in entry.model_fields_set}
+        if kind != "maxcompute" and (keys := given & MaxComputeTableOptions.model_fields.keys()):
+            raise ValueError(f"{min(keys)} needs a MaxCompute source")
         if any(entry.is_whole and entry.sum_columns for entry in self.tables):
             raise ValueError("sum_columns cannot go with limit or `split_by_partition: false`")
         return self

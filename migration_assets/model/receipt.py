@@ -53,6 +53,9 @@ class Share:
     blocks: tuple[int, int] | None = None
     rows: int = 0
     version: str = ""
+    # The lowest insert number and the rows of all that our swaps have replaced here. Some
+    # servers bring replaced parts back if they restart within minutes.
+    replaced: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

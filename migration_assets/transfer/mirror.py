@@ -235,7 +235,9 @@ class _Batch:
             )
         rewritten = [draft for draft in drafts if not self._is_published(draft)]
         publishing.record(job, [draft for draft in drafts if draft not in rewritten], self._slots)
-        live = slots_by_partition(publishing.publish(job, scratch, rewritten, self._slots))
+        live = slots_by_partition(
+            publishing.publish(job, scratch, rewritten, self._slots, self._receipts)
+        )
         for draft in drafts:
             key = draft.partition
             self._succeed(

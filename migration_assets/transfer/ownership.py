@@ -71,8 +71,9 @@ def _has_no_later_insert(state: SlotState, share: Share | None) -> bool:
     """Edits leave the insert numbers alone. The lower bound catches numbers that began anew."""
     if not share or not share.blocks or not state.blocks:
         return False
-    return (
-        share.blocks[0] <= state.blocks[0]
-        and state.blocks[1] <= share.blocks[1]
-        and state.rows <= share.rows
-    )
+    lowest, replaced_rows = share.replaced or (share.blocks[0], 0)
+    has_come_back = lowest <= state.blocks[0] < share.blocks[0]
+    if has_come_back:
+        return state.blocks[1] == share.blocks[1] and state.rows <= share.rows + replaced_rows
+    is_within = share.blocks[0] <= state.blocks[0] and state.blocks[1] <= share.blocks[1]
+    return is_within and state.rows <= share.rows

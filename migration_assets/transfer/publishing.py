@@ -27,7 +27,11 @@ def draft_receipt(
 
 
 def publish(
-    job: TableJob, scratch: Scratch, drafts: Sequence[Receipt], judged: Mapping[Slot, SlotState]
+    job: TableJob,
+    scratch: Scratch,
+    drafts: Sequence[Receipt],
+    judged: Mapping[Slot, SlotState],
+    earlier: Mapping[str, Receipt],
 ) -> dict[Slot, SlotState]:
     """Returns the new live slots. `judged` is what the caller found it may replace."""
     if not drafts:
@@ -39,6 +43,7 @@ def publish(
     if any(_has_gained_rows(state, judged.get(slot)) for slot, state in live.items()):
         job.receipts.withdraw([intent])
         raise TransientError(f"Others keep inserting into {job.plan.target.name}.")
+    drafts = [_noting_replaced(draft, live, earlier.get(draft.partition)) for draft in drafts]
     scratch.publish(staged.keys() | live.keys())
     live = job.live.slots(ids)
     # An insert right after the swap must not pass for ours.
@@ -58,6 +63,21 @@ def record(job: TableJob, drafts: Sequence[Receipt], live: Mapping[Slot, SlotSta
                 share, blocks=state.blocks, rows=state.rows, version=state.version
             )
         job.receipts.write(replace(draft, shares=shares))
+
+
+def _noting_replaced(
+    draft: Receipt, live: Mapping[Slot, SlotState], earlier: Receipt | None
+) -> Receipt:
+    shares = dict(draft.shares)
+    for shard, share in draft.shares.items():
+        state = live.get(Slot(draft.partition, shard))
+        if state and state.blocks:
+            before = earlier.shares.get(shard) if earlier else None
+            lowest, rows = (before.replaced if before else None) or (state.blocks[0], 0)
+            shares[shard] = replace(
+                share, replaced=(min(lowest, state.blocks[0]), rows + state.rows)
+            )
+    return replace(draft, shares=shares)
 
 
 def _has_gained_rows(now: SlotState, before: SlotState | None) -> bool:

@@ -216,7 +216,11 @@ class _Rebuild:
                 )
         publishing.record(job, [drafts[key] for key in ready if key in equal], self._slots)
         publishing.publish(
-            job, self._claim.scratch, [drafts[k] for k in ready if k not in equal], self._slots
+            job,
+            self._claim.scratch,
+            [drafts[k] for k in ready if k not in equal],
+            self._slots,
+            self._receipts,
         )
         self._written = {key: drafts[key] for key in ready}
         outdated = [self._receipts[key] for key in ready if key in self._receipts]
