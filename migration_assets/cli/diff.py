@@ -1,0 +1,76 @@
+"""The `diff` command."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
+from migration_assets.model.difference import RowDifference, TableDifference
+from migration_assets.model.errors import UsageError
+from migration_assets.orchestration.jobs import Selection, locate_selection
+from migration_assets.orchestration.local import open_instance
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.transfer.differences import differences
+from migration_assets.transfer.migration import Migration
+
+_MOST_PARTITIONS_NAMED = 10
+
+
+def show_differences(
+    *,
+    files: Sequence[Path],
+    tables: Sequence[str],
+    partitions: Sequence[str],
+    bizdate: str,
+    as_json: bool,
+    limit: int,
+) -> int:
+    """The last of `files` is the table, unless --table names it."""
+    if len(files) > 1 and not (tables and files[-1].is_file()):
+        files, tables = files[:-1], [*tables, str(files[-1])]
+    if not tables:
+        raise UsageError("Name the table to compare: diff FILE TABLE.")
+    started, project = time.monotonic(), Project.load(*files).dated(bizdate)
+    migration = Migration(project.settings)
+    selection = Selection(tables=list(tables), partitions=list(partitions))
+    try:
+        with open_instance(project) as instance:
+            memory = DagsterMemory(instance, imports=project.settings.imports)
+            located = locate_selection(project, selection, migration)
+            results = differences(migration, *located, memory, limit)
+    finally:
+        migration.cancel()
+    ok, seconds = all(result.is_equal for result in results), time.monotonic() - started
+    if as_json:
+        print_json({"ok": ok, "seconds": round(seconds, 2), "tables": results})
+        return int(not ok)
+    for result in results:
+        _print(result)
+    console().print(f"Compared in {duration(seconds)}.")
+    return int(not ok)
+
+
+def _print(result: TableDifference) -> None:
+    out = console()
+    if result.rows:
+        headings = ("partition", "difference", "row", "on the source", "on the target")
+        cells = [(row.partition, _described(row), *row.side_by_side()) for row in result.rows]
+        print_table(headings, cells, left=len(headings))
+    for note in result.notes:
+        out.print(printable(note), style="yellow")
+    compared = count(result.source_rows, "row")
+    if result.is_equal:
+        out.print(printable(f"{result.table}: equal, {compared}."), style="green")
+        return
+    named = ", ".join(p.partition for p in result.partitions[:_MOST_PARTITIONS_NAMED])
+    more = ", ..." if result.partitions[_MOST_PARTITIONS_NAMED:] else ""
+    shown = count(sum(row.copies for row in result.rows), "difference")
+    extent = shown if result.is_complete else f"more than these {shown} (see --limit)"
+    where = f"{count(len(result.partitions), 'partition')} ({named}{more})"
+    out.print(printable(f"{result.table}: {extent} among {compared}, in {where}."), style="red")
+
+
+def _described(row: RowDifference) -> str:
+    columns = f": {', '.join(row.columns)}" if row.columns else ""
+    return row.kind + (f" ({row.copies:,} times)" if row.copies > 1 else "") + columns

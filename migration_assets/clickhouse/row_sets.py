@@ -1,0 +1,173 @@
+"""Rows that a server sums into buckets by their digests, and from which it picks a few."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, digest_sql
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.difference import Text
+from migration_assets.model.partition import WHOLE_TABLE
+
+DIGEST_RANGE = 2**64
+
+_SHOWN_BYTES = 400
+_NULL = "N"  # not hexadecimal
+
+
+class Place(NamedTuple):
+    """A digest, or its remainder, within a partition."""
+
+    partition: str
+    number: int
+
+
+class Sums(NamedTuple):
+    """Of the digests in one bucket."""
+
+    rows: int = 0
+    total: int = 0
+    squares: int = 0
+    lowest: int = DIGEST_RANGE
+    highest: int = -1
+
+    def merged(self, other: "Sums") -> "Sums":
+        return Sums(
+            self.rows + other.rows,
+            (self.total + other.total) % DIGEST_RANGE,
+            (self.squares + other.squares) % DIGEST_RANGE,
+            min(self.lowest, other.lowest),
+            max(self.highest, other.highest),
+        )
+
+
+@dataclass(frozen=True)
+class PickedRow:
+    place: Place
+    copies: int
+    key_digest: int
+    # Columns are compared by these, since equal values need not print alike.
+    digests: dict[str, int]
+    texts: dict[str, Text]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSet:
+    node: Node
+    scheme: str
+    values: dict[str, Value]
+    settings: QuerySettings
+    ids: frozenset[str]
+    # The FROM and WHERE clauses for some of the ids. They may hold keys.
+    clauses: Callable[[Collection[str]], str]
+    # What all its rows count under, if not each under its own partition.
+    label: str = ""
+    # For rows that have no values, and so cannot be picked.
+    digest_column: str = ""
+
+    @property
+    def digest(self) -> str:
+        return self.digest_column or digest_sql(self.scheme, self.values)
+
+    def within(self, partitions: Collection[str]) -> frozenset[str]:
+        if self.label:
+            return self.ids if self.label in partitions else frozenset()
+        return self.ids.intersection(partitions)
+
+    def sums(self, modulus: int, parents: Collection[Place] = (), of: int = 1) -> dict[Place, Sums]:
+        """By remainder. `parents` narrows it to some buckets of the earlier modulus `of`."""
+        ids = self.within({place.partition for place in parents}) if parents else self.ids
+        if not ids:
+            return {}
+        pairs = ", ".join(f"({literal(key)}, {number})" for key, number in parents)
+        chosen = f"WHERE (_diff_in, _diff_digest % {of}) IN ({pairs})" if parents else ""
+        remainder = f"_diff_digest % {modulus}" if modulus < DIGEST_RANGE else "_diff_digest"
+        # Grouping by a number alone is quicker.
+        partition, group = literal(self.label or min(ids)), ""
+        if not self.label and len(ids) > 1:
+            partition, group = "_diff_in", "_diff_in, "
+        rows = self.node.rows(
+            f"SELECT {partition}, {remainder} AS _diff_bucket, count(), sum(_diff_digest), "
+            "sum(_diff_digest * _diff_digest), min(_diff_digest), max(_diff_digest) FROM ("
+            f"SELECT {self._partition} AS _diff_in, {self.digest} AS _diff_digest "
+            f"{self.clauses(ids)}) {chosen} GROUP BY {group}_diff_bucket",
+            self.settings,
+            heavy=True,
+        )
+        return {Place(key, number): Sums(*sums) for key, number, *sums in rows}
+
+    def pick(
+        self,
+        partitions: Collection[str],
+        digests: Collection[int],
+        key: Sequence[str],
+        *,
+        by_key: bool = False,
+        limit: int,
+    ) -> list[PickedRow]:
+        """The distinct rows that have these digests, or whose keys do."""
+        if not (digests and self.values and (ids := self.within(partitions))):
+            return []
+        names = list(self.values)
+        key_digest = self._digest_of(key) if key else "0"
+        rows = self.node.rows(
+            f"SELECT {self._partition} AS _diff_in, {self.digest} AS _diff_digest, count(), "
+            f"any({key_digest}), any([{', '.join(self._digest_of([name]) for name in names)}]), "
+            f"any([{', '.join(map(_text_sql, self.values.values()))}]) {self.clauses(ids)} "
+            f"AND {key_digest if by_key else self.digest} IN ({', '.join(map(str, digests))}) "
+            f"GROUP BY _diff_in, _diff_digest LIMIT {limit}",
+            self.settings,
+            heavy=True,
+        )
+        return [
+            PickedRow(
+                Place(partition, digest),
+                copies,
+                of_key,
+                dict(zip(names, of_columns, strict=True)),
+                dict(zip(names, map(_text, texts), strict=True)),
+            )
+            for partition, digest, copies, of_key, of_columns, texts in rows
+        ]
+
+    @property
+    def _partition(self) -> str:
+        return literal(self.label) if self.label else "_partition_id"
+
+    def _digest_of(self, names: Sequence[str]) -> str:
+        return digest_sql(self.scheme, {name: self.values[name] for name in names})
+
+
+def table_rows(node: Node, reading: Reading, ids: Collection[str]) -> list[RowSet]:
+    # Merges never cross partitions, so neither may FINAL.
+    groups = [[key] for key in ids] if reading.is_final else [list(ids)]
+    return [
+        RowSet(
+            node=node,
+            scheme=reading.scheme,
+            values=reading.values,
+            settings={**reading.settings, **FINAL_SETTINGS},
+            ids=frozenset(group),
+            clauses=reading.rows_sql,
+            label="" if reading.table.engine.has_parts else WHOLE_TABLE,
+        )
+        for group in groups
+    ]
+
+
+def _text_sql(value: Value) -> str:
+    """In hexadecimal, because a string need not be UTF-8."""
+    sql, _, held = value
+    is_time = held.replace("LowCardinality(", "").removeprefix("Nullable(").startswith("DateTime")
+    text = f"toString({sql}, 'UTC')" if is_time else f"toString({sql})"
+    return f"ifNull(hex(substring({text}, 1, {_SHOWN_BYTES + 1})), '{_NULL}')"
+
+
+def _text(encoded: str) -> Text:
+    if encoded == _NULL:
+        return None
+    raw = bytes.fromhex(encoded)
+    return raw[:_SHOWN_BYTES].decode(errors="backslashreplace") + "…" * (len(raw) > _SHOWN_BYTES)

@@ -1,0 +1,1 @@
+"""The document that signs off a cutover, as HTML, CSV or JSON."""

@@ -1,0 +1,24 @@
+"""One record for each cutover: seals/ID.seal.json. It outlives Dagster's state, and `clean`."""
+
+from migration_assets.model.seal import Seal
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import segment
+
+_ROOT = "seals/"
+
+
+def read_seals(bucket: Bucket) -> list[Seal]:
+    keys = [file.key for file in bucket.files(_ROOT) if file.key.endswith(".seal.json")]
+    return [seal for key in keys if (seal := bucket.read(key, Seal))]
+
+
+def write_seal(bucket: Bucket, seal: Seal) -> None:
+    bucket.write(_key(seal), seal)
+
+
+def remove_seal(bucket: Bucket, seal: Seal) -> None:
+    bucket.delete([_key(seal)])
+
+
+def _key(seal: Seal) -> str:
+    return f"{_ROOT}{segment(seal.id)}.seal.json"
