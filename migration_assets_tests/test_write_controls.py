@@ -133,7 +133,7 @@ def test_a_failed_batch_can_be_rejected_whole(scenario):
 
 def test_an_append_delivers_a_rejected_row_once_it_is_corrected(scenario):
     create_numbers(scenario, 8, [2, 5])
-    scenario.configure(ISOLATE | {"mode": "append"})
+    scenario.configure(ISOLATE | {"mode": "append"}, target={"user": "least_writer"})
     scenario.run()
     scenario.on_source("ALTER TABLE $db.t UPDATE n = '5' WHERE id = 5 SETTINGS mutations_sync = 1")
     assert "1 rejected row set" in scenario.run().text
@@ -360,8 +360,9 @@ def test_each_maxcompute_partition_has_its_own_business_date_and_bad_rows(make_s
         for day in ("20240101", "20240102"):
             table.write([("1",), ("x",)], day)
         scenario.on_target("CREATE TABLE $db.log (partition String, day String) ENGINE = Log")
+        strict = {"transform": {"n": "toUInt32(assumeNotNull(n))"}}
         note = "INSERT INTO $db.log VALUES (${partition}, ${yyyy-mm-dd})"
-        scenario.configure(ISOLATE | {"partitions": "ds=${bizdate}", "after_sql": note})
+        scenario.configure(ISOLATE | strict | {"partitions": "ds=${bizdate}", "after_sql": note})
         scenario.run("--bizdate", "20240101..20240102")
         assert scenario.loaded(table="t") == {"20240101": 1, "20240102": 1}
         log = scenario.target_rows("SELECT * FROM $db.log ORDER BY day")
