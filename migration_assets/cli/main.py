@@ -21,23 +21,32 @@ _port = click.option(
 )
 
 
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+_bizdate = click.option(
+    "--bizdate",
+    default="",
+    metavar="DATE[..DATE]",
+    help="The business date for ${bizdate}. [default: yesterday]",
+)
+_partition = click.option(
+    "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
+)
+_table = click.option(
+    "--table", "tables", multiple=True, help="Only this table or pattern. Repeatable."
+)
+_output = click.option(
+    "--output",
+    "-o",
+    "outputs",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="The report's file: .html, .csv or .json. Repeatable. [default: HTML beside FILE]",
+)
+_full = click.option("--full", is_flag=True, help="Rely on no earlier check: scan everything.")
+
+
 def _reporting(command: Callable[..., int]) -> Callable[..., int]:
-    for option in (
-        click.option("--json", "as_json", is_flag=True, help="Print one JSON document."),
-        click.option(
-            "--bizdate",
-            default="",
-            metavar="DATE[..DATE]",
-            help="The business date for ${bizdate}. [default: yesterday]",
-        ),
-        click.option(
-            "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
-        ),
-        click.option(
-            "--table", "tables", multiple=True, help="Only this table or pattern. Repeatable."
-        ),
-        _file,
-    ):
+    for option in (_json, _bizdate, _partition, _table, _file):
         command = option(command)
     return command
 
@@ -84,6 +93,65 @@ def status(**call: Any) -> int:
     from migration_assets.cli.status import show_status
 
     return show_status(**call)
+
+
+@commands.command()
+@_reporting
+@click.option(
+    "--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="Rows to show."
+)
+def diff(**call: Any) -> int:
+    """Show the rows that differ: diff FILE TABLE."""
+    from migration_assets.cli.diff import show_differences
+
+    return show_differences(**call)
+
+
+@commands.command()
+@_reporting
+@_output
+@_full
+def report(**call: Any) -> int:
+    """Verify what has changed, and write a report with one verdict."""
+    from migration_assets.cli.cutover import show_report
+
+    return show_report(**call)
+
+
+@commands.command()
+@_file
+@_table
+@_bizdate
+@_output
+@_full
+@click.option(
+    "--settle",
+    type=click.IntRange(0, 3600),
+    default=3,
+    show_default=True,
+    help="The least number of seconds for which the source must stand still.",
+)
+@click.option("--unseal", is_flag=True, help="Lift the seal instead.")
+@_json
+def cutover(unseal: bool, **call: Any) -> int:
+    """Catch up, verify, and seal the target against this migration."""
+    from migration_assets.cli.cutover import cut_over, lift_seal
+
+    if unseal:
+        return lift_seal(files=call["files"], tables=call["tables"], as_json=call["as_json"])
+    return cut_over(**call)
+
+
+@commands.command()
+@_file
+@_table
+@click.option("--dry-run", is_flag=True, help="Only count what would go.")
+@_json
+def clean(**call: Any) -> int:
+    """After a cutover, remove our staged files and scratch tables."""
+    from migration_assets.cli.clean import clean_up
+
+    return clean_up(**call)
 
 
 @commands.command()

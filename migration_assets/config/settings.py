@@ -62,6 +62,8 @@ class MigrationSettings(Section):
     dry_run: bool = False
     # False: `run` works on every partition, whatever is recorded as done.
     resume: bool = True
+    # False: `diff` and failed checks name the columns that differ, but show no row's values.
+    show_values: bool = True
 
     @model_validator(mode="after")
     def _has_ends_that_fit(self) -> Self:

@@ -18,6 +18,10 @@ class AccessError(MigrationError):
     """A server refused our credentials or lacks a grant for us."""
 
 
+class SealedError(AccessError):
+    """A cutover has closed the table to us."""
+
+
 class TransientError(MigrationError):
     """Worth another try after a pause."""
 

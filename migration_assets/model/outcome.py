@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from migration_assets.model.difference import RowDifference
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Partition
@@ -64,6 +65,7 @@ class Verified:
     comparison: Comparison
     verdict: Literal["equal", "source moved on", "copy is wrong", "not loaded", "settings changed"]
     set_aside: tuple[SetAside, ...] = ()
+    sample: tuple[RowDifference, ...] = ()
 
 
 @dataclass(frozen=True)

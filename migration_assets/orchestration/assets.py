@@ -94,7 +94,11 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
             partial(_materialize, imports=import_key(name) in selected) if selected else verify
         )
         yield from execute(
-            context.op_execution_context, project, partial(_locate, project, scope), operation
+            context.op_execution_context,
+            project,
+            partial(_locate, project, scope),
+            operation,
+            verifies=not selected,
         )
 
     return move_table

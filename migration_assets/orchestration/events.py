@@ -32,6 +32,7 @@ from migration_assets.orchestration.metadata import (
     Metadata,
     export_metadata,
     import_metadata,
+    sample_metadata,
     set_aside_metadata,
 )
 
@@ -173,10 +174,9 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     description = f"{lead}: {verified.comparison}." if lead else f"{verified.comparison}."
     has_moved = verified.verdict == "source moved on"
     severity = dg.AssetCheckSeverity.WARN if has_moved else dg.AssetCheckSeverity.ERROR
-    return [
-        _schema_check(verified),
-        *_value_checks(verified.comparison, description, severity, verified.set_aside),
-    ]
+    rows, checksum = _value_checks(verified.comparison, description, severity, verified.set_aside)
+    checksum.metadata.update(sample_metadata(verified.sample))
+    return [_schema_check(verified), rows, checksum]
 
 
 def _failed_checks(failed: Failed) -> list[_Check]:

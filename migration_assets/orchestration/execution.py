@@ -1,6 +1,7 @@
 """What every op and asset does around its work."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
 import dagster as dg
 
@@ -13,6 +14,7 @@ from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.sealed import locate_unsealed
 
 Locate = Callable[[Migration], tuple[Catalogue, Scope]]
 Operation = Callable[[Migration, Catalogue, Scope, Memory], Iterator[list[Outcome]]]
@@ -35,9 +37,13 @@ def execute(
     try:
         if project.settings.dry_run and not verifies:
             raise UsageError("Nothing moves while dry_run (dryrun or debug in an INI file) is set.")
-        catalogue, scope = locate(migration)
+        catalogue, scope, sealed = (
+            (*locate(migration), []) if verifies else locate_unsealed(migration, locate)
+        )
         with beating(context.instance, context.run_id, run_tags(project.id, scope.tables)):
-            for outcomes in operation(migration, catalogue, scope, memory):
+            for outcomes in chain[Sequence[Outcome]](
+                [sealed], operation(migration, catalogue, scope, memory)
+            ):
                 yield from events_of(context, outcomes, imports=imports)
                 project.listener.on_outcomes(outcomes)
                 faults += faults_in(outcomes, verifies=verifies)

@@ -1,17 +1,22 @@
 """What the UI shows beside a materialization."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import dagster as dg
 
+from migration_assets.model.difference import RowDifference
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Exported, Imported
+from migration_assets.model.secrets import redact
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Column
 from migration_assets.orchestration.keys import export_key, source_key
 
 Metadata = dict[str, Any]
+
+SUBSTITUTIONS = "values_changed"
 
 
 def column_schema(columns: Iterable[tuple[str, str, str]]) -> dg.TableSchema:
@@ -35,6 +40,7 @@ def export_metadata(exported: Exported) -> Metadata:
         **_transfer(manifest, manifest.seconds),
         "partition": exported.partition.label,
         "dagster/uri": exported.url,
+        **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
         "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
         "dagster/column_lineage": column_lineage(source_key(plan.name), names),
     }
@@ -44,6 +50,8 @@ def import_metadata(imported: Imported) -> Metadata:
     plan, rows = imported.plan, imported.comparison.found.rows
     unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
     moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
+    if imported.manifest and (written_at := imported.partition.written_at):
+        moved["lag_seconds"] = max(int(time.time()) - max(written_at), 0)
     return {
         **moved,
         **set_aside_metadata(imported.set_aside),
@@ -65,6 +73,16 @@ def set_aside_metadata(sets: Iterable[SetAside]) -> Metadata:
         found.setdefault(f"{rows.kind}_files", []).append(rows.url)
         found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
     return found
+
+
+def sample_metadata(rows: Sequence[RowDifference]) -> Metadata:
+    """A table, whose cells the UI shows as text."""
+    records = []
+    for row in rows:
+        sides = dict(zip(("row", "source", "target"), map(redact, row.side_by_side()), strict=True))
+        summary = {"difference": row.kind, "copies": row.copies, "columns": ", ".join(row.columns)}
+        records.append(dg.TableRecord({**summary, **sides}))
+    return {"rows_that_differ": dg.MetadataValue.table(records)} if records else {}
 
 
 def _described(column: Column) -> tuple[str, str, str]:

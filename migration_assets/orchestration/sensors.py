@@ -7,7 +7,7 @@ import dagster as dg
 from pydantic import TypeAdapter, ValidationError
 
 from migration_assets.config.patterns import exact_pattern, parse_pattern
-from migration_assets.model.errors import MigrationError
+from migration_assets.model.errors import MigrationError, SealedError
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
@@ -17,6 +17,7 @@ from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects import due_objects
 from migration_assets.transfer.scope import Scope
+from migration_assets.transfer.sealed import Seals
 from migration_assets.transfer.survey import survey
 from migration_assets.transfer.watch import Due, Timers, Watch
 
@@ -37,6 +38,8 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
             timers = _TIMERS.validate_json(context.cursor or "{}")
         try:
             due = _look(project, context.instance, timers)
+        except SealedError as error:
+            return dg.SensorResult(skip_reason=str(error))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
         cursor = _TIMERS.dump_json(due.timers).decode()
@@ -67,9 +70,12 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due
         Migration(project.settings),
         DagsterMemory(instance, imports=project.settings.imports),
     )
+    seals = Seals(migration)
+    seals.refuse_whole()
     # Read first: a run that ends during the look would otherwise leave a stale picture behind.
     busy = busy_tables(instance, project.id, read_snapshot(project).names)
     catalogue = rediscover(project, migration, strict=False)
+    busy = {*busy, *seals.on_sources(catalogue.names)}
     found = survey(migration, catalogue, set(catalogue.names))
     records = memory.records(list(found.partitions))
     patterns = [parse_pattern(text) for text in memory.followed(project.id)]

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from migration_assets.clickhouse.row_sets import RowSet
 from migration_assets.config.patterns import Pattern
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.column_sum import ColumnSum
@@ -113,6 +114,16 @@ class Source(ABC):
     def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
         """For a dry run: SQL that shows how the partition's rows would be read."""
         return []
+
+    def row_sets(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None
+    ) -> list[RowSet] | None:
+        """The rows that `fingerprints` reads, for `diff`. With None, an export stands in."""
+        return None
+
+    def position(self, table: TableName) -> str:
+        """The place in its log that the last listing of partitions reached, if it has a log."""
+        return ""
 
     def knows_setting(self, name: str) -> bool:
         return False

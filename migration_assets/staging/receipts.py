@@ -20,7 +20,7 @@ class Receipts:
         self._bucket = bucket
         # A table without parts is published by an exchange, which changes its UUID.
         identity = table.uuid if table.engine.has_parts else str(table.stored_in)
-        self._root = folder("receipts", identity)
+        self.root = folder("receipts", identity)
 
     def read(self, partition: str) -> Receipt | None:
         return self._bucket.read(self._receipt_key(partition), Receipt)
@@ -39,7 +39,7 @@ class Receipts:
         self._bucket.delete([self._receipt_key(partition)])
 
     def announce(self, intent: Intent) -> str:
-        key = f"{self._root}intents/{new_attempt()}.json"
+        key = f"{self.root}intents/{new_attempt()}.json"
         self._bucket.write(key, intent)
         return key
 
@@ -47,7 +47,7 @@ class Receipts:
         return self._read_folder("intents/", Intent)
 
     def withdraw_before(self, attempt: str) -> None:
-        files = self._bucket.files(f"{self._root}intents/")
+        files = self._bucket.files(f"{self.root}intents/")
         self.withdraw([file.key for file in files if file.key.rsplit("/", 1)[1] < attempt])
 
     def withdraw(self, keys: list[str]) -> None:
@@ -57,7 +57,7 @@ class Receipts:
         return self._last_delivery(self._delivery_folder(table, partition))
 
     def any_delivery(self, table: TableName) -> Delivery | None:
-        return self._last_delivery(self._root + folder("appended", *table))
+        return self._last_delivery(self.root + folder("appended", *table))
 
     def _last_delivery(self, prefix: str) -> Delivery | None:
         files = self._bucket.files(prefix)
@@ -67,13 +67,13 @@ class Receipts:
         """Where appended rows are that a conflict keeps out. Any later append may replace them."""
         if not plan.replaces_conflicts:
             return feed.displaced
-        keys = [file.key for file in self._bucket.files(f"{self._root}appended/")]
+        keys = [file.key for file in self._bucket.files(f"{self.root}appended/")]
         latest = {key.rpartition("/")[0]: key for key in keys}.values()
         deliveries = (self._bucket.read(key, Delivery) for key in latest)
         return tuple(rows for d in deliveries if d for rows in d.feed.displaced)
 
     def conflicts_folder(self, attempt: str) -> str:
-        return f"{self._root}conflicts/{attempt}/"
+        return f"{self.root}conflicts/{attempt}/"
 
     def record_delivery(self, delivery: Delivery) -> None:
         key = f"{self._delivery_folder(*delivery.feed.name)}{delivery.sequence:09d}.json"
@@ -89,22 +89,22 @@ class Receipts:
         self._bucket.delete([self._pending_key(parcel)])
 
     def written_columns(self) -> WrittenColumns | None:
-        return self._bucket.read(f"{self._root}columns.json", WrittenColumns)
+        return self._bucket.read(f"{self.root}columns.json", WrittenColumns)
 
     def record_columns(self, columns: WrittenColumns) -> None:
-        self._bucket.write(f"{self._root}columns.json", columns)
+        self._bucket.write(f"{self.root}columns.json", columns)
 
     def _receipt_key(self, partition: str) -> str:
-        return f"{self._root}published/{segment(partition)}.json"
+        return f"{self.root}published/{segment(partition)}.json"
 
     def _delivery_folder(self, table: TableName, partition: str) -> str:
-        return self._root + folder("appended", *table, partition)
+        return self.root + folder("appended", *table, partition)
 
     def _pending_key(self, parcel: str) -> str:
-        return f"{self._root}appending/{segment(parcel)}.json"
+        return f"{self.root}appending/{segment(parcel)}.json"
 
     def _read_folder(self, name: str, kind: type[T]) -> dict[str, T]:
-        keys = [file.key for file in self._bucket.files(self._root + name)]
+        keys = [file.key for file in self._bucket.files(self.root + name)]
         with ThreadPoolExecutor(_PARALLEL_READS) as pool:
             records = pool.map(lambda key: self._bucket.read(key, kind), keys)
             return {key: record for key, record in zip(keys, records, strict=True) if record}

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.row_sets import RowSet
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
@@ -15,6 +16,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
+from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.targets.objects import ObjectHost
 from migration_assets.targets.shaper import Shaper
@@ -115,6 +117,18 @@ class LiveTable(ABC):
     def column_sum(
         self, ids: Collection[str], column: str, *, instant: int | None
     ) -> ColumnSum: ...
+
+    @abstractmethod
+    def row_sets(self, ids: Collection[str], *, instant: int | None) -> list[RowSet]:
+        """The rows that `fingerprints` reads, for `diff`."""
+
+    @abstractmethod
+    def staged_rows(self, manifest: Manifest, *, instant: int | None) -> RowSet:
+        """An export's rows, as this server reads them."""
+
+    @abstractmethod
+    def displaced_rows(self, partition: str, sets: Sequence[SetAside]) -> RowSet:
+        """Rows that lost a conflict, of which only the digests are read."""
 
     @abstractmethod
     def partitions_for(self, manifest: Manifest) -> set[str]:

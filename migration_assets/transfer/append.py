@@ -38,7 +38,7 @@ _RESHAPED = (
 def append(job: TableJob, feeder: Feeder) -> Results:
     started, key = time.monotonic(), feeder.partition.id
     names = None if job.plan.unique_key else [f"{feeder.plan.name}/{key}"]
-    with job.live.claim(names) as claim:
+    with job.claim(names) as claim:
         for parcel in claim.parcels():
             _recover(job, claim, parcel)
         last = job.receipts.delivery(*feeder.name) or _mirrored_before(job, feeder)

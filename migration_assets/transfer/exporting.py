@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from migration_assets.model.errors import BadExportError, MigrationError
-from migration_assets.model.manifest import Manifest
+from migration_assets.model.manifest import Manifest, Snapshot, StagedFile
 from migration_assets.model.outcome import Exported
 from migration_assets.model.plan import Mode
 from migration_assets.sources.base import ExportOrder
@@ -94,23 +94,30 @@ def _export_anew(
                 snapshot = replace(
                     snapshot, stored=whole, settled=whole, substitutions=dict(changed)
                 )
-            results[key] = manifest = Manifest(
-                **vars(snapshot),
-                table=plan.name,
-                stored_in=plan.source.stored_in,
-                partition=key,
-                attempt=attempt,
-                source_version=feeder.version,
-                recipe=plan.recipe,
-                fields=plan.fields,
-                digest=plan.digest,
-                files=written,
-                seconds=seconds,
-                base=base,
-            )
+            manifest = manifest_of(feeder, snapshot, attempt, written)
+            results[key] = manifest = replace(manifest, seconds=seconds, base=base)
             exports.write(manifest)
             _report(job, feeder, manifest)
     return results
+
+
+def manifest_of(
+    feeder: Feeder, snapshot: Snapshot, attempt: str, files: tuple[StagedFile, ...]
+) -> Manifest:
+    plan = feeder.plan
+    return Manifest(
+        **vars(snapshot),
+        table=plan.name,
+        stored_in=plan.source.stored_in,
+        partition=feeder.partition.id,
+        attempt=attempt,
+        source_version=feeder.version,
+        recipe=plan.recipe,
+        fields=plan.fields,
+        digest=plan.digest,
+        files=files,
+        seconds=0,
+    )
 
 
 def _report(job: TableJob, feeder: Feeder, manifest: Manifest) -> None:

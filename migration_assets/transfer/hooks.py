@@ -9,12 +9,14 @@ from migration_assets.model.errors import (
     AccessError,
     CancelledError,
     MigrationError,
+    SealedError,
     TransientError,
     UsageError,
 )
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.sealed import refuse_sealed
 
 BEFORE, AFTER = "before_sql", "after_sql"
 
@@ -44,7 +46,9 @@ class Hooks:
         """Returns what stopped them."""
         for number, sql in enumerate(self._statements(key, plan, partition), 1):
             try:
-                self._migration.retrying(partial(self._migration.target.run_sql, sql))
+                self._migration.retrying(partial(self._run, plan, sql))
+            except SealedError as error:
+                return error
             except CancelledError:
                 raise
             except MigrationError as error:
@@ -54,6 +58,10 @@ class Hooks:
                     f"before_sql and after_sql. {error}"
                 )
         return None
+
+    def _run(self, plan: TablePlan, sql: str) -> None:
+        refuse_sealed(self._migration, plan.target.name)
+        self._migration.target.run_sql(sql)
 
     def _statements(self, key: str, plan: TablePlan, partition: Partition) -> Sequence[str]:
         entry = self._migration.settings.entry_for(plan.name)

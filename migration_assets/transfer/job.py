@@ -1,7 +1,8 @@
 """What every way of loading one target table works with."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -16,7 +17,9 @@ from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.base import Claim
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.sealed import refuse_sealed
 from migration_assets.transfer.survey import TargetState
 
 Report = Callable[[Outcome], None]
@@ -83,6 +86,13 @@ class TableJob:
         found = self.migration.source.fingerprints(plan, ids, instant=instant)
         self.seen |= {(plan.name, key): found.get(key, EMPTY) for key in ids}
         return found
+
+    @contextmanager
+    def claim(self, names: Collection[str] | None) -> Iterator[Claim]:
+        with self.live.claim(names) as claim:
+            # In this order: a seal that comes later takes the claim away.
+            refuse_sealed(self.migration, self.plan.target.name)
+            yield claim
 
     def exports(self, table: TableName) -> Exports:
         # An import that runs by itself keeps exports of the same tables in the same folder.

@@ -23,7 +23,7 @@ from migration_assets.transfer.survey import slots_by_partition, target_version
 
 
 def mirror(job: TableJob, feeders: Sequence[Feeder]) -> Results:
-    with job.live.claim([feeder.partition.id for feeder in feeders]) as claim:
+    with job.claim([feeder.partition.id for feeder in feeders]) as claim:
         results = _Batch(job, feeders, claim).run()
     for feeder in feeders:
         if isinstance(results.get(feeder.name), _SharedError):

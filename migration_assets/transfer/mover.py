@@ -13,6 +13,7 @@ from migration_assets.model.errors import (
     BadExportError,
     CancelledError,
     MigrationError,
+    SealedError,
     SupersededError,
     TransientError,
 )
@@ -80,7 +81,7 @@ def failure(feeders: Sequence[Feeder], table: TableName, error: Exception) -> Fa
             else MigrationError(f"Internal error: {error!r}")
         ),
         getattr(error, "comparison", None),
-        "newer run" if isinstance(error, SupersededError) else "data",
+        "newer run" if isinstance(error, SupersededError | SealedError) else "data",
     )
 
 

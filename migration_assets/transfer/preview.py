@@ -70,8 +70,8 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
     records = memory.records(list(found.partitions))
     source, target = migration.source_facts, migration.target_facts
     result = Preview(
-        source=_described(migration.settings.source.type, source),
-        target=_described(migration.settings.target.type, target),
+        source=described_server(migration.settings.source.type, source),
+        target=described_server(migration.settings.target.type, target),
         staging=migration.bucket.location.url(),
         target_free_bytes=migration.target.free_bytes(),
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
@@ -107,7 +107,7 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
     return result
 
 
-def _described(kind: str, facts: ServerFacts) -> str:
+def described_server(kind: str, facts: ServerFacts) -> str:
     return f"{f'{kind} {facts.release}' if facts.version else 'files'} at {facts.names[0]}"
 
 
@@ -142,7 +142,7 @@ def _table(
             for p in chosen
         ],
         ddl=[redact(statement) for statement in plan.statements],
-        conversions=_conversions(plan),
+        conversions=conversions_of(plan),
         expired_rows=migration.source.expired_rows(plan, ids, int(time.time()))
         if plan.has_ttl and not plan.shaping
         else 0,
@@ -150,7 +150,7 @@ def _table(
     )
 
 
-def _conversions(plan: TablePlan) -> list[str]:
+def conversions_of(plan: TablePlan) -> list[str]:
     found = []
     staged_types = FileLayout(plan.row_route, plan.fields, plan.conversions).wire_types
     for copied, staged in zip(plan.columns, staged_types, strict=True):

@@ -36,7 +36,7 @@ class Change:
 
 
 def regroup(job: TableJob, change: Change) -> Results:
-    with job.live.claim(None if change.partition is None else [change.partition]) as claim:
+    with job.claim(None if change.partition is None else [change.partition]) as claim:
         return _Rebuild(job, change, claim).run()
 
 

@@ -10,6 +10,7 @@ from migration_assets.model.table import TableName
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import leftovers
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.sealed import Seals
 from migration_assets.transfer.survey import Record, survey
 
 
@@ -38,10 +39,12 @@ def status(
     found = survey(migration, catalogue, scope.tables)
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
-    statuses = []
+    statuses, seals = [], Seals(migration).on_sources(scope.tables)
     for table, error in found.problems.items():
         chosen = scope.choose(table, found.partitions.get(table, {}).values())
-        statuses.append(_count(table, chosen, {p.id for p in chosen}, records.get(table, {})))
+        statuses.append(
+            count_partitions(table, chosen, {p.id for p in chosen}, records.get(table, {}))
+        )
         statuses[-1].problem = str(error)
     for state in found.targets:
         notices = leftovers(state, records)
@@ -49,8 +52,10 @@ def status(
             if plan.name in scope.tables:
                 chosen = scope.choose(plan.name, state.partitions[plan.name].values())
                 stale = {partition.id for partition in state.stale(plan, records)}
-                statuses.append(_count(plan.name, chosen, stale, records[plan.name]))
+                statuses.append(count_partitions(plan.name, chosen, stale, records[plan.name]))
                 statuses[-1].notes = [n.message for n in notices if n.table == plan.name]
+                if seal := seals.get(plan.name):
+                    statuses[-1].notes.append(f"It is {seal.reason}.")
                 if not plan.target.uuid and not chosen:
                     statuses[-1].problem = "It has yet to be created on the target."
     return sorted(statuses, key=lambda table: table.table)
@@ -77,7 +82,7 @@ def recorded_status(
     return statuses
 
 
-def _count(
+def count_partitions(
     table: TableName, partitions: list[Partition], stale: set[str], records: Mapping[str, Record]
 ) -> TableStatus:
     result, now = TableStatus(str(table), len(partitions)), int(time.time())

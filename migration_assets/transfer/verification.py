@@ -9,6 +9,7 @@ from migration_assets.model.errors import CancelledError, MigrationError, UsageE
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, Started, Verified
 from migration_assets.model.plan import Mode
+from migration_assets.transfer.differences import Sampler
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import batches, failure, set_aside_notices
@@ -51,8 +52,9 @@ def verify(
         if state.plan.statements:
             yield _not_ready(state, wanted)
             continue
+        sampler = Sampler(migration, state)
         for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
-            tasks.submit(partial(_run, migration, tasks, compare, feeders))
+            tasks.submit(partial(_run, migration, tasks, sampler, compare, feeders))
         if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
             yield [*leftovers(state, memory.records(list(state.partitions)))]
     yield from tasks.outcomes()
@@ -121,7 +123,9 @@ def _appended(comparer: Comparer, feeder: Feeder) -> list[Verified]:
     return [comparer.appended(feeder.plan, feeder.partition)]
 
 
-def _run(migration: Migration, tasks: Tasks, compare: Compare, wanted: list[Feeder]) -> None:
+def _run(
+    migration: Migration, tasks: Tasks, sampler: Sampler, compare: Compare, wanted: list[Feeder]
+) -> None:
     names = {feeder.name for feeder in wanted}
     try:
         outcomes = migration.retrying(compare)
@@ -136,7 +140,7 @@ def _run(migration: Migration, tasks: Tasks, compare: Compare, wanted: list[Feed
         return
     for outcome in outcomes:
         if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
-            tasks.report(outcome)
+            tasks.report(sampler.illustrate(outcome) if isinstance(outcome, Verified) else outcome)
             for notice in set_aside_notices(outcome) if isinstance(outcome, Verified) else ():
                 tasks.report(notice)
 

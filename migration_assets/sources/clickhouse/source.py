@@ -14,6 +14,7 @@ from migration_assets.clickhouse.probe import (
     write_probe,
 )
 from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.row_sets import RowSet, table_rows
 from migration_assets.clickhouse.sql_text import tokens
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.sums import read_sum
@@ -229,6 +230,14 @@ class ClickHouseSource(Source):
             lambda _, shard: shard.ask(lambda node: read_sum(node, reading, ids, column)),
         )
         return sum(shares, ColumnSum())
+
+    def row_sets(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None
+    ) -> list[RowSet] | None:
+        if plan.shape and plan.shape.is_whole:
+            return None
+        reading, shards = reading_of(plan, instant), self._holders[plan.name]
+        return [rows for shard in shards for rows in table_rows(shard.node, reading, ids)]
 
     def knows_setting(self, name: str) -> bool:
         return self._topology.entry.ask(lambda node: node.knows_setting(name))

@@ -142,6 +142,9 @@ class MySqlSource(Source):
         state = self._states.get(table.name)
         return state.renamed_columns if state else []
 
+    def position(self, table: TableName) -> str:
+        return str(self._states[table].position or "")
+
     def cancel(self) -> None:
         self._engine.cancel()
         self._server.cancel()

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager
 from migration_assets.clickhouse.checksum import digest_sql
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.row_sets import RowSet, table_rows
+from migration_assets.clickhouse.shaped_rows import SHAPING_SETTINGS, set_aside_rows
 from migration_assets.clickhouse.sql_text import key_items
 from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.topology import on_each
@@ -13,6 +15,7 @@ from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import WHOLE_TABLE, Slot, SlotState
+from migration_assets.model.shaping import SetAside
 from migration_assets.targets.base import Claim, LiveTable
 from migration_assets.targets.clickhouse.claims import Claims
 from migration_assets.targets.clickhouse.parcel import rows_among
@@ -41,6 +44,36 @@ class ClickHouseTable(LiveTable):
         rows = placement.reading(self._name, placement.plan.written, settled=True, instant=instant)
         shares = on_each(placement.nodes, lambda _, node: read_sum(node, rows, ids, column))
         return sum(shares, ColumnSum())
+
+    def row_sets(self, ids: Collection[str], *, instant: int | None) -> list[RowSet]:
+        placement = self._placement
+        live = placement.reading(self._name, placement.plan.written, settled=True, instant=instant)
+        return [rows for node in placement.nodes for rows in table_rows(node, live, ids)]
+
+    def staged_rows(self, manifest: Manifest, *, instant: int | None) -> RowSet:
+        rows = StagedRows(self._placement, [manifest])
+        staged = unexpired(self._placement.plan.as_written, rows.values, instant)
+        return RowSet(
+            node=self._placement.nodes[0],
+            scheme=manifest.digest,
+            values=staged.values,
+            settings=rows.settings,
+            ids=frozenset([manifest.partition]),
+            clauses=lambda _: f"FROM {rows.sql} WHERE {' AND '.join(staged.conditions) or 1}",
+            label=manifest.partition,
+        )
+
+    def displaced_rows(self, partition: str, sets: Sequence[SetAside]) -> RowSet:
+        return RowSet(
+            node=self._placement.nodes[0],
+            scheme=self._placement.plan.digest,
+            values={},
+            digest_column="digest",
+            settings=SHAPING_SETTINGS,
+            ids=frozenset([partition]),
+            clauses=lambda _: f"FROM {set_aside_rows(self._placement.staging, sets)} WHERE 1",
+            label=partition,
+        )
 
     def partitions_for(self, manifest: Manifest) -> set[str]:
         key = ", ".join(key_items(self._placement.table.partition_by))
