@@ -206,7 +206,7 @@ class Target(ABC):
 
     def parse_sql(self, sql: str) -> None:
         """Raises if it can tell that the statement is not valid, without running it."""
-        return
+        raise UsageError("before_sql and after_sql need a target.")
 
     def objects(self) -> ObjectHost | None:
         """None if it cannot hold ClickHouse's views and dictionaries."""

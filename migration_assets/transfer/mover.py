@@ -116,6 +116,8 @@ class _TableMove:
         self._migration, self._work, self._tasks = migration, work, tasks
         self._began = new_attempt()
         self._hooks = Hooks(migration)
+        # Past their before_sql. Other partitions are only rebuilt along with these.
+        self._under_way: set[FeedName] = set()
         self._lock = threading.Lock()
         self._unfinished = 0
         self._has_failed = False
@@ -179,7 +181,12 @@ class _TableMove:
 
     def _run_unit(self, load: Load, feeders: list[Feeder]) -> None:
         for batch in [[feeder] for feeder in feeders] if load is _append else [feeders]:
-            if ready := [feeder for feeder in batch if self._passes(BEFORE, feeder)]:
+            ready = [feeder for feeder in batch if self._passes(BEFORE, feeder)]
+            if len(ready) < len(batch) and load is not mirror:
+                error = MigrationError("It is published with a partition whose before_sql failed.")
+                self._conclude(load, ready, {feeder.name: error for feeder in ready})
+            elif ready:
+                self._under_way.update(feeder.name for feeder in ready)
                 self._attempt(load, ready)
         with self._lock:
             self._unfinished -= 1
@@ -217,11 +224,10 @@ class _TableMove:
         self, load: Load, feeders: list[Feeder], results: Mapping[FeedName, Imported | Exception]
     ) -> None:
         job = self._job
-        asked_for = {feeder.name for feeder in feeders}
         for name, result in results.items():
             feeder = job.feeder(name)
             if isinstance(result, Imported):
-                if feeder and name in asked_for and not self._passes(AFTER, feeder):
+                if feeder and name in self._under_way and not self._passes(AFTER, feeder):
                     continue
                 self._tasks.report(result)
                 for notice in set_aside_notices(result):

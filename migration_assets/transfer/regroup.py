@@ -172,7 +172,9 @@ class _Rebuild:
 
     def _would_feed(self, name: FeedName, affected: set[str]) -> set[str]:
         manifest = self._job.exported.get(name)
-        if self._ids is None and manifest:
+        # Computed columns may send the rows anywhere.
+        is_as_exported = not any(plan.shaping_key for plan in self._job.state.plans)
+        if self._ids is None and manifest and is_as_exported:
             try:
                 return self._targets(name) | self._job.live.partitions_for(manifest)
             except TransientError:

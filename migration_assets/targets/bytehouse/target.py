@@ -112,6 +112,9 @@ class ByteHouseTarget(Target):
     def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
         return self._tenant, CnchStaging(staging.seen_from(self._settings.staging))
 
+    def parse_sql(self, sql: str) -> None:
+        """No statement is known to parse another there without running it."""
+
     def run_sql(self, sql: str) -> None:
         self._tenant.execute(sql, {"mutations_sync": 1}, heavy=True)
 
