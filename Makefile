@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 INSTALLED := .venv/installed
-BENCHMARKS := bench-clickhouse bench-scaling bench-diff bench-mysql bench-maxcompute
+BENCHMARKS := bench-clickhouse bench-scaling bench-diff bench-mysql bench-maxcompute bench-row_sync
 
 .PHONY: install servers demo test lint format soak bench $(BENCHMARKS) acceptance lock
 
@@ -35,9 +35,9 @@ bench: $(BENCHMARKS)
 bench-clickhouse: install
 	$(BIN)/python -m benchmarks.speed $(ARGS)
 
-bench-mysql: servers
+bench-mysql bench-row_sync: servers
 
-bench-diff bench-maxcompute bench-mysql bench-scaling: bench-%: install
+bench-diff bench-maxcompute bench-mysql bench-row_sync bench-scaling: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 acceptance: install

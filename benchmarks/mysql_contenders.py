@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,13 +26,17 @@ class Contender(NamedTuple):
     target_table: str = TABLE
 
 
-def install_dlt() -> None:
-    uv = [sys.executable, "-m", "uv", "--quiet"]
+def install(name: str, packages: Sequence[str]) -> None:
+    """Into an environment of its own."""
+    uv, folder = [sys.executable, "-m", "uv", "--quiet"], CACHE / name
+    subprocess.run([*uv, "venv", "--allow-existing", "-p", sys.executable, folder], check=True)
     subprocess.run(
-        [*uv, "venv", "--allow-existing", "-p", sys.executable, CACHE / "dlt"], check=True
+        [*uv, "pip", "install", "--compile-bytecode", "-p", folder, *packages], check=True
     )
-    install = ["pip", "install", "--compile-bytecode", "--python", _DLT_PYTHON, *_DLT_PACKAGES]
-    subprocess.run([*uv, *install], check=True)
+
+
+def install_dlt() -> None:
+    install("dlt", _DLT_PACKAGES)
 
 
 def _dlt(rig: Rig) -> int:

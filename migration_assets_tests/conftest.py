@@ -7,10 +7,15 @@ import pytest
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.environment import LOCAL_ONLY
+from migration_assets.sandbox.mariadb import MariaDbServer, MySqlServer
 from migration_assets.sandbox.s3 import S3Server
 from migration_assets_tests.scenario import USERS, Scenario
 
 os.environ.update(LOCAL_ONLY)
+
+# Far from UTC, with daylight saving, and with defaults that would change what a client reads.
+_AWKWARD = ("--sql-mode=ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH,NO_BACKSLASH_ESCAPES",)
+
 gc.set_threshold(50_000, 20, 50)  # as the command does
 
 
@@ -39,6 +44,21 @@ def source(tmp_path_factory):
 def target(tmp_path_factory):
     with ClickHouseServer(tmp_path_factory.mktemp("target"), users=USERS) as server:
         yield server
+
+
+def _serve(kind, tmp_path_factory):
+    with kind(tmp_path_factory.mktemp(kind.program), *_AWKWARD, timezone="Europe/Berlin") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb(tmp_path_factory):
+    yield from _serve(MariaDbServer, tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def mysql(tmp_path_factory):
+    yield from _serve(MySqlServer, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")

@@ -167,7 +167,7 @@ def up(files: tuple[Path, ...], port: int | None) -> int:
 @commands.command()
 @_file
 def convert(files: tuple[Path, ...]) -> int:
-    """Print the YAML that does what the INI files do."""
+    """Print the YAML that does what the INI files, or a DTS dbList, do."""
     from migration_assets.cli.convert import print_yaml
 
     return print_yaml(files)

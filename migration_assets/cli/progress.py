@@ -123,7 +123,7 @@ def _line(outcome: Outcome) -> tuple[str, str]:
     """The text and its style. Lines with a style show above the bars too."""
     match outcome:
         case Imported(plan=plan, partition=partition, manifest=manifest):
-            rows = count(outcome.comparison.found.rows, "row")
+            rows = count(outcome.comparison.found.rows, "changed row" if outcome.patch else "row")
             how = (
                 f"{size(manifest.bytes)} by {manifest.route}, checked"
                 if manifest

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from migration_assets.cli.output import console, duration, print_json, print_table, printable
+from migration_assets.cli.output import console, duration, print_json, print_table, printable, size
 from migration_assets.model.errors import UnreachableError
+from migration_assets.orchestration.freshness import add_rates
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import open_instance
 from migration_assets.orchestration.memory import DagsterMemory
@@ -31,7 +32,13 @@ def show_status(
     with open_instance(project) as instance:
         memory = DagsterMemory(instance, imports=project.settings.imports)
         try:
-            statuses = status(migration, *locate_selection(project, selection, migration), memory)
+            catalogue, scope = locate_selection(project, selection, migration)
+            statuses, named = (
+                status(migration, catalogue, scope, memory),
+                {str(n): n for n in scope.tables},
+            )
+            for table in (table for table in statuses if table.phase):
+                add_rates(instance, named[table.table], table)
         except UnreachableError as error:
             if not (known := [table.name for table in read_snapshot(project).tables]):
                 raise
@@ -65,6 +72,9 @@ def _print(statuses: Sequence[TableStatus]) -> None:
         ],
     )
     for table in statuses:
+        if table.phase:
+            rates = f"{table.rows_per_second:,g} rows/s, {size(int(table.bytes_per_second))}/s"
+            console().print(printable(f"{table.table}: {table.phase} phase, {rates}"))
         failed = ", ".join(table.failed_partitions[:_MOST_FAILURES_NAMED])
         for line in filter(None, (table.problem, failed and f"failed: {failed}", *table.notes)):
             console().print(printable(f"{table.table}: {line}"), style="yellow")

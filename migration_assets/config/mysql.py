@@ -53,7 +53,6 @@ class PartitionBy(Section):
 class MySqlTableOptions(Section):
     """Keys of a `tables` entry that only a MySQL source reads."""
 
-    sync: Annotated[Literal["partitions"], AnyCase] = "partitions"
     zero_dates: Annotated[ZeroDates, AnyCase] = "stop"
     out_of_range_dates: Annotated[OutOfRangeDates, AnyCase] = "keep"
     # Text columns to copy in their own character set.

@@ -25,6 +25,7 @@ def _with_normal_type(data: object) -> object:
     return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
 
 
+_EAGER_SECONDS = 5
 _BY_TYPE = Field(discriminator="type")
 SourceSettings = Annotated[
     ClickHouseSettings | MySqlSettings | StagedSettings | MaxComputeSettings,
@@ -80,7 +81,19 @@ class MigrationSettings(Section):
             raise ValueError(f"{min(keys)} needs a MaxCompute source")
         if any(entry.is_whole and entry.sum_columns for entry in self.tables):
             raise ValueError("sum_columns cannot go with limit or `split_by_partition: false`")
+        if self.syncs_rows and (kind, self.target.type) != ("mysql", "clickhouse"):
+            raise ValueError("`sync: rows` needs a MySQL source and a ClickHouse target")
         return self
+
+    @property
+    def look_every(self) -> float:
+        """In seconds. Unless the user says, the sensor looks more often for `sync: rows`."""
+        is_eager = self.syncs_rows and "every" not in self.refresh.model_fields_set
+        return _EAGER_SECONDS if is_eager else self.refresh.every
+
+    @property
+    def syncs_rows(self) -> bool:
+        return any(entry.syncs_rows for entry in self.tables)
 
     @property
     def imports(self) -> bool:

@@ -8,6 +8,7 @@ from migration_assets.config.bytehouse import ByteHouseTableOptions
 from migration_assets.config.maxcompute import MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlTableOptions, PartitionBy
 from migration_assets.config.patterns import Pattern, parse_pattern
+from migration_assets.config.row_sync import RowSyncOptions
 from migration_assets.config.staged import FileOptions
 from migration_assets.config.values import AnyCase, OneOrMany, Section, Settings, normal_key
 from migration_assets.config.write_controls import WriteControls
@@ -35,7 +36,12 @@ Key = Annotated[
 
 
 class TableSettings(
-    WriteControls, FileOptions, MySqlTableOptions, MaxComputeTableOptions, ByteHouseTableOptions
+    RowSyncOptions,
+    WriteControls,
+    FileOptions,
+    MySqlTableOptions,
+    MaxComputeTableOptions,
+    ByteHouseTableOptions,
 ):
     name: PatternText
     exclude: Names = ()

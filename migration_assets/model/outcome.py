@@ -8,6 +8,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
+from migration_assets.model.row_sync import Patch
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
 
@@ -56,14 +57,20 @@ class Imported:
     # None if the target was equal already.
     manifest: Manifest | None = None
     set_aside: tuple[SetAside, ...] = ()
+    # Set if the manifest and the comparison cover only the rows that changed.
+    patch: Patch | None = None
 
 
 @dataclass(frozen=True)
 class Verified:
+    """The verdict `in flight` is equal, but for rows whose changes are still on their way."""
+
     plan: TablePlan
     partition: Partition
     comparison: Comparison
-    verdict: Literal["equal", "source moved on", "copy is wrong", "not loaded", "settings changed"]
+    verdict: Literal[
+        "equal", "source moved on", "copy is wrong", "not loaded", "settings changed", "in flight"
+    ]
     set_aside: tuple[SetAside, ...] = ()
     sample: tuple[RowDifference, ...] = ()
 

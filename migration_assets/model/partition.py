@@ -31,6 +31,8 @@ class Partition:
     has_changed_for_sure: bool = False
     # Unique in its table, and shorter than the label: 20240101 for ds=20240101.
     short_name: str = ""
+    # Under `sync: rows`, the place in the source's log that this listing reflects.
+    position: str = ""
 
     @property
     def key(self) -> str:

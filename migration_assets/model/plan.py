@@ -174,6 +174,22 @@ class TablePlan:
         on_source = {column.ttl for column in self.source.columns} | {self.source.ttl}
         return len(target.stored_columns) > len(self.written) or not on_source <= on_target
 
+    @cached_property
+    def row_key(self) -> tuple[str, ...]:
+        """By their names on the target. Empty unless its rows have a sign and a version."""
+        names = {column.source_name: column.target_name for column in self.columns}
+        return tuple(names[name] for name in self.source.row_key)
+
+    @property
+    def row_basis(self) -> str:
+        """Leads a receipt's position, which means nothing under another plan."""
+        return f"{short_hash(self.version_of(''), self.target_shape)}/"
+
+    def position_in(self, recorded: str) -> str | None:
+        return (
+            recorded.removeprefix(self.row_basis) if recorded.startswith(self.row_basis) else None
+        )
+
     def version_of(self, partition_version: str) -> str:
         shaping = [(self.shaping.key, self.shaping.rejection)] if self.shaping else []
         return short_hash(self.recipe, partition_version, *shaping)

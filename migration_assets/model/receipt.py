@@ -69,6 +69,8 @@ class Receipt:
     shares: dict[int, Share]
     # The feeds' rows that lost a conflict, and so are in no share.
     displaced: SetAside | None = None
+    # Under `sync: rows`, the partition has every change up to here: see `TablePlan.row_basis`.
+    position: str = ""
 
     def describes(self, live: Mapping[Slot, SlotState]) -> bool:
         """Whether the partition's metadata is as it was left."""

@@ -90,6 +90,10 @@ class Table:
     is_view_storage: bool = False  # the hidden table of a materialized view
     # The source has read `partition_by` from the settings itself, and cuts its partitions so.
     has_chosen_partitions: bool = False
+    # Under `sync: rows`: the columns that identify a row, and the changes that are not applied.
+    syncs_rows: bool = False
+    row_key: tuple[str, ...] = ()
+    skipped_changes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # for `plan`
     uuid: str = ""  # empty until the table exists
 

@@ -3,6 +3,7 @@
 import dagster as dg
 
 from migration_assets.orchestration.assets import source_asset, table_assets
+from migration_assets.orchestration.freshness import freshness_check
 from migration_assets.orchestration.jobs import build_jobs
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.schedules import load_schedules
@@ -20,6 +21,9 @@ def build_definitions(project: Project) -> dg.Definitions:
     return dg.Definitions(
         assets=[
             build(project, table) for table in tables for build in (source_asset, table_assets)
+        ],
+        asset_checks=[
+            freshness_check(project, t.name) for t in tables if project.syncs_rows(t.name)
         ],
         jobs=jobs.values(),
         sensors=[freshness_sensor(project, jobs["refresh"])] * (not settings.dry_run),

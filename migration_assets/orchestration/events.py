@@ -42,6 +42,7 @@ _VERDICTS = {
     "source moved on": "The source has moved on since this partition was copied",
     "copy is wrong": "The copy is wrong",
     "not loaded": "This partition has not been loaded",
+    "in flight": "Apart from the rows whose changes are on their way",
     "settings changed": "This partition was loaded under other write controls",
 }
 
@@ -161,6 +162,8 @@ def _schema_check(outcome: Imported | Verified) -> _Check:
 
 def _import_checks(imported: Imported) -> list[_Check]:
     description = f"{imported.comparison}."
+    if imported.patch:
+        description = f"Of the rows that changed: {description}"
     if imported.manifest and imported.manifest.source_moved:
         description += " The source has moved on since this snapshot."
     return [

@@ -46,7 +46,7 @@ def execute(
             ):
                 yield from events_of(context, outcomes, imports=imports)
                 project.listener.on_outcomes(outcomes)
-                faults += faults_in(outcomes, verifies=verifies)
+                faults += faults_in(_judged(context, outcomes), verifies=verifies)
     except MigrationError as error:
         project.listener.on_stop(error)
         faults.insert(0, str(error))
@@ -55,6 +55,13 @@ def execute(
     if faults:
         more = [f"... and {len(faults) - _SHOWN_FAULTS:,} more"] if faults[_SHOWN_FAULTS:] else []
         raise dg.Failure("\n".join(faults[:_SHOWN_FAULTS] + more), allow_retries=False)
+
+
+def _judged(context: dg.OpExecutionContext, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+    """A schedule finds a hot table moving, and that is no fault."""
+    if "dagster/schedule_name" not in context.run_tags:
+        return outcomes
+    return [o for o in outcomes if not (isinstance(o, Verified) and o.verdict == "in flight")]
 
 
 def faults_in(outcomes: Sequence[Outcome], *, verifies: bool) -> list[str]:

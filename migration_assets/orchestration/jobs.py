@@ -12,6 +12,7 @@ from migration_assets.model.outcome import Outcome
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.execution import Operation, execute
+from migration_assets.orchestration.following import follow
 from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known, rediscover
@@ -39,6 +40,7 @@ class Selection(dg.Config):
     due: dict[str, list[str]] = Field(
         default={}, description="The sensor's choice: partition keys by table, empty for all."
     )
+    follow: bool = Field(default=False, description="Go on for as long as rows keep changing.")
 
 
 def run_config(job: str, selection: Selection) -> dg.RunConfig:
@@ -49,7 +51,9 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
     @dg.op(name=name + OP_NAME_SUFFIX, description=_DESCRIPTIONS[name], out={})
     def work(context: dg.OpExecutionContext, config: Selection) -> Iterator[Event]:
         operations: dict[str, Operation] = {
-            "refresh": partial(_refresh, project, config, DagsterMemory(context.instance)),
+            "refresh": partial(follow, context, project)
+            if config.follow
+            else partial(_refresh, project, config, DagsterMemory(context.instance)),
             "verify": verify,
             "prune": prune,
             "restore": lambda migration, catalogue, scope, _: restore(migration, catalogue, scope),

@@ -59,6 +59,7 @@ def import_metadata(imported: Imported) -> Metadata:
         "partition": imported.partition.label,
         "dagster/partition_row_count": rows,
         "dagster/table_name": str(plan.target.name),
+        **_row_sync(imported),
         "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
         "dagster/column_lineage": column_lineage(
             export_key(plan.name), ((f.name, f.name) for f in plan.fields)
@@ -73,6 +74,20 @@ def set_aside_metadata(sets: Iterable[SetAside]) -> Metadata:
         found.setdefault(f"{rows.kind}_files", []).append(rows.url)
         found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
     return found
+
+
+def _row_sync(imported: Imported) -> Metadata:
+    if not (position := imported.partition.position):
+        return {}
+    if not (patch := imported.patch):
+        return {"phase": "full", "position": position}
+    return {
+        "phase": "incremental",
+        "position": position,
+        "superseded_rows": patch.superseded_rows,
+        "lag_seconds": patch.lag_seconds,
+        "dagster/partition_row_count": patch.live_rows,
+    }
 
 
 def sample_metadata(rows: Sequence[RowDifference]) -> Metadata:

@@ -10,6 +10,7 @@ from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.outcome import Outcome
+from migration_assets.model.table import TableName
 
 _OWN_INSTANCE = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
 
@@ -54,6 +55,15 @@ class Project:
     def id(self) -> str:
         """Tells migrations apart that share a Dagster instance."""
         return short_hash(*map(str, self.files))
+
+    @property
+    def stamps(self) -> list[int]:
+        """They change when a file does."""
+        return [file.stat().st_mtime_ns for file in self.files if file.exists()]
+
+    def syncs_rows(self, table: TableName) -> bool:
+        entry = self.settings.entry_for(table)
+        return entry is not None and entry.syncs_rows
 
     @property
     def snapshot_file(self) -> Path:

@@ -2,6 +2,7 @@
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import dagster as dg
 from pydantic import TypeAdapter, ValidationError
@@ -9,6 +10,8 @@ from pydantic import TypeAdapter, ValidationError
 from migration_assets.config.patterns import exact_pattern, parse_pattern
 from migration_assets.model.errors import MigrationError, SealedError
 from migration_assets.model.table import TableName
+from migration_assets.orchestration import following
+from migration_assets.orchestration.freshness import freshness_news
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
 from migration_assets.orchestration.memory import DagsterMemory
@@ -16,20 +19,30 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects import due_objects
+from migration_assets.transfer.retiring import due_departures
 from migration_assets.transfer.scope import Scope
 from migration_assets.transfer.sealed import Seals
+from migration_assets.transfer.status import statuses_of
 from migration_assets.transfer.survey import survey
 from migration_assets.transfer.watch import Due, Timers, Watch
 
 _TIMERS = TypeAdapter(Timers)
 
 
+@dataclass
+class _Findings:
+    due: Due
+    # Tables under `sync: rows`, for a run of their own that stays with them.
+    hot: set[TableName] = field(default_factory=set)
+    checks: list[dg.AssetCheckEvaluation] = field(default_factory=list)
+
+
 def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefinition:
     @dg.sensor(
-        name="keep_fresh",
+        name=following.SENSOR_NAME,
         job=job,
         description="Compares both sides' metadata with the record, and refreshes what is stale.",
-        minimum_interval_seconds=int(project.settings.refresh.every),
+        minimum_interval_seconds=int(project.settings.look_every),
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def keep_fresh(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -37,20 +50,21 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         with suppress(ValidationError):
             timers = _TIMERS.validate_json(context.cursor or "{}")
         try:
-            due = _look(project, context.instance, timers)
+            findings = _look(project, context.instance, timers)
         except SealedError as error:
             return dg.SensorResult(skip_reason=str(error))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
+        due = findings.due
         cursor = _TIMERS.dump_json(due.timers).decode()
         chosen: dict[TableName, list[str]] = {**{table: [] for table in due.whole}, **due.keys}
-        if not chosen:
-            return dg.SensorResult(skip_reason="Nothing is due.", cursor=cursor)
-        selection = Selection(due={exact_pattern(table): keys for table, keys in chosen.items()})
-        request = dg.RunRequest(
-            run_config=run_config(job.name, selection), tags=run_tags(project.id, chosen)
-        )
-        return dg.SensorResult([request], cursor=cursor)
+        requests = []
+        for follow, tables in enumerate((chosen.keys() - findings.hot, findings.hot)):
+            if keys := {exact_pattern(table): chosen.get(table, []) for table in sorted(tables)}:
+                config = run_config(job.name, Selection(due=keys, follow=bool(follow)))
+                requests.append(dg.RunRequest(run_config=config, tags=run_tags(project.id, tables)))
+        skip = None if requests else "Nothing is due."
+        return dg.SensorResult(requests or None, skip, cursor, asset_events=[*findings.checks])
 
     return keep_fresh
 
@@ -65,7 +79,7 @@ def verify_schedule(cron: str, job: dg.JobDefinition) -> dg.ScheduleDefinition:
     )
 
 
-def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due:
+def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Findings:
     migration, memory = (
         Migration(project.settings),
         DagsterMemory(instance, imports=project.settings.imports),
@@ -91,5 +105,18 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> Due
         memory.register(table, partitions.values())
     Scope(frozenset(catalogue.names)).narrow(found, memory)
     interval = project.settings.refresh.min_interval
-    watch = Watch(records, followed.__contains__, busy, timers, interval, int(time.time()))
-    return watch.due(found, due_objects(migration, catalogue, found, records, watch.is_followed))
+    followed -= following.unwanted_tables(project, found)
+    now = int(time.time())
+    watch = Watch(records, followed.__contains__, busy, timers, interval, now, project.syncs_rows)
+    others = due_objects(migration, catalogue, found, records, watch.is_followed)
+    departed = [departure.table for departure in due_departures(migration, catalogue, memory)]
+    due = watch.due(found, [*others, *departed])
+    watched = {
+        str(name): name
+        for name in followed
+        if project.syncs_rows(name) and not seals.on_sources([name])
+    }
+    statuses = statuses_of(found, Scope(frozenset(watched.values())), records, {})
+    pairs = [(watched[own.table], own) for own in statuses if own.table in watched]
+    hot = following.tables_to_follow(project, due, found, followed - busy)
+    return _Findings(due, hot, freshness_news(project, instance, pairs))

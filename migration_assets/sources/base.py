@@ -16,6 +16,7 @@ from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
+from migration_assets.sources.change_log import ChangeLog
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,9 @@ class Source(ABC):
     def business_date(self, plan: TablePlan, partition: Partition) -> date | None:
         """The date on which the table's settings choose this partition, if they tell."""
         return None
+
+    def change_log(self) -> ChangeLog:
+        raise MigrationError("`sync: rows` needs a MySQL source.")
 
     def reads_together(self, plan: TablePlan) -> bool:
         """Whether reading one partition costs a scan of all, so all should come in one call."""

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import RowSet
@@ -21,12 +22,19 @@ from migration_assets.model.table import Column, Table, TableName
 from migration_assets.targets.objects import ObjectHost
 from migration_assets.targets.shaper import Shaper
 
+if TYPE_CHECKING:
+    from migration_assets.targets.patcher import Patcher
+
 
 @dataclass
 class ColumnChanges:
     renamed: dict[str, str] = field(default_factory=dict)
     added: list[Column] = field(default_factory=list)
     widened: dict[str, str] = field(default_factory=dict)
+    dropped: list[str] = field(default_factory=list)
+    # New ones: each column's, and the table's.
+    comments: dict[str, str] = field(default_factory=dict)
+    comment: str | None = None
 
 
 class Parcel(ABC):
@@ -193,6 +201,9 @@ class Target(ABC):
     @abstractmethod
     def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
         """A server and its way to that folder, for a source that has only files."""
+
+    def patcher(self) -> "Patcher":
+        raise UsageError("`sync: rows` needs a ClickHouse target.")
 
     def shaper(self) -> Shaper:
         raise UsageError(

@@ -123,7 +123,7 @@ class Assembly:
         if set(manifest.fields) != set(plan.written):
             slots = scratch.fingerprints(plan.written, settled=not plan.unique_key)
         feed = feed_of(plan, manifest, targets)
-        if feed.rejected and not targets:
+        if (feed.rejected or plan.row_key) and not targets:
             feed = replace(feed, targets=(manifest.partition if job.state.aligned else NOWHERE,))
         if published:
             kept = ("partition_by", "source_version", "restored")

@@ -20,6 +20,7 @@ def column_changes(
     written: Callable[[], dict[str, str] | None],
     renames: Callable[[], list[tuple[str, str]]],
     has_rows: Callable[[], bool],
+    may_drop: Callable[[str], bool],
 ) -> ColumnChanges:
     """Only a change on the source alters the target: a difference from the start is the user's.
 
@@ -52,12 +53,15 @@ def column_changes(
                 "Change the target's type, add a conversion, or exclude the column."
             )
     dropped = (before or {}).keys() & stored.keys() - copied.keys() - changes.renamed.keys()
+    changes.dropped = sorted(filter(may_drop, dropped))
+    dropped -= set(changes.dropped)
     if dropped and has_rows():
         name = min(dropped)
         raise MigrationError(
             f"Column {name} is no longer copied, so a refresh would blank it in {target.name}. "
             f"If it is not needed, run on the target: ALTER TABLE {identifier(*target.stored_in)} "
-            f"DROP COLUMN {identifier(name)}. If it was renamed, rename it there too."
+            f"DROP COLUMN {identifier(name)}. If it was renamed, rename it there too. Under `sync: "
+            "rows`, `ddl` can choose drop_column."
         )
     return changes
 
@@ -66,6 +70,7 @@ def changed(table: Table, changes: ColumnChanges) -> Table:
     """The table as it will be."""
     columns = [replace(c, name=changes.renamed.get(c.name, c.name)) for c in table.columns]
     columns = [replace(c, type=changes.widened.get(c.name, c.type)) for c in columns]
+    columns = [column for column in columns if column.name not in changes.dropped]
     ttl = rename_columns(table.ttl, changes.renamed)
     return replace(table, columns=(*columns, *changes.added), ttl=ttl)
 

@@ -25,6 +25,7 @@ from migration_assets.model.table import TableName
 from migration_assets.sources.base import Source
 from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer import patching
 from migration_assets.transfer.append import append
 from migration_assets.transfer.exporting import export
 from migration_assets.transfer.hooks import AFTER, BEFORE, Hooks
@@ -129,6 +130,7 @@ class _TableMove:
             self._job = TableJob(
                 self._migration, self._work.state, self._work.requests, self._tasks.report
             )
+            units = self._migration.retrying(self._units)
         except CancelledError:
             raise
         except MigrationError as error:
@@ -137,7 +139,7 @@ class _TableMove:
                     replace(failure(self._work.feeders, table, error), cause="schema")
                 )
             return
-        units = self._units()
+
         self._unfinished = len(units)
         for load, feeders in units:
             self._tasks.submit(partial(self._run_unit, load, feeders))
@@ -159,7 +161,13 @@ class _TableMove:
         Receipts(migration.bucket, state.plan.target).record_columns(columns)
 
     def _units(self) -> list[tuple[Load, list[Feeder]]]:
-        state, feeders = self._work.state, self._work.feeders
+        if not (self._work.state.plan.row_key and self._work.imports):
+            return self._whole_units(self._work.feeders)
+        patches, others = patching.sort_out(self._job, self._work.feeders)
+        return [*((patching.patch, batch) for batch in patches), *self._whole_units(others)]
+
+    def _whole_units(self, feeders: list[Feeder]) -> list[tuple[Load, list[Feeder]]]:
+        state = self._work.state
         if not self._work.imports:
             return [
                 (_export_only, batch)
@@ -212,7 +220,7 @@ class _TableMove:
         except CancelledError:
             raise
         except Exception as error:  # noqa: BLE001  One partition must not end the others.
-            is_batch = len(feeders) > 1 and load in (mirror, _export_only)
+            is_batch = len(feeders) > 1 and load in (mirror, patching.patch, _export_only)
             if is_batch and not isinstance(error, AccessError | TransientError):
                 for single in feeders:
                     self._attempt(load, [single])
@@ -252,6 +260,8 @@ class _TableMove:
     def _tidy(self) -> None:
         if self._work.is_whole and not self._has_failed:
             self._job.receipts.withdraw_before(self._began)
+            if self._job.plan.row_key:
+                patching.tidy(self._job, self._began)
 
 
 def set_aside_notices(outcome: Imported | Verified) -> list[Notice]:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from migration_assets.clickhouse.definition import ttl_rules
 from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.files import FileShape
@@ -13,7 +15,7 @@ from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, 
 from migration_assets.model.shaping import Shaping
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.staging.receipts import Receipts
-from migration_assets.transfer import shaping_plan
+from migration_assets.transfer import row_plan, shaping_plan
 from migration_assets.transfer.evolution import changed, column_changes
 from migration_assets.transfer.likeness import Likeness
 from migration_assets.transfer.migration import Migration
@@ -45,6 +47,10 @@ class Planner:
     def plan(self, sources: Sequence[Table], existing: Table | None) -> list[TablePlan]:
         entries = [self._entry(source) for source in sources]
         columns = [self._columns(s, e, existing) for s, e in zip(sources, entries, strict=True)]
+        entries = [
+            row_plan.with_digest(*feeder, self._digest)
+            for feeder in zip(entries, sources, columns, strict=True)
+        ]
         feeders = list(zip(sources, entries, columns, strict=True))
         shapings = [shaping_plan.shaping_of(self._migration, *feeder) for feeder in feeders]
         _check_alike(sources, entries, list(map(_fields, columns, shapings)))
@@ -54,7 +60,7 @@ class Planner:
             for feeder, shaping in zip(feeders, shapings, strict=True)
         ]
         shaping_plan.refuse_unsound(plans, entries)
-        return plans
+        return row_plan.finished(self._migration, plans, entries)
 
     def _rules(self, source: Table) -> tuple[Conversion, ...]:
         own = (conversion.rule for conversion in self._migration.settings.conversions)
@@ -64,6 +70,7 @@ class Planner:
         self, source: Table, entry: TableSettings, existing: Table | None
     ) -> tuple[CopiedColumn, ...]:
         omitted = self._migration.target.omits(source, entry, existing)
+        omitted |= row_plan.unwanted_columns(self._migration, source, entry, existing)
         copied = copied_columns(source, entry, self._rules(source))
         return tuple(column for column in copied if column.source_name not in omitted)
 
@@ -89,7 +96,7 @@ class Planner:
             renamed, entry, shaping_plan.as_written(columns, shaping), zone, added
         )
         if existing is None:
-            table = projection.table(target_name(migration, source))
+            table = row_plan.versioned(projection.table(target_name(migration, source)), entry)
             design = migration.target.design(shaping_plan.sharded_by_key(table, entry), entry)
             return replace(design, notes=(*projection.notes, *design.notes))
         same_server = set(migration.source_facts.names) & set(migration.target_facts.names)
@@ -106,10 +113,21 @@ class Planner:
             return bool(migration.target.slots([existing])[existing.name])
 
         def renames() -> list[tuple[str, str]]:
-            history = migration.source.renamed_columns(source)
+            history = (
+                migration.source.renamed_columns(source) if Ddl.RENAME_COLUMN in entry.ddl else []
+            )
             return [(old, entry.rename.get(new, new)) for old, new in history]
 
-        changes = column_changes(existing, wanted, projection.columns(), written, renames, has_rows)
+        changes = column_changes(
+            existing,
+            wanted,
+            projection.columns(),
+            written,
+            renames,
+            has_rows,
+            partial(row_plan.may_drop, source, entry),
+        )
+        row_plan.follow_ddl(changes, entry, existing, projection.columns(), source.comment)
         notes = []
         if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
             notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")

@@ -1,5 +1,6 @@
 """Swaps checked partitions in, with a receipt on either side of the swap."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
@@ -23,7 +24,16 @@ def draft_receipt(
         fields=job.plan.written,
         feeds=tuple(feeds),
         shares=shares,
+        position=_position(job, feeds),
     )
+
+
+def _position(job: TableJob, feeds: Sequence[Feed]) -> str:
+    """Only rows of the version that was listed are known to have all changes up to that look."""
+    feeder = job.feeder(feeds[0].name) if len(feeds) == 1 else None
+    if not feeder or feeds[0].restored or feeds[0].source_version != feeder.version:
+        return ""
+    return feeder.partition.position and feeder.plan.row_basis + feeder.partition.position
 
 
 def publish(
@@ -32,6 +42,8 @@ def publish(
     drafts: Sequence[Receipt],
     judged: Mapping[Slot, SlotState],
     earlier: Mapping[str, Receipt],
+    *,
+    adding: bool = False,
 ) -> dict[Slot, SlotState]:
     """Returns the new live slots. `judged` is what the caller found it may replace."""
     if not drafts:
@@ -43,11 +55,16 @@ def publish(
     if any(_has_gained_rows(state, judged.get(slot)) for slot, state in live.items()):
         job.receipts.withdraw([intent])
         raise TransientError(f"Others keep inserting into {job.plan.target.name}.")
-    drafts = [_noting_replaced(draft, live, earlier.get(draft.partition)) for draft in drafts]
-    scratch.publish(staged.keys() | live.keys())
+    most = Counter({slot: state.rows for slot, state in staged.items()})
+    if adding:
+        most.update({slot: state.rows for slot, state in live.items()})
+        job.migration.target.patcher().attach(job.plan, scratch, staged)
+    else:
+        drafts = [_noting_replaced(draft, live, earlier.get(draft.partition)) for draft in drafts]
+        scratch.publish(staged.keys() | live.keys())
     live = job.live.slots(ids)
     # An insert right after the swap must not pass for ours.
-    ours = {s: state for s, state in live.items() if s in staged and state.rows <= staged[s].rows}
+    ours = {s: state for s, state in live.items() if s in most and state.rows <= most[s]}
     record(job, drafts, ours)
     job.receipts.withdraw([intent])
     return ours

@@ -27,6 +27,7 @@ Name = tuple[TableName, str]
 _VERDICTS = {
     "equal": State.VERIFIED,
     "source moved on": State.BEHIND,
+    "in flight": State.BEHIND,
     "settings changed": State.BEHIND,
     "copy is wrong": State.DIFFERENT,
     "not loaded": State.NOT_LOADED,

@@ -18,6 +18,7 @@ from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
 from migration_assets.transfer.objects import move_with_objects
+from migration_assets.transfer.retiring import retire
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.shaping_plan import check_target
 from migration_assets.transfer.survey import Record, Survey, TargetState, survey
@@ -79,6 +80,8 @@ def refresh(
         ]
     covered = [s for s in found.targets if all(scope.is_whole(p.name) for p in s.plans)]
     yield [*remove_stale_files(migration, covered)]
+    if effort.imports:
+        yield [*retire(migration, catalogue, scope, memory)]
     whole = [work.state for work in works if work.is_whole]
     yield [notice for state in whole for notice in leftovers(state, records)]
     with suppress(MigrationError):

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.seal import Seal
 from migration_assets.model.table import TableName
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import leftovers
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.sealed import Seals
-from migration_assets.transfer.survey import Record, survey
+from migration_assets.transfer.survey import Record, Survey, survey
 
 
 @dataclass
@@ -27,6 +29,10 @@ class TableStatus:
     failed_partitions: list[str] = field(default_factory=list)
     problem: str = ""
     notes: list[str] = field(default_factory=list)
+    # Under `sync: rows`: schema, full or incremental; and the rates over the last minute.
+    phase: str = ""
+    rows_per_second: float = 0
+    bytes_per_second: float = 0
 
     @property
     def is_done(self) -> bool:
@@ -39,7 +45,16 @@ def status(
     found = survey(migration, catalogue, scope.tables)
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
-    statuses, seals = [], Seals(migration).on_sources(scope.tables)
+    return statuses_of(found, scope, records, Seals(migration).on_sources(scope.tables))
+
+
+def statuses_of(
+    found: Survey,
+    scope: Scope,
+    records: Mapping[TableName, Mapping[str, Record]],
+    seals: Mapping[TableName, Seal],
+) -> list[TableStatus]:
+    statuses = []
     for table, error in found.problems.items():
         chosen = scope.choose(table, found.partitions.get(table, {}).values())
         statuses.append(
@@ -54,6 +69,8 @@ def status(
                 stale = {partition.id for partition in state.stale(plan, records)}
                 statuses.append(count_partitions(plan.name, chosen, stale, records[plan.name]))
                 statuses[-1].notes = [n.message for n in notices if n.table == plan.name]
+                if plan.source.syncs_rows:
+                    statuses[-1].phase = _phase(plan, statuses[-1])
                 if seal := seals.get(plan.name):
                     statuses[-1].notes.append(f"It is {seal.reason}.")
                 if not plan.target.uuid and not chosen:
@@ -80,6 +97,10 @@ def recorded_status(
             )
         )
     return statuses
+
+
+def _phase(plan: TablePlan, table: TableStatus) -> str:
+    return "schema" if plan.statements else "full" if table.not_loaded else "incremental"
 
 
 def count_partitions(

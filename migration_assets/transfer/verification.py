@@ -18,6 +18,7 @@ from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import TargetState, survey
 from migration_assets.transfer.tasks import Tasks
 from migration_assets.verify.compare import Comparer
+from migration_assets.verify.rows import RowComparer
 from migration_assets.verify.sums import compare_sums, summed_columns
 
 Compare = Callable[[], Sequence[Verified | Notice]]
@@ -106,6 +107,11 @@ def _comparisons(
     if state.plan.mode is Mode.APPEND:
         for feeder in wanted:
             yield partial(_appended, comparer, feeder), [feeder]
+    elif state.plan.row_key:
+        log, patcher = migration.source.change_log(), migration.target.patcher()
+        rows = RowComparer(state.plan, log, patcher, migration.bucket)
+        for batch in batches(migration.source, wanted, workers):
+            yield partial(_by_rows, comparer, rows, batch), batch
     elif not state.aligned:
         yield partial(comparer.regrouped, members, is_partial=state.is_partial), wanted
     else:
@@ -117,6 +123,13 @@ def _comparisons(
             ids = {feeder.partition.id for feeder in batch}
             together = [member for member in members if member[1].id in ids]
             yield partial(comparer.aligned, together), [f for f in wanted if f.partition.id in ids]
+
+
+def _by_rows(comparer: Comparer, rows: RowComparer, feeders: list[Feeder]) -> list[Verified]:
+    if rows.plan.source.skipped_changes:
+        return [rows.with_receipt(feeder.partition) for feeder in feeders]
+    verdicts = comparer.aligned([(feeder.plan, feeder.partition) for feeder in feeders])
+    return list(map(rows.apart_from_changes, verdicts))
 
 
 def _appended(comparer: Comparer, feeder: Feeder) -> list[Verified]:

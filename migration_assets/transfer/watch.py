@@ -46,6 +46,8 @@ class Watch:
     timers: Timers
     min_interval: float
     now: int
+    # Tables whose refresh costs too little to wait for `min_interval`.
+    is_eager: Callable[[TableName], bool] = lambda _: False
 
     def due(self, found: Survey, objects: Collection[TableName] = ()) -> Due:
         wanted = {table: [_TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
@@ -78,7 +80,7 @@ class Watch:
             pause = min(_FIRST_RETRY_SECONDS * 2 ** min(tries - 1, 20), _LONGEST_RETRY_SECONDS)
             if last and tries and self.now < last.asked_at + max(pause, self.min_interval):
                 timers[key] = last
-            elif self.now >= loaded_at + self.min_interval:
+            elif self.now >= loaded_at + self.min_interval or self.is_eager(table):
                 timers[key] = Timer(self.now, tries + 1, loaded_at)
                 ready.append(key)
         if ready and len(ready) == len(keys) and self.is_followed(table):

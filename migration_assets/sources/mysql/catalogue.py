@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import takewhile
 
 from migration_assets.clickhouse.definition import shard_key
 from migration_assets.clickhouse.quoting import identifier
@@ -14,10 +16,11 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import Engine, Table, TableName
 from migration_assets.sources.mysql.cascades import Cascade, Cascades
 from migration_assets.sources.mysql.choice import Choice, as_configured, choose, refuse_too_many
-from migration_assets.sources.mysql.columns import TYPES, DatePolicy
+from migration_assets.sources.mysql.columns import TYPES, DatePolicy, MySqlColumn
 from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.listing import is_indexed, list_partitions
 from migration_assets.sources.mysql.partitioning import Partitioning, Whole
+from migration_assets.sources.mysql.rows.values import can_locate
 from migration_assets.sources.mysql.schema import MySqlTable, read_tables
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import folder
@@ -42,6 +45,23 @@ class Layout:
     def is_indexed(self) -> bool:
         return is_indexed(self.table, self.partitioning)
 
+    @cached_property
+    def copied(self) -> tuple[MySqlColumn, ...]:
+        return tuple(column for column in self.table.columns if self.entry.copies(column.name))
+
+    @cached_property
+    def row_key(self) -> tuple[MySqlColumn, ...]:
+        """Empty unless the table is under `sync: rows`, and has a key that is copied."""
+        key = tuple(
+            column for name in self.table.key for column in self.copied if column.name == name
+        )
+        return key if self.entry.syncs_rows and len(key) == len(self.table.key) else ()
+
+    @cached_property
+    def locator(self) -> tuple[MySqlColumn, ...]:
+        """As much of the key as the log can give. A part of it only finds more rows."""
+        return tuple(takewhile(can_locate, self.row_key))
+
     @property
     def described(self) -> Table:
         table = self.table
@@ -65,6 +85,9 @@ class Layout:
             comment=table.comment,
             shard_by=shard_key([column.described for column in key]),
             has_chosen_partitions=True,
+            syncs_rows=self.entry.syncs_rows,
+            row_key=tuple(column.name for column in self.row_key),
+            skipped_changes=self.entry.skipped_changes,
         )
 
 

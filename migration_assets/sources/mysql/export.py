@@ -1,7 +1,7 @@
 """Reads some partitions of a table in one statement, and stages their rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from migration_assets.clickhouse.quoting import literal as clickhouse_literal
 from migration_assets.clickhouse.staged_files import FileLayout
@@ -37,9 +37,13 @@ class Export:
         self.last_keys: dict[str, int] = {}
 
     def run(self, session: Session, condition: str = "") -> dict[str, Snapshot]:
+        return self.run_over(session, [self._reading.rows_sql(self._orders, condition)])
+
+    def run_over(self, session: Session, selections: Iterable[str]) -> dict[str, Snapshot]:
+        """Each selection is a statement's FROM and WHERE clauses."""
         is_split = len(self._orders) > 1
         with self._engine.spool(self._structure(), sorted_by=_PARTITION * is_split) as spool:
-            chunks = read_lines(session, self._query(condition))
+            chunks = (c for rows in selections for c in read_lines(session, self._query(rows)))
             number, has_more = 0, True
             while has_more:
                 has_more = spool.fill(chunks, "TabSeparated")
@@ -48,13 +52,12 @@ class Export:
                     spool.clear()
         return {key: self._snapshot(key) for key in self._orders}
 
-    def _query(self, condition: str) -> str:
+    def _query(self, rows: str) -> str:
         fields = [
             lines.line_sql(self._reading.columns),
             *self._counted.values(),
             lines.digest_sql(),
         ]
-        rows = self._reading.rows_sql(self._orders, condition)
         return f"SELECT CONCAT({lines.joined(fields)}, {literal(LINE_END)}) {rows}"
 
     def _structure(self) -> str:

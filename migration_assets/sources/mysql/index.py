@@ -5,11 +5,15 @@ the log up to which it accounts for changes. So an older record that wins a race
 again, and a lost one starts over with versions that match nothing. Neither can hide a change.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
 from migration_assets.model.partition import Partition
+from migration_assets.model.row_sync import Departure
+from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.stream import Position
+from migration_assets.staging.keys import folder
 
 INDEX_KEY = "sources/mysql/changes.json"
 
@@ -24,10 +28,25 @@ class Entry:
     is_sure: bool = False
     # Since when, in epoch seconds, that change may have been logged but not yet visible.
     unsettled_since: int = 0
+    # Batches hold all its changes past this place in the log.
+    keyed_from: tuple[int, int] = (0, 0)
+    # When a change that no batch holds was last seen, in epoch seconds.
+    unkeyed_at: int = 0
 
     @property
     def version(self) -> str:
         return f"{self.rewritten}+{self.changed}"
+
+
+@dataclass(kw_only=True)
+class Batch:
+    """Under `sync: rows`, a file of changed keys. Those of one look hold whole transactions."""
+
+    file: str
+    # How many, by partition.
+    keys: dict[str, int]
+    oldest_change: int
+    end: tuple[int, int] = (0, 0)
 
 
 @dataclass(kw_only=True)
@@ -42,12 +61,52 @@ class TableIndex:
     partitions: dict[str, Entry] = field(default_factory=dict)
     prepared: dict[str, list[str]] = field(default_factory=dict)
     renamed_columns: list[tuple[str, str]] = field(default_factory=list)
+    # The rest is for `sync: rows`.
+    table: TableName | None = None
+    batches: list[Batch] = field(default_factory=list)
+    is_missing: bool = False
+    departure: Departure | None = None
+
+    @property
+    def place(self) -> str:
+        """A partition's position, as receipts keep it."""
+        return f"{self.position}@{self.epoch}"
+
+    def batches_past(self, partition: str, place: str) -> list[Batch] | None:
+        """None if they do not hold all that happened. No place is the partition's beginning."""
+        entry, order = self.partitions.get(partition), (0, 0)
+        if place:
+            position, _, epoch = place.rpartition("@")
+            file, _, offset = position.rpartition(":")
+            order = Position(file, int(offset)).order if epoch == self.epoch else (-1, 0)
+        if entry is None or order < entry.keyed_from:
+            return None
+        return [batch for batch in self.batches if batch.end > order and partition in batch.keys]
+
+    def drop_batches(self, kept: Collection[str]) -> None:
+        for batch in (batch for batch in self.batches if batch.file not in kept):
+            for key in batch.keys:
+                self.partitions[key].keyed_from = max(self.partitions[key].keyed_from, batch.end)
+        self.batches = [batch for batch in self.batches if batch.file in kept]
+
+    def batch_prefix(self, end: Position) -> str:
+        """Files sort by the ends of their looks."""
+        return "{}-{:010}-{:020}-".format(self.epoch, *end.order)
+
+    def has_passed(self, file: str) -> bool:
+        name = file.rpartition("/")[2]
+        last = self.batch_prefix(self.position) if self.position else ""
+        return not name.startswith(self.epoch) or name[: len(last)] <= last
 
 
 @dataclass(kw_only=True)
 class ChangeIndex:
     format: Literal[1] = 1
     tables: dict[str, TableIndex] = field(default_factory=dict)
+
+
+def batches_folder(table: TableName) -> str:
+    return folder("changes", *table, "batches")
 
 
 def last_rewrite(partition: Partition) -> str:

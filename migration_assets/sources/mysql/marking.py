@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, Protocol
 
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.table import TableName
@@ -14,6 +14,8 @@ from migration_assets.sources.mysql.binlog.events import Kind, UnreadableEventEr
 from migration_assets.sources.mysql.binlog.rows import ABSENT, ROWS_KINDS, Change, RowReader
 from migration_assets.sources.mysql.cascades import Cascade
 from migration_assets.sources.mysql.catalogue import Layout
+from migration_assets.sources.mysql.index import Batch
+from migration_assets.sources.mysql.rows.definitions import definition_in
 from migration_assets.sources.mysql.statements import (
     Reach,
     may_touch,
@@ -31,6 +33,12 @@ _MOST_TABLE_MAPS = 10_000
 Handler = Callable[[bytes, Change], None]
 
 
+class KeyCollector(Protocol):
+    def add(self, cells: tuple[rows.Cell, ...], event: bytes, change: Change) -> None: ...
+
+    def finish(self) -> list[Batch]: ...
+
+
 @dataclass
 class Marks:
     """What a stretch of the log did to one table."""
@@ -41,6 +49,15 @@ class Marks:
     # By id, what each XA transaction that is yet to end will change.
     prepared: dict[str, list[str]] = field(default_factory=dict)
     renamed_columns: list[tuple[str, str]] = field(default_factory=list)
+    # Under `sync: rows` it takes the row events, which then mark nothing here.
+    collector: KeyCollector | None = None
+
+    def batches(self) -> list[Batch]:
+        try:
+            return self.collector.finish() if self.collector and EVERY not in self.rewritten else []
+        except _MALFORMED:
+            self.rewritten.add(EVERY)
+            return []
 
 
 class Marker:
@@ -87,7 +104,7 @@ class Marker:
 
     def _read_other(self, event: bytes, kind: int) -> None:
         if kind in (Kind.QUERY, Kind.COMPRESSED_QUERY):
-            self._read_statement(events.statement(event))
+            self._read_statement(events.statement(event), event)
         elif kind == Kind.PAYLOAD:
             self.read(events.unpacked(event))
         elif kind == Kind.PARTIAL_UPDATE:
@@ -100,7 +117,7 @@ class Marker:
         elif not event[events.FLAGS_AT] & events.IGNORABLE_FLAG:
             raise UnreadableEventError(f"an event of kind {kind}")
 
-    def _read_statement(self, text: bytes) -> None:
+    def _read_statement(self, text: bytes, event: bytes) -> None:
         if text == b"BEGIN":
             return
         if step := xa_step(text):
@@ -114,14 +131,23 @@ class Marker:
         if reach is Reach.NAMED_TABLES and (renames := renamed_columns(text)):
             for name, marks in self._marks.items():
                 marks.renamed_columns += renames if may_touch(text, reach, name) else ()
-        self._widen(
-            layout.name
-            for layout in self._layouts
-            if any(
-                may_touch(text, reach, name)
-                for name in (layout.name, *(cascade.parent for cascade in layout.cascades))
-            )
-        )
+        self._widen(t.name for t in self._layouts if self._is_touched(t, text, reach, event))
+
+    def _is_touched(self, layout: Layout, text: bytes, reach: Reach, event: bytes) -> bool:
+        names = (layout.name, *(cascade.parent for cascade in layout.cascades))
+        skipped = layout.entry.skipped_changes
+        if skipped and text.startswith(b"ROLLBACK"):  # Its images were logged, but never stood.
+            return (layout.name, EVERY) in self._transaction
+        if layout.locator and reach is Reach.NAMED_TABLES:
+            # A hot table is not compared for nothing.
+            found = definition_in(text, events.default_database(event))
+            if found and (found.verb == "keep" or (found.verb == "truncate" and skipped)):
+                return False
+            if found:
+                return not {*map(self._spelling, found.tables)}.isdisjoint(
+                    map(self._spelling, names)
+                )
+        return any(may_touch(text, reach, name) for name in names)
 
     def _widen(self, tables: Iterable[TableName]) -> None:
         for name in tables:
@@ -156,6 +182,15 @@ class Marker:
 
     def _locator(self, table_map: bytes, layout: Layout) -> Handler:
         name, marks, cut = layout.name, self._marks[layout.name], layout.partitioning
+
+        if collector := marks.collector:
+            logged = rows.table_cells(table_map)
+
+            def collect(event: bytes, change: Change) -> None:
+                collector.add(logged, event, change)
+                self._transaction.add((name, EVERY))
+
+            return collect
 
         def note(key: str, change: Change) -> None:
             (marks.inserted if change == "insert" else marks.rewritten).add(key)

@@ -51,10 +51,12 @@ class Reading:
             "LIMIT 0"
         )
 
-    def fingerprints(self, session: Session, ids: Collection[str]) -> dict[str, Fingerprint]:
+    def fingerprints(
+        self, session: Session, ids: Collection[str], condition: str = ""
+    ) -> dict[str, Fingerprint]:
         """Empty partitions are left out."""
         cut, digest = self.layout.partitioning, lines.digest_sql(lines.line_sql(self.columns))
-        sums = f"COUNT(*), SUM({digest}) {self.rows_sql(ids)}"
+        sums = f"COUNT(*), SUM({digest}) {self.rows_sql(ids, condition)}"
         if len(ids) == 1:
             groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
         else:

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
+from migration_assets.sources.change_log import ChangeLog
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql.catalogue import Describer, Layout
 from migration_assets.sources.mysql.connection import Server
@@ -28,6 +30,7 @@ from migration_assets.sources.mysql.log_access import LogAccess, advice, check_a
 from migration_assets.sources.mysql.polling import blind_spots
 from migration_assets.sources.mysql.quoting import literals
 from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.rows.eligibility import row_notes, unfitness
 from migration_assets.sources.mysql.tails import export_tail, mark_of
 from migration_assets.sources.mysql.tracking import Tracker
 from migration_assets.staging.bucket import Bucket
@@ -51,7 +54,8 @@ class MySqlSource(Source):
         self._looking = threading.Lock()
 
     def facts(self) -> ServerFacts:
-        names = (f"mysql/{self._server.identity}",)
+        # After a fail-over, the address leads to another server with the same tables.
+        names = (f"mysql/{self._server.identity}", f"mysql/{self._server.settings.address}")
         return ServerFacts(self._server.version, "UTC", names, (SCHEME,), _ROUTES)
 
     def precheck(self, probe_prefix: str) -> list[str]:
@@ -80,14 +84,17 @@ class MySqlSource(Source):
         describer = Describer(self._server, self._settings, self._bucket)
         catalogue = describer.describe(names)
         self._layouts |= describer.layouts
-        for name, table in catalogue.tables.items():
-            catalogue.tables[name] = replace(table, notes=self._notes(self._layouts[name]))
+        for name, layout in describer.layouts.items():
+            catalogue.tables[name] = replace(catalogue.tables[name], notes=self._notes(layout))
+            if problem := unfitness(layout, self._log_access.obstacle_for(layout)):
+                catalogue.problems[name] = problem
+                del catalogue.tables[name]
         return catalogue
 
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
         layouts = [self._layouts[table.name] for table in tables]
         with self._looking:
-            states = Tracker(self._server, self._log_access, self._bucket).look(layouts)
+            states = self._tracker().look(layouts)
         self._states |= {t.name: state for t, state in zip(layouts, states, strict=True)}
         return {layout.name: _partitions(layout, self._states[layout.name]) for layout in layouts}
 
@@ -135,6 +142,20 @@ class MySqlSource(Source):
             return {order.partition.id: results.get(order.partition.id, error) for order in orders}
         return results
 
+    def change_log(self) -> ChangeLog:
+        return self._change_log
+
+    @cached_property
+    def _change_log(self) -> ChangeLog:
+        from migration_assets.sources.mysql.rows.change_log import MySqlChangeLog
+
+        return MySqlChangeLog(
+            self._server, self._engine, self._states, self._reading, self._tracker
+        )
+
+    def _tracker(self) -> Tracker:
+        return Tracker(self._server, self._log_access, self._bucket)
+
     def reads_together(self, plan: TablePlan) -> bool:
         return not self._layouts[plan.name].is_indexed
 
@@ -157,12 +178,12 @@ class MySqlSource(Source):
         return Reading(plan, self._layouts[plan.name])
 
     def _notes(self, layout: Layout) -> tuple[str, ...]:
-        notes, column = [], layout.partitioning.column
+        notes, column = row_notes(layout), layout.partitioning.column
         if obstacle := self._log_access.obstacle_for(layout):
             notes += [f"The binlog cannot show changes: {obstacle}", blind_spots(layout)]
         else:
             notes += advice(self._server)
-        if column and not layout.is_indexed:
+        if column and not layout.is_indexed and not layout.locator:
             notes.append(
                 f"No index finds a partition by {column.name}, so a refresh scans the table."
             )
@@ -175,6 +196,10 @@ class MySqlSource(Source):
 
 
 def _partitions(layout: Layout, state: TableIndex) -> dict[str, Partition]:
+    waiting = defaultdict(list)
+    for batch in state.batches:
+        for key in batch.keys:
+            waiting[key].append(batch.oldest_change)
     row_bytes = layout.table.bytes // max(layout.table.rows, 1)
     is_versioned = state.position is not None and not _VOLATILE.search(layout.entry.where)
     return {
@@ -187,6 +212,8 @@ def _partitions(layout: Layout, state: TableIndex) -> dict[str, Partition]:
             has_exact_rows=False,
             is_versioned=is_versioned,
             has_changed_for_sure=entry.is_sure and not layout.entry.where,
+            position=state.place if layout.locator and is_versioned else "",
+            written_at=tuple(filter(None, (entry.unkeyed_at, *waiting[key]))),
         )
         for key, entry in sorted(state.partitions.items())
     }

@@ -18,10 +18,10 @@ _RUNS_A_QUERY = re.compile(
     rb"CREATE\s+(?:OR\s+REPLACE\s+)?(?:TEMPORARY\s+)?TABLE\b.*\bSELECT\b", re.IGNORECASE | re.DOTALL
 )
 _ON_DATABASE = re.compile(rb"(?:DROP|CREATE\s+OR\s+REPLACE)\s+(?:DATABASE|SCHEMA)\b", re.IGNORECASE)
-_NAME = rb"(`(?:[^`]|``)+`|[\w$\x80-\xff]+)"
+NAME = rb"(`(?:[^`]|``)+`|[\w$\x80-\xff]+)"
 _RENAME = re.compile(
     rb"\b(?:CHANGE|RENAME(?=\s+COLUMN))\s+(?:COLUMN\s+)?(?:IF\s+EXISTS\s+)?%b\s+(?:TO\s+)?%b"
-    % (_NAME, _NAME),
+    % (NAME, NAME),
     re.IGNORECASE,
 )
 _XA = re.compile(rb"XA (END|COMMIT|ROLLBACK) (X'\w*',X'\w*',\d+)")
@@ -35,9 +35,13 @@ class Reach(Enum):
     EVERYTHING = auto()
 
 
-def reach_of(statement: bytes) -> Reach:
+def without_lead(statement: bytes) -> bytes:
     lead = _LEAD.match(statement)
-    text = statement[lead.end() if lead else 0 :]
+    return statement[lead.end() if lead else 0 :]
+
+
+def reach_of(statement: bytes) -> Reach:
+    text = without_lead(statement)
     if _HARMLESS.match(text):
         return Reach.NOTHING
     if _ON_DATABASE.match(text):
@@ -61,12 +65,10 @@ def may_touch(statement: bytes, reach: Reach, table: TableName) -> bool:
 
 def renamed_columns(statement: bytes) -> list[tuple[str, str]]:
     """Old and new names. A false one does no harm: it applies only to a column that has gone."""
-    return [
-        (_unquoted(old), _unquoted(new)) for old, new in _RENAME.findall(statement) if old != new
-    ]
+    return [(unquoted(old), unquoted(new)) for old, new in _RENAME.findall(statement) if old != new]
 
 
-def _unquoted(name: bytes) -> str:
+def unquoted(name: bytes) -> str:
     text = name.decode(errors="replace")
     return text[1:-1].replace("``", "`") if text.startswith("`") else text
 

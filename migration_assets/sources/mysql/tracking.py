@@ -6,18 +6,29 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
+from dataclasses import replace
 
 from migration_assets.model.hashing import short_hash
+from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.stream import LogReader, Position
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.failures import LogGoneError
-from migration_assets.sources.mysql.index import INDEX_KEY, ChangeIndex, Entry, TableIndex
+from migration_assets.sources.mysql.index import (
+    INDEX_KEY,
+    Batch,
+    ChangeIndex,
+    Entry,
+    TableIndex,
+    batches_folder,
+)
 from migration_assets.sources.mysql.listing import list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, visible_end
 from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
 from migration_assets.sources.mysql.polling import poll
+from migration_assets.sources.mysql.rows.departures import departure_in
+from migration_assets.sources.mysql.schema import read_tables
 from migration_assets.staging.bucket import Bucket, UnreadableError
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.keys import folder
@@ -25,6 +36,7 @@ from migration_assets.staging.keys import folder
 # Far longer than a commit waits for a replica by default.
 _LONGEST_COMMIT_SECONDS = 120
 _RENAMES_KEPT = 100
+_BATCHES_KEPT = 1000
 
 _log = logging.getLogger(__name__)
 
@@ -37,9 +49,7 @@ class Tracker:
         self._index = ChangeIndex()
 
     def look(self, layouts: Sequence[Layout]) -> list[TableIndex]:
-        with suppress(UnreadableError):
-            self._index = self._bucket.read(INDEX_KEY, ChangeIndex) or self._index
-        before = deepcopy(self._index)
+        before = deepcopy(self._load())
         logged = [layout for layout in layouts if not self._access.obstacle_for(layout)]
         if logged:
             self._follow(logged)
@@ -49,6 +59,29 @@ class Tracker:
         if self._index != before:
             self._bucket.write(INDEX_KEY, self._index)
         return [self._index.tables[folder(*layout.name)] for layout in layouts]
+
+    def departures(self) -> list[Departure]:
+        states = {state.table: state for state in self._load().tables.values() if state.table}
+        gone = states.keys() - read_tables(self._server, states).keys()
+        if news := [name for name in gone if not states[name].is_missing]:
+            end = visible_end(self._server)[0]
+            for name in news:
+                state, start = states[name], states[name].position
+                state.is_missing = True
+                if start and state.server == self._server.identity:
+                    with suppress(LogGoneError), self._server.session() as session:
+                        state.departure = departure_in(LogReader(start, end).read(session), name)
+            self._bucket.write(INDEX_KEY, self._index)
+        return [found for name in sorted(gone) if (found := states[name].departure)]
+
+    def dismiss(self, table: TableName) -> None:
+        self._load().tables.pop(folder(*table), None)
+        self._bucket.write(INDEX_KEY, self._index)
+
+    def _load(self) -> ChangeIndex:
+        with suppress(UnreadableError):
+            self._index = self._bucket.read(INDEX_KEY, ChangeIndex) or self._index
+        return self._index
 
     def _follow(self, layouts: Sequence[Layout]) -> None:
         end, is_settled = visible_end(self._server)
@@ -61,6 +94,11 @@ class Tracker:
                 marks[layout.name] = Marks(
                     prepared=state.prepared, renamed_columns=state.renamed_columns
                 )
+                if layout.locator and state.basis == self._basis(layout):
+                    from migration_assets.sources.mysql.rows.batches import Collector
+
+                    prefix = batches_folder(layout.name) + state.batch_prefix(end)
+                    marks[layout.name].collector = Collector(layout, self._bucket, prefix)
         # Tables that lag catch up with the next ones, so that no stretch is read twice.
         reached = None
         while waiting:
@@ -102,6 +140,9 @@ class Tracker:
             marks = Marks(rewritten={EVERY}, renamed_columns=marks.renamed_columns if marks else [])
         state.renamed_columns = marks.renamed_columns[-_RENAMES_KEPT:]
         state.position, state.prepared = end, marks.prepared
+        state.table = layout.name if layout.entry.syncs_rows else None
+        state.is_missing, state.departure = False, None
+        batches = marks.batches()
         token, now = short_hash(state.epoch, end.order), int(time.time())
         unsettled = {k: e.unsettled_since for k, e in state.partitions.items() if e.unsettled_since}
         for key, since in unsettled.items():
@@ -118,13 +159,29 @@ class Tracker:
                 )
             changed = set(state.partitions)
         else:
-            changed = marks.inserted | marks.rewritten
+            changed = marks.inserted.union(marks.rewritten, *(batch.keys for batch in batches))
             for key in changed:
                 entry = state.partitions.setdefault(key, Entry(changed=token, rewritten=token))
                 entry.changed, entry.is_sure = token, True
                 entry.rewritten = token if key in marks.rewritten else entry.rewritten
-        for key in () if is_settled else changed:
+        unkeyed = changed if EVERY in marks.rewritten else marks.rewritten
+        # An image does not wait to be visible.
+        for key in () if is_settled else unkeyed if layout.entry.skipped_changes else changed:
             state.partitions[key].unsettled_since = now
+        for key in (*unkeyed, *unsettled) if layout.locator else ():
+            state.partitions[key].keyed_from, state.partitions[key].unkeyed_at = end.order, now
+        self._keep_batches(layout, state, batches, end)
+
+    def _keep_batches(
+        self, layout: Layout, state: TableIndex, new: list[Batch], end: Position
+    ) -> None:
+        """One whose file is gone has been applied. If not, its partitions are compared."""
+        if state.batches:
+            files = [file.key for file in self._bucket.files(batches_folder(layout.name))]
+            state.drop_batches(
+                {*(files if layout.entry.skipped_changes else files[-_BATCHES_KEPT:])}
+            )
+        state.batches += [replace(batch, end=end.order) for batch in new]
 
     def _poll(self, layout: Layout) -> None:
         state = self._index.tables.get(folder(*layout.name))
@@ -154,4 +211,10 @@ class Tracker:
         columns = [(c.name, c.declared, c.charset, c.is_raw) for c in layout.table.columns]
         policies = (layout.entry.zero_dates, layout.entry.out_of_range_dates)
         cascades = [(*c.parent, c.on_delete, c.on_update) for c in layout.cascades]
-        return short_hash(columns, layout.partitioning.key(), policies, cascades)
+        skipped = layout.entry.skipped_changes
+        logged = (
+            [c.name for c in (layout.copied if skipped else ())],
+            [c.name for c in layout.locator],
+        )
+        rows = [(skipped, logged)] if layout.entry.syncs_rows else []
+        return short_hash(columns, layout.partitioning.key(), policies, cascades, *rows)

@@ -142,6 +142,13 @@ def alter_statements(table: Table, changes: ColumnChanges) -> tuple[str, ...]:
         for column in changes.added:
             shown = column if name == table.stored_in else replace(column, ttl="", settings="")
             statements.append(f"{alter} ADD COLUMN IF NOT EXISTS {column_sql(shown)}")
+        statements += [f"{alter} DROP COLUMN IF EXISTS {identifier(c)}" for c in changes.dropped]
+        statements += [
+            f"{alter} COMMENT COLUMN {identifier(column)} {literal(text)}"
+            for column, text in changes.comments.items()
+        ]
+        if changes.comment is not None:
+            statements.append(f"{alter} MODIFY COMMENT {literal(changes.comment)}")
     return tuple(statements)
 
 

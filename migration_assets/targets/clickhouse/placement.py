@@ -22,6 +22,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import TablePlan
+from migration_assets.model.row_sync import IS_LIVE
 from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.clickhouse.design import sorting_key_hash
@@ -82,7 +83,7 @@ class Placement:
             table=replace(self.table, stored_in=name),
             scheme=self.plan.digest,
             values=current.values,
-            conditions=current.conditions,
+            conditions=(*current.conditions, *[IS_LIVE] * bool(self.plan.row_key)),
             settled=settled,
             counts_cancels=self.plan.keeps_unmerged,
             settings=self.plan.query_settings,

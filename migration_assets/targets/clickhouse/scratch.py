@@ -159,6 +159,10 @@ class ClickHouseScratch(Scratch):
                 sql = f"EXCHANGE TABLES {self._sql_name} AND {identifier(*table.stored_in)}"
                 self._placement.nodes[slot.shard].execute(sql, displacing=self.token)
 
+    def add_to_live(self, slots: Collection[Slot]) -> None:
+        live = identifier(*self._placement.table.stored_in)
+        self._alter(live, slots, f"ATTACH $partition FROM {self._sql_name}")
+
     def seal(self) -> Parcel:
         sealed = TableName(self.name.database, self.name.table + SEALED_SUFFIX)
         # From the first rename on, any shard's table may be the only copy of promised rows.

@@ -27,6 +27,7 @@ from migration_assets.targets.clickhouse.claims import Claims
 from migration_assets.targets.clickhouse.design import Designer, alter_statements, for_node
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.clickhouse.objects import ClickHouseObjects
+from migration_assets.targets.clickhouse.patcher import ClickHousePatcher
 from migration_assets.targets.clickhouse.placement import Placement, read_slots
 from migration_assets.targets.clickhouse.shaper import ClickHouseShaper
 
@@ -138,6 +139,9 @@ class ClickHouseTarget(Target):
 
     def open(self, plan: TablePlan) -> LiveTable:
         return ClickHouseTable(self._place(plan), self._claims)
+
+    def patcher(self) -> ClickHousePatcher:
+        return ClickHousePatcher(self._place, self.shards)
 
     def shaper(self) -> ClickHouseShaper:
         return ClickHouseShaper(self._entry, self._place)

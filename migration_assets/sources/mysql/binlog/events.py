@@ -71,6 +71,12 @@ def statement(event: bytes) -> bytes:
     return inflated(text) if event[KIND_AT] == Kind.COMPRESSED_QUERY else text
 
 
+def default_database(event: bytes) -> str:
+    """Of a query event."""
+    size, _, status_size = struct.unpack_from("<BHH", event, BODY + 8)
+    return event[BODY + 13 + status_size :][:size].decode(errors="replace")
+
+
 def inflated(data: bytes) -> bytes:
     """MariaDB's compression: a byte that sizes the length, the length, then zlib."""
     try:

@@ -137,7 +137,7 @@ class RowReader:
 
     def images(self, event: bytes) -> list[list[Any]]:
         """The wanted columns of each image: bytes, None or ABSENT. An update's come in pairs."""
-        event, at, present, other = self._opened(event)
+        event, at, present, other = opened(event, len(self._cells))
         images, end, route = [], len(event), self._route
         while at < end:
             bits, null_bytes = present
@@ -160,27 +160,6 @@ class RowReader:
             raise UnreadableEventError("rows that overrun their event")
         return images
 
-    def _opened(self, event: bytes) -> tuple[bytes, int, tuple[int, int], tuple[int, int]]:
-        """Where the rows start, and the columns of the first image and of the second."""
-        if event[KIND_AT] not in ROWS_KINDS:
-            raise UnreadableEventError("a partial update")
-        change, has_extra_header, is_compressed = ROWS_KINDS[event[KIND_AT]]
-        at = BODY + 8
-        if has_extra_header:
-            at += event[at] | event[at + 1] << 8
-        count, at = packed_integer(event, at)
-        if count != len(self._cells):
-            raise UnreadableEventError("rows that do not fit their table map")
-        width = (count + 7) // 8
-        present = other = _presence(event[at : at + width], count)
-        at += width
-        if change == "update":
-            other = _presence(event[at : at + width], count)
-            at += width
-        if is_compressed:
-            event, at = inflated(event[at:]), 0
-        return event, at, present, other
-
     def _find_route(self, present: int, nulls: bytes) -> tuple[list[_Step], int, list[Any]]:
         steps, skip, blank = [], 0, list[Any]([ABSENT] * len(self._wanted))
         null_bits = int.from_bytes(nulls, "little")
@@ -198,6 +177,28 @@ class RowReader:
             else:
                 skip += cell.size
         return steps, skip, blank
+
+
+def opened(event: bytes, columns: int) -> tuple[bytes, int, tuple[int, int], tuple[int, int]]:
+    """Where the rows start, and the columns of the first image and of the second."""
+    if event[KIND_AT] not in ROWS_KINDS:
+        raise UnreadableEventError("a partial update")
+    change, has_extra_header, is_compressed = ROWS_KINDS[event[KIND_AT]]
+    at = BODY + 8
+    if has_extra_header:
+        at += event[at] | event[at + 1] << 8
+    count, at = packed_integer(event, at)
+    if count != columns:
+        raise UnreadableEventError("rows that do not fit their table map")
+    width = (count + 7) // 8
+    present = other = _presence(event[at : at + width], count)
+    at += width
+    if change == "update":
+        other = _presence(event[at : at + width], count)
+        at += width
+    if is_compressed:
+        event, at = inflated(event[at:]), 0
+    return event, at, present, other
 
 
 @lru_cache(maxsize=1024)

@@ -1,0 +1,56 @@
+"""Measures, under `up`, the time from each commit until every partition of the target shows it."""
+
+import signal
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import click
+
+from benchmarks.command import environment_for
+from benchmarks.programs import MIGRATION_ASSETS
+from benchmarks.rig import Rig
+from benchmarks.row_sync_load import TABLE, mixed
+from migration_assets.sandbox.ports import free_port
+
+_SIZE, _PER_SECOND = 100, 10
+_POLL_SECONDS, _PATIENCE_SECONDS = 0.25, 120
+_SHOWN = f"SELECT min(tick) FROM (SELECT max(tick) AS tick FROM {TABLE} GROUP BY _partition_id)"
+
+
+def lags(rig: Rig, rows: int, seconds: int) -> tuple[float, list[float]]:
+    """Of the first change, which waits for a run to start; and, sorted, of those after it came."""
+    environment = environment_for(rig)
+    command = [MIGRATION_ASSETS, "up", environment["MIGRATION_CONFIG"], f"--port={free_port()}"]
+    committed: list[float] = []
+    shown: list[float] = []
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as up:
+        try:
+            if not (up.stdout and up.stdout.readline()):
+                raise click.ClickException("`up` did not start.")
+            with ThreadPoolExecutor() as pool:
+                writing = pool.submit(_write, rig, rows, seconds, committed)
+                deadline = time.monotonic() + seconds + _PATIENCE_SECONDS
+                while not writing.done() or len(shown) < len(committed):
+                    if time.monotonic() > deadline:
+                        raise click.ClickException("The target did not catch up.")
+                    time.sleep(_POLL_SECONDS)
+                    [(tick,)] = rig.target.rows(_SHOWN)
+                    shown += [time.monotonic()] * (tick - len(shown))
+                writing.result()
+        finally:
+            up.send_signal(signal.SIGINT)
+    pairs = zip(committed, shown, strict=True)
+    return shown[0] - committed[0], sorted(end - start for start, end in pairs if start > shown[0])
+
+
+def _write(rig: Rig, rows: int, seconds: int, committed: list[float]) -> None:
+    started, transactions = time.monotonic(), mixed(rows, _SIZE)
+    with rig.source.session() as cursor:
+        for number in range(seconds * _PER_SECOND):
+            time.sleep(max(0, started + number / _PER_SECOND - time.monotonic()))
+            for sql in ("BEGIN", *next(transactions), "COMMIT"):
+                cursor.execute(sql)
+            committed.append(time.monotonic())
+    if time.monotonic() > started + 1.05 * seconds:
+        raise click.ClickException("The source could not take 1,000 changes a second.")

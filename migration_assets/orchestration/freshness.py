@@ -1,0 +1,98 @@
+"""Phase, rates and lag of the tables under `sync: rows`, and the check that fails on lag."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+import dagster as dg
+
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.table import TableName
+from migration_assets.orchestration.keys import import_key, table_id
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.snapshot import describe_known
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.scope import Scope
+from migration_assets.transfer.status import TableStatus, status
+
+FRESHNESS = "freshness"
+
+_REPEAT_SECONDS = _RATE_SECONDS = 60
+_MOST_BATCHES = 1000
+
+
+def add_rates(instance: dg.DagsterInstance, table: TableName, standing: TableStatus) -> None:
+    """Averages over the last minute."""
+    recent = dg.AssetRecordsFilter(import_key(table), after_timestamp=time.time() - _RATE_SECONDS)
+    records = instance.fetch_materializations(recent, _MOST_BATCHES).records
+    events = [event.metadata for record in records if (event := record.asset_materialization)]
+    moved = [metadata for metadata in events if metadata["files"].value]
+    seconds = (
+        time.time() - records[-1].timestamp if len(records) == _MOST_BATCHES else _RATE_SECONDS
+    )
+    standing.rows_per_second, standing.bytes_per_second = (
+        round(sum(int(str(metadata[figure].value)) for metadata in moved) / seconds, 1)
+        for figure in ("rows", "bytes")
+    )
+
+
+def freshness_check(project: Project, table: TableName) -> dg.AssetChecksDefinition:
+    spec = dg.AssetCheckSpec(
+        FRESHNESS, asset=import_key(table), description="No change has waited longer than max_lag."
+    )
+
+    @dg.multi_asset_check(name=f"{table_id(table)}_{FRESHNESS}", specs=[spec])
+    def check(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
+        migration, scope = Migration(project.settings), Scope(frozenset([table]))
+        try:
+            catalogue = describe_known(project, migration, scope.tables)
+            found = status(migration, catalogue, scope, DagsterMemory(context.instance))
+        except MigrationError as error:
+            raise dg.Failure(str(error)) from None
+        if not found:
+            raise dg.Failure(f"{table} is no longer on the source.")
+        result = _evaluation(project, context.instance, table, found[0])
+        yield dg.AssetCheckResult(
+            passed=result.passed, description=result.description, metadata=result.metadata
+        )
+
+    return check
+
+
+def freshness_news(
+    project: Project,
+    instance: dg.DagsterInstance,
+    statuses: Sequence[tuple[TableName, TableStatus]],
+) -> list[dg.AssetCheckEvaluation]:
+    """Each verdict when it changes, and otherwise once a minute."""
+    keys = {table: dg.AssetCheckKey(import_key(table), FRESHNESS) for table, _ in statuses}
+    latest = instance.event_log_storage.get_latest_asset_check_execution_by_key([*keys.values()])
+
+    def is_news(table: TableName, standing: TableStatus) -> bool:
+        last = latest.get(keys[table])
+        if not last or last.create_timestamp < time.time() - _REPEAT_SECONDS:
+            return True
+        return (last.status.value == "SUCCEEDED") != _is_fresh(project, table, standing)
+
+    return [_evaluation(project, instance, *pair) for pair in statuses if is_news(*pair)]
+
+
+def _is_fresh(project: Project, table: TableName, standing: TableStatus) -> bool:
+    entry = project.settings.entry_for(table)
+    return entry is not None and not standing.problem and standing.lag_seconds <= entry.max_lag
+
+
+def _evaluation(
+    project: Project, instance: dg.DagsterInstance, table: TableName, standing: TableStatus
+) -> dg.AssetCheckEvaluation:
+    add_rates(instance, table, standing)
+    waiting = f"The oldest change that is missing has waited {standing.lag_seconds:,} s."
+    figures = ("phase", "lag_seconds", "rows_per_second", "bytes_per_second")
+    return dg.AssetCheckEvaluation(
+        asset_key=import_key(table),
+        check_name=FRESHNESS,
+        passed=_is_fresh(project, table, standing),
+        description=standing.problem or ("Nothing is waiting." if standing.is_done else waiting),
+        metadata={figure: getattr(standing, figure) for figure in figures},
+        severity=dg.AssetCheckSeverity.ERROR,
+    )

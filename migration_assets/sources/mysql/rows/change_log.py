@@ -1,0 +1,149 @@
+"""Reads the rows that batches name, through the same statements and encoding as a load."""
+
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import pyarrow
+from pyarrow import compute, parquet
+
+from migration_assets.model.errors import BadExportError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.model.manifest import Snapshot
+from migration_assets.model.outcome import Comparison
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.row_sync import ChangedKeys, Departure
+from migration_assets.model.table import TableName
+from migration_assets.sources.base import ExportOrder
+from migration_assets.sources.change_log import ChangeLog
+from migration_assets.sources.engine import Engine
+from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.export import Export
+from migration_assets.sources.mysql.index import Batch, TableIndex, batches_folder
+from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.rows.batches import PARTITION, field, to_parquet
+from migration_assets.sources.mysql.rows.selections import from_images, key_conditions
+from migration_assets.sources.mysql.rows.values import key_on_target
+from migration_assets.sources.mysql.tracking import Tracker
+from migration_assets.staging.keys import folder
+
+
+class MySqlChangeLog(ChangeLog):
+    def __init__(
+        self,
+        server: Server,
+        engine: Engine,
+        states: Mapping[TableName, TableIndex],
+        reading: Callable[[TablePlan], Reading],
+        tracker: Callable[[], Tracker],
+    ) -> None:
+        self._server, self._engine, self._bucket = server, engine, engine.bucket
+        self._states, self._reading, self._tracker = states, reading, tracker
+        self._comparing = threading.Lock()
+
+    def pending(self, plan: TablePlan, partition: str, position: str) -> int | None:
+        batches = self._states[plan.name].batches_past(partition, position)
+        return None if batches is None else sum(batch.keys[partition] for batch in batches)
+
+    def export(
+        self, plan: TablePlan, positions: Mapping[str, str], prefix: str
+    ) -> tuple[ChangedKeys, Mapping[str, Snapshot]]:
+        reading, changes = self._reading(plan), self._changes(self._states[plan.name], positions)
+        keys = self._keys(reading, changes)
+        staged = self._stage_keys(reading, keys, prefix)
+        orders = {
+            key: ExportOrder(Partition(key, key, 0, 0, ""), plan.row_route, prefix + folder(key))
+            for key in positions
+        }
+        snapshots: dict[str, Snapshot] = {}
+        with self._server.session() as session:
+            session.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+            if reading.layout.entry.skipped_changes:
+                for key, order in orders.items():
+                    images = changes.filter(compute.equal(changes[PARTITION], key))
+                    export = Export(reading, self._engine, [order])
+                    snapshots |= export.run_over(session, from_images(reading, images))
+            else:
+                conditions = key_conditions(reading.layout.locator, keys, exact=False)
+                export = Export(reading, self._engine, list(orders.values()))
+                snapshots = export.run_over(
+                    session, (reading.rows_sql(orders, c) for c in conditions)
+                )
+            session.rows("ROLLBACK")
+        return staged, snapshots
+
+    def compare_unchanged(
+        self,
+        plan: TablePlan,
+        partition: str,
+        position: str,
+        prefix: str,
+        on_target: Callable[[ChangedKeys], Fingerprint],
+    ) -> Comparison | None:
+        if self._server.settings.limits.concurrency < 2:
+            return None  # The snapshot and the log each need a connection.
+        reading = self._reading(plan)
+        with self._comparing, self._server.session() as session:
+            session.is_reusable = False
+            session.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+            # Only a later look knows every change that the snapshot shows.
+            [state] = self._tracker().look([reading.layout])
+            if not state.batches_past(partition, position):
+                return None
+            keys = self._keys(reading, self._changes(state, {partition: position}))
+            found = on_target(self._stage_keys(reading, keys, prefix))
+            whole, *changed = (
+                reading.fingerprints(session, [partition], condition).get(partition, EMPTY)
+                for condition in ("", *key_conditions(reading.layout.locator, keys, exact=True))
+            )
+        return Comparison(whole - sum(changed, EMPTY), found)
+
+    def forget(self, plan: TablePlan) -> None:
+        state = self._states[plan.name]
+        files = self._bucket.files(batches_folder(plan.name))
+        self._bucket.delete(file.key for file in files if state.has_passed(file.key))
+
+    def departures(self) -> Sequence[Departure]:
+        return self._tracker().departures()
+
+    def dismiss(self, table: TableName) -> None:
+        self._bucket.delete(file.key for file in self._bucket.files(batches_folder(table)))
+        self._tracker().dismiss(table)
+
+    def _changes(self, state: TableIndex, positions: Mapping[str, str]) -> Any:
+        """In log order."""
+        due = {key: state.batches_past(key, at) or [] for key, at in positions.items()}
+        wanted = {b.file: [key for key in due if b in due[key]] for b in state.batches}
+        return pyarrow.concat_tables(
+            self._read(batch, wanted[batch.file]) for batch in state.batches if wanted[batch.file]
+        )
+
+    def _read(self, batch: Batch, ids: Iterable[str]) -> Any:
+        body = pyarrow.BufferReader(self._bucket.get(batch.file) or b"")
+        try:
+            table = parquet.ParquetFile(body, page_checksum_verification=True).read(
+                use_threads=False
+            )
+        except (pyarrow.ArrowException, OSError):
+            url = self._bucket.location.url(batch.file)
+            raise BadExportError(f"The batch {url} is missing or damaged.") from None
+        return table.filter(compute.is_in(table[PARTITION], pyarrow.array(ids)))
+
+    def _keys(self, reading: Reading, changes: Any) -> Any:
+        names = list(map(field, reading.layout.locator))
+        if len(names) == 1:
+            return pyarrow.table({names[0]: changes[names[0]].unique()})
+        return changes.group_by(names, use_threads=False).aggregate([])
+
+    def _stage_keys(self, reading: Reading, keys: Any, prefix: str) -> ChangedKeys:
+        locator, arrays = reading.layout.locator, {}
+        for number, column in enumerate(locator):
+            values = keys[field(column)]
+            if not column.is_integer:
+                converted = [key_on_target(column, raw) for raw in values.to_pylist()]
+                values = pyarrow.array(converted, pyarrow.binary())
+            arrays[f"k{number}"] = values
+        self._bucket.put(f"{prefix}keys.parquet", to_parquet(pyarrow.table(arrays)))
+        names = {column.source_name: column.target_name for column in reading.plan.columns}
+        return ChangedKeys(f"{prefix}keys.parquet", tuple(names[c.name] for c in locator))

@@ -1,0 +1,78 @@
+"""FROM and WHERE clauses that give the rows of a batch, a few at a time."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.quoting import identifier
+from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.rows.batches import IS_LIVE, field
+from migration_assets.sources.mysql.rows.values import key_sql, value_sql
+
+# From 1,000 on, MariaDB turns a list into a join.
+_TERMS = 900
+# Well under the smallest default of max_allowed_packet.
+_STATEMENT_BYTES = 2**20
+# Reading a row between two changed ones costs less than looking up the second.
+_WIDEST_GAP, _SHORTEST_RUN = 3, 4
+
+
+def key_conditions(columns: Sequence[MySqlColumn], keys: Any, *, exact: bool) -> Iterator[str]:
+    """Together they hold for each key once. Unless `exact`, for some of their neighbours too."""
+    names = ", ".join(identifier(column.name) for column in columns)
+    if len(columns) == 1 and columns[0].is_integer:
+        yield from _integer_conditions(names, keys[0].to_numpy(), 1 if exact else _WIDEST_GAP)
+        return
+    rows = zip(*(keys[field(column)].to_pylist() for column in columns), strict=True)
+    for terms in _chunks(f"({', '.join(map(key_sql, columns, row))})" for row in rows):
+        yield f"({names}) IN ({', '.join(terms)})"
+
+
+def _integer_conditions(name: str, keys: Any, gap: int) -> Iterator[str]:
+    keys = np.sort(keys)
+    is_apart = np.diff(keys.view(np.uint64)) > gap
+    starts = np.concatenate(([0], np.flatnonzero(is_apart) + 1))
+    sizes = np.diff(starts, append=len(keys))
+    is_run = sizes >= _SHORTEST_RUN
+    ends = (keys[starts[is_run]].tolist(), keys[(starts + sizes - 1)[is_run]].tolist())
+    runs = (f"{name} BETWEEN {low} AND {high}" for low, high in zip(*ends, strict=True))
+    yield from map(" OR ".join, _chunks(runs))
+    singles = map(str, keys[np.repeat(~is_run, sizes)].tolist())
+    while terms := list(islice(singles, _TERMS)):
+        yield f"{name} IN ({', '.join(terms)})"
+
+
+def from_images(reading: Reading, images: Any) -> Iterator[str]:
+    """The last image of each key, if that left a row, as a table of the real one's name."""
+    layout = reading.layout
+    keys = [images[field(column)].to_pylist() for column in layout.locator]
+    last = {key: number for number, key in enumerate(zip(*keys, strict=True))}
+    images = images.take(np.fromiter(last.values(), np.int64))
+    images = images.filter(images[IS_LIVE])
+    columns = layout.copied
+    # A first branch with no rows lends the names, and each text column's collation.
+    head = ", ".join(
+        f"{identifier(c.name) if c.charset else 'NULL'} AS {identifier(c.name)}" for c in columns
+    )
+    rows = zip(*(images[field(column)].to_pylist() for column in columns), strict=True)
+    for terms in _chunks(f"SELECT {', '.join(map(value_sql, columns, row))}" for row in rows):
+        yield (
+            f"FROM (SELECT {head} FROM {identifier(*layout.name)} WHERE FALSE UNION ALL "
+            f"{' UNION ALL '.join(terms)}) AS {identifier(layout.name.table)} "
+            f"WHERE ({reading.plan.where or 'TRUE'}\n)"
+        )
+
+
+def _chunks(terms: Iterator[str]) -> Iterator[list[str]]:
+    chunk, size = list[str](), 0
+    for term in terms:
+        if chunk and (len(chunk) == _TERMS or size + len(term) > _STATEMENT_BYTES):
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(term)
+        size += len(term)
+    if chunk:
+        yield chunk

@@ -1,0 +1,170 @@
+"""Applies changed rows to a ReplacingMergeTree, and keeps the view of its live rows."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.staged_files import FORMATS
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Route
+from migration_assets.model.partition import Slot
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.row_sync import (
+    DIGEST,
+    IS_LIVE,
+    SIGN,
+    VERSION,
+    ChangedKeys,
+    Sums,
+    view_of,
+)
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.base import Scratch
+from migration_assets.targets.clickhouse.parcel import drop_table
+from migration_assets.targets.clickhouse.placement import Placement
+from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
+from migration_assets.targets.patcher import Patcher
+
+_VIEW_COMMENT = "The live rows. migration-assets keeps this view."
+
+
+class ClickHousePatcher(Patcher):
+    def __init__(
+        self, place: Callable[[TablePlan], Placement], shards: Callable[[str], list[Shard]]
+    ) -> None:
+        self._place, self._shards = place, shards
+
+    def view_statements(self, table: Table, *, is_versioned: bool) -> tuple[str, ...]:
+        view, hidden = view_of(table.name), (SIGN, VERSION, DIGEST) if is_versioned else ()
+        shown = [(c.name, c.type) for c in table.stored_columns if c.name not in hidden]
+        node = self._shards(table.cluster)[0].replicas[0]
+        if _comment(node, view) not in (None, _VIEW_COMMENT):
+            raise MigrationError(
+                f"The view of {table.name} is to be called {view}, but the target has another of "
+                "that name. Rename it, or choose another name with `to`."
+            )
+        found = node.rows(
+            f"SELECT name, type FROM system.columns WHERE database = {literal(view.database)} "
+            f"AND table = {literal(view.table)} ORDER BY position"
+        )
+        if table.uuid and list(map(tuple, found)) == shown:
+            return ()
+        rows = f"{identifier(*table.name)}{f' FINAL WHERE {IS_LIVE}' * is_versioned}"
+        names = ", ".join(identifier(name) for name, _ in shown)
+        create = f"CREATE OR REPLACE VIEW {identifier(*view)} AS (SELECT {names} FROM {rows})"
+        return (f"{create} COMMENT {literal(_VIEW_COMMENT)}",)
+
+    def drop(self, table: Table) -> None:
+        nodes = [node for shard in self._shards(table.cluster) for node in shard.replicas]
+        # `describe` looks at the first node, so an interrupted drop still shows as due.
+        for node in reversed(nodes):
+            views = [view_of(table.name)] * (_comment(node, view_of(table.name)) == _VIEW_COMMENT)
+            for name in dict.fromkeys((*views, table.name, table.stored_in)):
+                drop_table(node, name)
+
+    def sums(
+        self, plan: TablePlan, ids: Collection[str], without: ChangedKeys | None = None
+    ) -> dict[Slot, Sums]:
+        placement = self._place(plan)
+        live = _reading(placement, plan.target.stored_in)
+        if without:
+            others = f"NOT ({_has_key(placement, without)})"
+            live = replace(live, conditions=(*live.conditions, others))
+        return _sums(placement, live, ids)
+
+    def outrank(self, plan: TablePlan, scratch: Scratch, ids: Collection[str]) -> int:
+        # The clock only keeps versions rising across a reload, whose rows take theirs from it.
+        sql = (
+            f"SELECT greatest(max({VERSION}) + 2, toUInt64(toUnixTimestamp64Micro(now64(6)))) "
+            f"FROM {identifier(*plan.target.stored_in)} WHERE _partition_id IN {literals(ids)}"
+        )
+        nodes, name = self._place(plan).nodes, identifier(*_own(scratch).name)
+        version: int = max(on_each(nodes, lambda _, node: node.rows(sql, heavy=True)[0][0]))
+        alter = f"ALTER TABLE {name} MODIFY COLUMN {VERSION} DEFAULT {version}"
+        on_each(nodes, lambda _, node: node.execute(alter, displacing=scratch.token))
+        return version
+
+    def supersede(
+        self,
+        plan: TablePlan,
+        scratch: Scratch,
+        ids: Collection[str],
+        keys: ChangedKeys,
+        version: int,
+    ) -> dict[Slot, Sums]:
+        placement, name = self._place(plan), _own(scratch).name
+        key = ", ".join(map(identifier, plan.row_key))
+        # A collation, or a range of keys, can bring rows that no listed key names.
+        is_loaded = f"({key}) IN (SELECT {key} FROM {identifier(*name)})"
+        live = _reading(placement, plan.target.stored_in)
+        old = replace(
+            live, conditions=(*live.conditions, f"{_has_key(placement, keys)} OR {is_loaded}")
+        )
+        kept = [c.name for c in plan.target.stored_columns if c.name not in (SIGN, VERSION)]
+        names = ", ".join(map(identifier, kept))
+        sql = (
+            f"INSERT INTO {identifier(*name)} ({names}, {SIGN}, {VERSION}) "
+            f"SELECT {names}, -1, {version - 1} {old.rows_sql(ids)}"
+        )
+        settings = {**FINAL_SETTINGS, **LOAD_SETTINGS}
+        on_each(
+            placement.nodes,
+            lambda _, node: node.execute(sql, settings, heavy=True, displacing=scratch.token),
+        )
+        tombstones = replace(_reading(placement, name), conditions=(f"{SIGN} < 0",), settled=False)
+        return _sums(placement, tombstones, ids)
+
+    def attach(self, plan: TablePlan, scratch: Scratch, slots: Collection[Slot]) -> None:
+        _own(scratch).add_to_live(slots)
+
+
+def _own(scratch: Scratch) -> ClickHouseScratch:
+    if not isinstance(scratch, ClickHouseScratch):
+        raise TypeError(scratch)
+    return scratch
+
+
+def _comment(node: Node, name: TableName) -> str | None:
+    where = f"database = {literal(name.database)} AND name = {literal(name.table)}"
+    found = node.rows(f"SELECT comment FROM system.tables WHERE {where}")
+    return str(found[0][0]) if found else None
+
+
+def _reading(placement: Placement, name: TableName) -> Reading:
+    return placement.reading(name, placement.plan.written, settled=True, instant=None)
+
+
+def _has_key(placement: Placement, keys: ChangedKeys) -> str:
+    """A key that its column's type cannot hold is in no row, and must not turn into another."""
+    types = {name: dict(placement.plan.fields)[name] for name in keys.columns}
+    structure, values, tests = [], [], ["1"]
+    for number, kind in enumerate(types.values()):
+        field = f"k{number}"
+        structure.append(f"{field} {kind if 'Int' in kind else 'String'}")
+        values.append(f"CAST({field}, {literal(f'Nullable({kind})')})" if "Date" in kind else field)
+        tests += [f"toString({values[-1]}) = {field}"] * ("Date" in kind)
+    file = placement.staging.files([keys.file], FORMATS[Route.PARQUET], ", ".join(structure))
+    known = ", ".join(f"assumeNotNull({value})" for value in values)
+    return (
+        f"({', '.join(map(identifier, types))}) IN "
+        f"(SELECT {known} FROM {file} WHERE {' AND '.join(tests)})"
+    )
+
+
+def _sums(placement: Placement, rows: Reading, ids: Collection[str]) -> dict[Slot, Sums]:
+    """The sorting key tells partitions apart, so FINAL may read several at once."""
+    exported = DIGEST if placement.plan.shaping else rows.digest
+    sql = (
+        f"SELECT _partition_id, count(), sum({rows.digest}), sum({exported}) "
+        f"{rows.rows_sql(ids)} GROUP BY _partition_id"
+    )
+    shares = on_each(placement.nodes, lambda _, node: node.rows(sql, FINAL_SETTINGS, heavy=True))
+    return {
+        Slot(key, shard): Sums(Fingerprint(count, written), Fingerprint(count, original))
+        for shard, share in enumerate(shares)
+        for key, count, written, original in share
+    }

@@ -1,0 +1,89 @@
+"""Comparisons for a table that is synchronized row by row, and may be moving meanwhile."""
+
+from dataclasses import dataclass
+
+from migration_assets.model.errors import BadExportError
+from migration_assets.model.fingerprint import EMPTY
+from migration_assets.model.outcome import Comparison, Verified
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.receipt import Receipt
+from migration_assets.model.row_sync import ChangedKeys, Sums
+from migration_assets.sources.change_log import ChangeLog
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder, new_attempt
+from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.patcher import Patcher
+
+# A batch that lands during a comparison spoils it.
+_MOST_TRIES = 6
+
+
+@dataclass(frozen=True)
+class RowComparer:
+    plan: TablePlan
+    log: ChangeLog
+    patcher: Patcher
+    bucket: Bucket
+
+    def with_receipt(self, partition: Partition) -> Verified:
+        """Where changes are skipped, the source cannot say what the target should hold."""
+        for _ in range(_MOST_TRIES):
+            receipt, found = self._receipt(partition), self._live(partition).written
+            comparison = Comparison(receipt.fingerprint if receipt else EMPTY, found)
+            if comparison.equal or self._is_still(partition, receipt):
+                break
+        if not comparison.equal:
+            return Verified(self.plan, partition, comparison, "copy is wrong")
+        if not receipt:
+            return Verified(self.plan, partition, comparison, "not loaded")
+        position = self.plan.position_in(receipt.position)
+        pending = position and self.log.pending(self.plan, partition.id, position)
+        if pending is None:
+            return Verified(self.plan, partition, comparison, "source moved on")
+        return Verified(self.plan, partition, comparison, "in flight" if pending else "equal")
+
+    def apart_from_changes(self, verified: Verified) -> Verified:
+        """Looks again at a difference, without the rows whose changes are on their way."""
+        partition = verified.partition
+        for _ in range(_MOST_TRIES if verified.verdict != "equal" else 0):
+            receipt = self._receipt(partition)
+            if not receipt or not (position := self.plan.position_in(receipt.position)):
+                break
+            comparison = self._compare(partition, receipt, position)
+            if comparison and comparison.equal:
+                return Verified(self.plan, partition, comparison, "in flight")
+            if self._is_still(partition, receipt):
+                return (
+                    Verified(self.plan, partition, comparison, "copy is wrong")
+                    if comparison
+                    else verified
+                )
+        return verified
+
+    def _compare(self, partition: Partition, receipt: Receipt, position: str) -> Comparison | None:
+        if self.plan.shaping and self._live(partition).written != receipt.fingerprint:
+            return None
+        prefix = folder("changes", *self.plan.name, "compared", new_attempt())
+        try:
+            return self.log.compare_unchanged(
+                self.plan,
+                partition.id,
+                position,
+                prefix,
+                lambda k: self._live(partition, k).exported,
+            )
+        except BadExportError:
+            return None
+        finally:
+            self.bucket.delete(file.key for file in self.bucket.files(prefix))
+
+    def _live(self, partition: Partition, without: ChangedKeys | None = None) -> Sums:
+        return sum(self.patcher.sums(self.plan, [partition.id], without).values(), Sums())
+
+    def _receipt(self, partition: Partition) -> Receipt | None:
+        return Receipts(self.bucket, self.plan.target).read(partition.id)
+
+    def _is_still(self, partition: Partition, receipt: Receipt | None) -> bool:
+        is_publishing = Receipts(self.bucket, self.plan.target).intents()
+        return not is_publishing and self._receipt(partition) == receipt

@@ -1,0 +1,203 @@
+"""Faults that other tools have had, through both kinds of sync."""
+
+import pytest
+
+from migration_assets_tests.mysql.test_values import (
+    CASES,
+    MARIADB_CASES,
+    ODD_DATES,
+    ROWS,
+    insert_every_value,
+)
+
+# By table: its columns after the id, its first rows, what happens, and the rows that result.
+CHANGES = {
+    "hidden": (
+        "a int, h int INVISIBLE",
+        "(1, 1)",
+        ["INSERT hidden (id, a, h) VALUES (2, 1, 6)"],
+        [(1, 1, None), (2, 1, 6)],
+    ),
+    "rekeyed": (
+        "v int",
+        "(0, 0)",
+        [
+            "BEGIN",
+            "INSERT rekeyed VALUES (1, 10)",
+            "UPDATE rekeyed SET id = 2 WHERE id = 1",
+            "COMMIT",
+        ],
+        [(0, 0), (2, 10)],
+    ),
+    "late": (
+        "v int",
+        "(1, 0)",
+        ["UPDATE late SET v = 1", "SET timestamp = UNIX_TIMESTAMP() - 60", "UPDATE late SET v = 2"],
+        [(1, 2)],
+    ),
+    "minimal": (
+        "a int, b int",
+        "(1, 5, 6), (2, 0, 0)",
+        [
+            "SET binlog_row_image = MINIMAL",
+            "UPDATE minimal SET a = 7",
+            "UPDATE minimal SET id = 3 WHERE id = 2",
+        ],
+        [(1, 7, 6), (3, 7, 0)],
+    ),
+    "shifted": (
+        "a int, b int",
+        "(0, 0, 0)",
+        ["INSERT shifted VALUES (1, 10, 20)", "ALTER TABLE shifted ADD x int FIRST"],
+        [(0, 0, 0, None), (1, 10, 20, None)],
+    ),
+    "renamed": (
+        "a int",
+        "(0, 0)",
+        [
+            "INSERT renamed VALUES (1, 5)",
+            "ALTER TABLE renamed RENAME COLUMN a TO b",
+            "INSERT renamed VALUES (2, 6)",
+        ],
+        [(0, 0), (1, 5), (2, 6)],
+    ),
+    "emptied": (
+        "v int",
+        "(1, 1)",
+        ["/* job */ truncate emptied", "INSERT emptied VALUES (2, 2)"],
+        [(2, 2)],
+    ),
+    "undone": (
+        "v int",
+        "(1, 1)",
+        [
+            "BEGIN",
+            "UPDATE undone SET v = 2",
+            "SAVEPOINT s",
+            "DELETE FROM undone",
+            "ROLLBACK TO s",
+            "COMMIT",
+            "FLUSH BINARY LOGS",
+        ],
+        [(1, 2)],
+    ),
+    "parent": ("v int", "(1, 1), (2, 2)", [], [(2, 2)]),
+    "child": (
+        "p int, FOREIGN KEY (p) REFERENCES parent (id) ON DELETE CASCADE",
+        "(1, 1), (2, 2)",
+        ["DELETE FROM parent WHERE id = 1"],
+        [(2, 2)],
+    ),
+    "swapped": (
+        "v int",
+        "(1, 1)",
+        [
+            "CREATE TABLE _new LIKE swapped",
+            "ALTER TABLE _new ADD c int DEFAULT 3",
+            "INSERT _new (id, v) SELECT * FROM swapped",
+            "RENAME TABLE swapped TO _old, _new TO swapped",
+            "INSERT swapped VALUES (2, 2, 8)",
+            "DROP TABLE _old",
+        ],
+        [(1, 1, 3), (2, 2, 8)],
+    ),
+}
+
+both_kinds = pytest.mark.parametrize("sync", ["partitions", "rows"])
+
+
+def rows_of(scenario, table, sync, columns="*"):
+    name = f"{table}_live" if sync == "rows" else table
+    return scenario.target_rows(f"SELECT {columns} FROM $db.{name} ORDER BY id")
+
+
+@both_kinds
+def test_changes_that_other_tools_get_wrong(scenario, sync):
+    for table, (columns, rows, _, _) in CHANGES.items():
+        create = f"CREATE TABLE {table} (id int PRIMARY KEY, {columns})"
+        scenario.on_source(create, f"INSERT {table} VALUES {rows}")
+    scenario.sync(sync=sync)
+    scenario.run()
+    for _, _, statements, _ in CHANGES.values():
+        scenario.on_source(*statements)
+    scenario.run()
+    found = {table: rows_of(scenario, table, sync) for table in CHANGES}
+    assert found == {table: case[-1] for table, case in CHANGES.items()}
+
+
+@both_kinds
+def test_events_that_hide_their_rows(either, sync):
+    either.on_source(
+        "CREATE TABLE t (id int PRIMARY KEY, n int, j json)",
+        "INSERT t VALUES (1, 0, JSON_OBJECT('k', 1, 'p', REPEAT('x', 500)))",
+    )
+    either.sync(sync=sync)
+
+    def after(*statements):
+        either.on_source(*statements)
+        either.run()
+        return rows_of(either, "t", sync, "id, n, JSONExtractInt(j, 'k')")
+
+    after()
+    large = "INSERT t VALUES (2, 0, JSON_OBJECT('z', REPEAT('z', 5000)))"
+    update = "UPDATE t SET n = 1, j = JSON_SET(j, '$.k', 2) WHERE id = 1"
+    if either.is_mariadb:
+        with either.globally("log_bin_compress", 1):
+            either.on_source(large, update)
+    else:
+        after("SET binlog_transaction_compression = ON", large)
+        either.on_source("SET binlog_row_value_options = PARTIAL_JSON", update)
+    assert after() == [(1, 1, 2), (2, 0, 0)]
+
+    for ending, rows in (("ROLLBACK", 2), ("COMMIT", 3)):
+        with either.session() as xa:
+            for sql in ("XA START 'g'", "INSERT t (id) VALUES (3)", "XA END 'g'", "XA PREPARE 'g'"):
+                xa.execute(sql)
+            assert len(after()) == 2
+            xa.execute(f"XA {ending} 'g'")
+        assert len(after()) == rows
+
+    either.on_source("DELETE FROM t WHERE id = 3", "FLUSH BINARY LOGS")
+    newest = either.source_rows("SHOW BINARY LOGS")[-1][0]
+    assert len(after(f"PURGE BINARY LOGS TO '{newest}'")) == 2
+
+
+def test_every_type_is_the_same_by_load_by_key_and_by_image(either):
+    cases = CASES | (MARIADB_CASES if either.is_mariadb else {})
+    columns = ", ".join(f"c{n} {declared} NULL" for n, declared in enumerate(cases))
+    either.on_source(
+        f"CREATE TABLE t (first int, {columns}, id int NOT NULL, PRIMARY KEY (id, first))"
+    )
+    opaque = ("uuid", "inet6", "inet4", "text COMPRESSED", *["json"] * (not either.is_mariadb))
+    left_out = [f"c{n}" for n, declared in enumerate(cases) if declared in opaque]
+    either.on_source("CREATE TABLE u LIKE t")
+    by_image = {"name": "$db.u", "dml": ["insert", "update"], "exclude_columns": left_out}
+    either.sync({**by_image, "partition_by": "none"}, partition_by="none")
+    insert_every_value(either, cases, 100)
+    either.on_source("INSERT u SELECT * FROM t")
+    either.run()
+    insert_every_value(either, cases, 200)
+    assert either.apply("INSERT u SELECT * FROM t WHERE id = 200") == 2 * ROWS
+    either.verify()
+
+    for n, (declared, (_, shown, values)) in enumerate(cases.items()):
+        value = shown.format(f"assumeNotNull(c{n})")
+        for table in "t" if declared in opaque else "tu":
+            sql = f"SELECT {value} FROM $db.{table}_live WHERE c{n} IS NOT NULL ORDER BY first"
+            assert [text for (text,) in either.target_rows(sql)] == [*values.values()] * 2, declared
+
+
+@pytest.mark.parametrize("dml", [["insert", "update", "delete"], ["insert"]])
+def test_odd_dates_follow_the_policy_or_stop_with_the_position_unmoved(scenario, dml):
+    scenario.on_source(*(f"CREATE TABLE {t} (id int PRIMARY KEY, d datetime(1))" for t in "tu"))
+    scenario.on_source("INSERT t VALUES (100, NULL)", "INSERT u VALUES (100, NULL)")
+    policies = {"zero_dates": "epoch", "out_of_range_dates": "clamp"}
+    scenario.sync({"name": "$db.u", "dml": dml, **policies}, dml=dml)
+    scenario.run()
+    position = scenario.last_import()["position"]
+    rows = ", ".join(f"({n}, '{day} 01:02:03.4')" for n, day in enumerate(ODD_DATES))
+    scenario.on_source(f"INSERT t VALUES {rows}", f"INSERT u VALUES {rows}")
+    assert "`zero_dates: epoch`" in scenario.run(expect=1).text
+    assert (scenario.last_import()["position"], scenario.live()) == (position, [(100, None)])
+    days = [*["1970-01-01"] * 5, "1900-01-01", "2299-12-31", "1970-01-01", "2021-02-28", None]
+    assert [day for _, day in scenario.live("id, left(toString(d), 10)", "u")] == days
