@@ -10,6 +10,7 @@ from migration_assets.model.errors import AccessError, MigrationError, Transient
 from migration_assets.model.table import TableName
 from migration_assets.targets.bytehouse.partition_values import PartitionValues
 from migration_assets.targets.bytehouse.system_tables import count_slots
+from migration_assets.targets.bytehouse.tenant import Tenant
 from migration_assets.transfer.migration import Migration
 from migration_assets_tests.bytehouse.stand_in import RefusalError
 from migration_assets_tests.bytehouse.stand_in.statements import Statement
@@ -52,7 +53,15 @@ def test_a_staging_folder_that_the_tenant_cannot_read_is_named(scenario):
     assert elsewhere["secret_key"] not in str(caught.value)
 
 
-def test_a_run_names_its_warehouse_and_keeps_to_the_scratch_database(scenario, tenant):
+def test_a_tenant_that_takes_no_keys_as_settings_gets_them_as_arguments(scenario, monkeypatch):
+    monkeypatch.setattr(Tenant, "knows_setting", lambda _, name: not name.startswith("s3_access"))
+    migration(scenario).precheck()
+    sql, settings = next(sent for sent in reversed(scenario.target.received) if "CnchS3" in sent[0])
+    assert scenario.s3.access_key in sql
+    assert "s3_access_key_id" not in settings
+
+
+def test_a_run_names_its_warehouse_keeps_to_the_scratch_database_and_logs_no_key(scenario, tenant):
     scenario.create_events()
     scenario.configure(target={"scratch_database": "$db_scratch"})
     tenant.received.clear()
@@ -64,7 +73,10 @@ def test_a_run_names_its_warehouse_and_keeps_to_the_scratch_database(scenario, t
     created = [sql for sql, _ in tenant.received if sql.startswith("CREATE TABLE")]
     assert [f"`{scenario.db}_scratch`." in sql for sql in created] == [False, *[True] * 4]
     secret = scenario.s3.config("")["secret_key"]
-    assert not any(secret in sql for sql in created)
+    for sql, settings in tenant.received:
+        assert secret not in sql
+        unlogged = (settings.get("s3_access_key_secret"), settings.get("log_query_settings"))
+        assert unlogged == ((secret, "0") if "CnchS3(" in sql else (None, None))
     assert scenario.target_rows("SHOW TABLES FROM $db_scratch") == []
     scenario.on_target("DROP DATABASE $db_scratch")
 

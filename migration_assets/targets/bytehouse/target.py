@@ -36,7 +36,7 @@ class ByteHouseTarget(Target):
     def __init__(self, own: ByteHouseSettings, settings: MigrationSettings) -> None:
         self._settings = own
         self._tenant = Tenant(own)
-        self._staging = CnchStaging(settings.staging.seen_from(own.staging))
+        self._staging = CnchStaging(settings.staging.seen_from(own.staging), self._tenant)
         self._claims = ByteHouseClaims(self._tenant, own.scratch_database)
         self._probed: set[tuple[str, Route]] = set()
 
@@ -110,7 +110,7 @@ class ByteHouseTarget(Target):
         self._claims.sweep([self._tenant], [table.stored_in for table in tables])
 
     def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
-        return self._tenant, CnchStaging(staging.seen_from(self._settings.staging))
+        return self._tenant, CnchStaging(staging.seen_from(self._settings.staging), self._tenant)
 
     def parse_sql(self, sql: str) -> None:
         """No statement is known to parse another there without running it."""

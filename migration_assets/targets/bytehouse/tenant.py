@@ -10,12 +10,14 @@ from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
 from migration_assets.clickhouse.transports import QuerySettings, Row
 from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import MigrationError, TransientError
 
 # A tenant may default to the ANSI or MySQL dialect, in which types and NULLs behave otherwise.
 TENANT_PINNED: QuerySettings = {"dialect_type": "CLICKHOUSE", "enable_query_cache": 0}
 
 _DEFAULTS: QuerySettings = {"max_execution_time": 3600, "optimize_unique_table_write": 1}
+_KEY_SETTINGS = ("s3_access_key_id", "s3_access_key_secret")
 _LOCK_IS_HELD = re.compile(r"(unable|failed) to acquired? .{0,20}lock", re.IGNORECASE)
 
 
@@ -27,6 +29,8 @@ class Tenant(Node):
         )
         warehouse = settings.virtual_warehouse
         self._warehouse = {"virtual_warehouse": warehouse} if warehouse else {}
+        # Settings for the statements that hold this text.
+        self.keys_by_call: dict[str, QuerySettings] = {}
 
     @cached_property
     def version(self) -> tuple[int, ...]:
@@ -50,6 +54,9 @@ class Tenant(Node):
         return {name: value for name, value in merged.items() if self.knows_setting(name)}
 
     def _send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        for call, keys in list(self.keys_by_call.items()):
+            if call in sql:
+                settings = {**settings, **keys}
         try:
             return super()._send(sql, {**settings, **self._warehouse}, query_id, read=read)
         except MigrationError as error:
@@ -59,12 +66,29 @@ class Tenant(Node):
 
 
 class CnchStaging(StagingSql):
+    """Keys go as settings that are not logged, since the query history keeps a statement's text."""
+
+    def __init__(self, settings: StagingSettings, tenant: Tenant) -> None:
+        super().__init__(settings)
+        self._settings, self._tenant = settings, tenant
+
+    @cached_property
+    def _key_arguments(self) -> list[str]:
+        if not self._keys or not all(map(self._tenant.knows_setting, _KEY_SETTINGS)):
+            return self._keys
+        keys = (self._settings.access_key, self._settings.secret_key)
+        # They outrank arguments, so a user's own call for another folder must not get them.
+        self._tenant.keys_by_call[f"CnchS3({literal(self.url())[:-1]}"] = {
+            **{name: key.get_secret_value() for name, key in zip(_KEY_SETTINGS, keys, strict=True)},
+            "log_query_settings": 0,
+        }
+        return []
+
     def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
         """One call a file: a missing file is an error, whereas a pattern would read as no rows."""
         layout = [*map(literal, (structure, file_format.name, file_format.compression))]
-        calls = [
-            f"CnchS3({', '.join([literal(self.url(key)), *layout, *self._keys])})" for key in keys
-        ]
+        rest = ", ".join([*layout, *self._key_arguments])
+        calls = [f"CnchS3({literal(self.url(key))}, {rest})" for key in keys]
         if len(calls) == 1:
             return calls[0]
         return f"({' UNION ALL '.join(f'SELECT * FROM {call}' for call in calls)})"

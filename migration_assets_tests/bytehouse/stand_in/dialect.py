@@ -40,7 +40,8 @@ class Dialect:
         # Tests put other names here, to make a tenant that computes something else.
         self.renamed_functions = {"arrayToBitmap": "bitmapBuild"}
 
-    def translate(self, sql):
+    def translate(self, sql, keys=()):
+        """`keys` are the S3 keys among the settings, which outrank arguments."""
         words, edits = tokens(sql), []
         for index, (word, following) in enumerate(pairwise([*words, *words[-1:]])):
             if word.text == "FINAL":
@@ -49,7 +50,7 @@ class Dialect:
                 table = words[index + 2]
                 edits.append((word.start, table.end, self._system_table(table.name)))
             elif word.kind == "word" and following.text == "(":
-                edits += self._call(sql, words, index)
+                edits += self._call(sql, words, index, keys)
         for start, end, text in sorted(edits, reverse=True):
             sql = sql[:start] + text + sql[end:]
         return sql
@@ -61,7 +62,7 @@ class Dialect:
             raise RefusalError(60, f"Table system.{name} doesn't exist")
         return f"system.{name}"
 
-    def _call(self, sql, words, index):
+    def _call(self, sql, words, index, keys):
         word = words[index]
         if word.text in self.missing_functions:
             raise RefusalError(46, f"Unknown function {word.text}")
@@ -74,12 +75,12 @@ class Dialect:
             return [(word.start, close.end, "'21.8.7.1'")]
         arguments = split_list(first_brackets(sql[word.start : close.end])[1])
         if word.text == "CnchS3":
-            return [(word.start, close.end, s3_call(arguments))]
+            return [(word.start, close.end, s3_call(arguments, keys))]
         check_type(unquote(arguments[-1]) if arguments[-1].startswith("'") else "")
         return []
 
 
-def s3_call(arguments):
+def s3_call(arguments, keys):
     """From url, structure, format, compression, key and secret."""
     if len(arguments) not in (2, 3, 4, 6):
         raise RefusalError(42, "Table function CnchS3 requires 2, 3, 4 or 6 arguments")
@@ -97,4 +98,4 @@ def s3_call(arguments):
     check_type(unquote(structure))
     if unquote(file_format) == "Parquet" and _UNDECODED.search(unquote(structure)):
         raise RefusalError(70, "Cannot convert a FixedString column of a Parquet file")
-    return f"s3({', '.join([url, *arguments[4:], file_format, structure, codec])})"
+    return f"s3({', '.join([url, *(keys or arguments[4:]), file_format, structure, codec])})"

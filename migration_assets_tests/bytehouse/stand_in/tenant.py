@@ -16,7 +16,9 @@ from migration_assets_tests.bytehouse.stand_in.dialect import Dialect, RefusalEr
 from migration_assets_tests.bytehouse.stand_in.protocol import Gateway
 from migration_assets_tests.bytehouse.stand_in.statements import WORK_DATABASE, Statement
 
+KEY_SETTINGS = ("s3_access_key_id", "s3_access_key_secret")
 _OWN_SETTINGS = (
+    *KEY_SETTINGS,
     *("virtual_warehouse", "dialect_type", "enable_query_cache", "optimize_unique_table_write"),
     "exchange_source_pipeline_threads",
 )
@@ -102,8 +104,9 @@ class StandIn:
         return self._run(sql, settings, query_id)
 
     def _run(self, sql, settings, query_id):
+        keys = [literal(settings[name]) for name in KEY_SETTINGS if name in settings]
         settings = _LENIENCIES | {k: v for k, v in settings.items() if k not in _OWN_SETTINGS}
-        translated = self.dialect.translate(sql)
+        translated = self.dialect.translate(sql, keys)
         if translated.lstrip().startswith(("SELECT", "WITH")):
             return translated, settings
 
