@@ -104,8 +104,9 @@ class PlainLayout(FileLayout):
         rows = f"(SELECT {', '.join(values)} FROM {source})"
         if files.key:
             key = ", ".join(files.key)
-            newest = f"SELECT {key}, max({files.version}) FROM {rows} GROUP BY {key}"
-            chosen = f" WHERE ({key}, {files.version}) IN ({newest})" if files.version else ""
+            # IN never matches a NULL, except within an inner tuple.
+            newest = f"SELECT tuple({key}), max({files.version}) FROM {rows} GROUP BY {key}"
+            chosen = f" WHERE (tuple({key}), {files.version}) IN ({newest})" * bool(files.version)
             rows = f"(SELECT DISTINCT * FROM {rows}{chosen})"
         return f"(SELECT * FROM {rows} WHERE ({files.where}\n))" if files.where else rows
 
@@ -133,6 +134,8 @@ class PlainLayout(FileLayout):
             each = inner.decode.replace("$value", element)
             decode = "$value" if each == element else f"arrayMap({element} -> {each}, $value)"
             return WireColumn(f"Array({inner.wire_type})", decode=decode)
+        if kind.name in ("Map", "Tuple") and self._files.is_foreign:
+            return _narrowing(str(self._widened(kind)), kind)
         is_nullable = kind.name == "Nullable"
         inner = self._scalar(kind.children[0] if is_nullable else kind)
         blank = f"ifNull($value, defaultValueOfTypeName({literal(inner.wire_type)}))"
@@ -140,17 +143,31 @@ class PlainLayout(FileLayout):
         if is_nullable:
             kept = "$value" if present == blank else f"if(isNull($value), NULL, {present})"
             return WireColumn(wire_type, decode=kept)
-        # Readers turn a NULL into zero. In CSV, an empty string would read as one.
-        is_scalar = kind.name in _SCALARS or stored_integer(kind)
-        if self._files.is_foreign and is_scalar and not self._files.format.startswith("CSV"):
+        if self._files.is_foreign and self._shows_null(kind):
             return WireColumn(wire_type, decode=_unless("isNull($value)", present, kind))
         return inner
 
+    def _shows_null(self, kind: DataType) -> bool:
+        """Readers turn a NULL into zero. In CSV, an empty string would read as one."""
+        is_scalar = kind.name in _SCALARS or stored_integer(kind)
+        return bool(is_scalar) and not self._files.format.startswith("CSV")
+
+    def _widened(self, kind: DataType, *, is_bare: bool = False) -> DataType:
+        """Like `kind`, with room at every depth for the values that it would alter."""
+        if kind.name in _CONTAINERS:
+            children = [self._widened(c, is_bare=kind.name == "Nullable") for c in kind.children]
+            if kind.name == "Map":
+                # ByteHouse takes no Nullable, Date32 or DateTime64 as a key.
+                is_integer = (key := kind.children[0]).name in INTEGER_BITS
+                children[0] = self._widened(key, is_bare=True) if is_integer else key
+            return replace(kind, arguments=tuple(children))
+        leaf = self._wider(kind) or str(replace(kind, field=None))
+        leaf = f"Nullable({leaf})" if self._shows_null(kind) and not is_bare else leaf
+        return replace(parse_type(leaf), field=kind.field)
+
     def _scalar(self, kind: DataType) -> WireColumn:
         if self._files.is_foreign and (wider := self._wider(kind)):
-            # Readers wrap or round a value that does not fit the type that they are given.
-            test, narrowed = (make("$value", wider, str(kind)) for make in (misfit, convert))
-            return WireColumn(wider, decode=_unless(test, narrowed, kind))
+            return _narrowing(wider, kind)
         special = _FROM_PARQUET if self._files.format == "Parquet" else {}
         return special.get(kind.name, WireColumn(str(kind)))
 
@@ -187,6 +204,12 @@ def fingerprint_of(
     return Fingerprint(*node.rows(sql, {**plan.query_settings, **settings}, heavy=True)[0])
 
 
+def _narrowing(wider: str, kind: DataType) -> WireColumn:
+    """Readers wrap or round a value that does not fit the type that they are given."""
+    test, narrowed = (make("$value", wider, str(kind)) for make in (misfit, convert))
+    return WireColumn(wider, decode=_unless(test, narrowed, kind))
+
+
 def _unless(test: str, value: str, kind: DataType) -> str:
     """The value depends on the test's result, so no optimizer drops the test."""
     refusal = literal(f"A value in the files does not fit {kind}")
@@ -196,8 +219,11 @@ def _unless(test: str, value: str, kind: DataType) -> str:
 def _constant(text: str | None, data_type: str) -> str:
     if text is None:
         return "NULL"
-    is_integer = underlying(parse_type(data_type)).name in INTEGER_BITS
-    return f"accurateCast({literal(text)}, {literal(data_type)})" if is_integer else literal(text)
+    # A cast to a Nullable type would turn text that does not parse into NULL.
+    kind = underlying(parse_type(data_type))
+    kind = underlying(kind.children[0]) if kind.name == "Nullable" else kind
+    function = "accurateCast" if kind.name in INTEGER_BITS else "CAST"
+    return f"{function}({literal(text)}, {literal(str(kind))})"
 
 
 def _replaced(declared: DataType, leaves: Mapping[str, str]) -> DataType:

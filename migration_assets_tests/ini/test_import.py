@@ -88,6 +88,9 @@ def test_a_value_that_its_column_cannot_hold_is_never_loaded(vendor):
         "DateTime": "toDateTime64('2024-01-01 00:00:00.5', 3)",
         "Decimal(9, 2)": "toDecimal64('1.234', 3)",
         "Date": "toDate32('1960-01-01')",
+        "Map(UInt8, String)": "map(256, 'a')",
+        "Map(String, Array(Int8))": "map('a', [1, NULL])",
+        "Tuple(a String, b Nullable(UInt8))": "CAST(('a', -1), 'Tuple(a String, b Int8)')",
     }
     for n, (column, value) in enumerate(misfits.items()):
         vendor.on_target(f"CREATE TABLE $db.t{n} (v {column}) ENGINE = MergeTree ORDER BY tuple()")
@@ -115,6 +118,26 @@ def test_hive_folders_supply_their_columns_and_can_be_filtered(vendor):
     vendor.verify()
 
 
+def test_a_hive_folder_that_its_nullable_column_cannot_hold_is_never_loaded(vendor):
+    for table, column in (("a", "UInt8"), ("b", "Date")):
+        columns = f"id UInt8, v Nullable({column})"
+        vendor.on_target(f"CREATE TABLE $db.{table} ({columns}) ENGINE = MergeTree ORDER BY id")
+        vendor.put(f"$db/{table}/v=300/rows.parquet", "SELECT 1 AS id")
+    vendor.use(vendor.import_ini("a,b", table_paths="$db.a:/v=*;$db.b:/v=*"))
+    assert vendor.run(expect=1).total("failed") == 2
+    assert vendor.target_parts() == []
+
+
+def test_a_null_key_keeps_its_newest_row(vendor):
+    vendor.on_target(
+        "CREATE TABLE $db.events (k Nullable(UInt8), ver UInt8) ENGINE = ReplacingMergeTree(ver) "
+        "ORDER BY k SETTINGS allow_nullable_key = 1"
+    )
+    vendor.put(name("all"), "SELECT nullIf(number % 2, 0) AS k, number AS ver FROM numbers(4)")
+    vendor.use(vendor.import_ini()).run()
+    assert vendor.target_rows("SELECT * FROM $db.events ORDER BY ver") == [(None, 2), (1, 3)]
+
+
 def test_each_table_can_have_a_format_of_its_own(vendor):
     formats = ("CSV", "CSVWithNames", "TSV")
     for table in formats:
@@ -131,12 +154,14 @@ def test_the_vendors_unmerged_rows_and_bitmaps_load_a_unique_table(on_tenant, fi
     vendor, key = on_tenant, "61f0c404-5cb3-11e7-907b-a6006ad3dba0"
     vendor.on_target(
         "CREATE TABLE $db.events (id UInt32, ver UInt8, b BitMap64, u Nullable(UUID), ip IPv6, "
-        "t DateTime('UTC')) ENGINE = CnchMergeTree(ver) ORDER BY id UNIQUE KEY id"
+        "t DateTime('UTC'), m Map(UInt16, Tuple(d Date, f Float32, s Array(String))) KV) "
+        "ENGINE = CnchMergeTree(ver) ORDER BY id UNIQUE KEY id"
     )
     select = (
         "SELECT number % 3 AS id, number AS ver, [9, toUInt32(number)] AS b, "
         f"if(id = 0, NULL, toUUID('{key}')) AS u, toIPv6('2001:db8::1:2:34') AS ip, "
-        "toDateTime(86400, 'UTC') AS t FROM numbers(6)"
+        "toDateTime(86400, 'UTC') AS t, CAST(map(7, ('2024-02-29', 0.1, ['x'])), "
+        "'Map(UInt16, Tuple(d Date, f Float32, s Array(String)))') AS m FROM numbers(6)"
     )
     vendor.put(name("all", 0, file_format), select, file_format)
     vendor.use(vendor.import_ini(table_insert_models="$db.events:overwrite")).run()
@@ -147,6 +172,8 @@ def test_the_vendors_unmerged_rows_and_bitmaps_load_a_unique_table(on_tenant, fi
     assert found == [
         (n, [n, 9], key if n > 3 else None, "2001:db8::1:2:34", 86400) for n in (3, 4, 5)
     ]
+    maps = vendor.target_rows("SELECT DISTINCT toString(m) FROM $db.events")
+    assert maps == [("{7:('2024-02-29',0.1,['x'])}",)]
     vendor.verify()
 
 
