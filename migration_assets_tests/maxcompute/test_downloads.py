@@ -80,6 +80,28 @@ def test_json_stays_beside_its_row_through_faults_of_either_stream(scenario, fau
     assert rows.to_pydict() == {"j": [f"[{n}]" for n in range(300)], "n": list(range(300))}
 
 
+def test_a_timestamp_that_arrow_wraps_is_found_though_the_record_stream_fails(scenario):
+    times = [n * 1000 + (n > 150) for n in range(300)]
+    table = scenario.create("t", {"n": "int", "at": "timestamp"}, rows=list(enumerate(times)))
+    scenario.tunnel.batch_rows = 64
+    for fault in ("short", "lost connection"):
+        scenario.tunnel.faults += [None, fault]
+        assert export(scenario)[0].fingerprint.rows == 300
+        assert not scenario.tunnel.faults
+    assert "arrow" not in (second := scenario.requests("data")[1].query)
+    assert second["rowrange"] == "(128,172)"
+
+    table.write([*enumerate(times), (300, -62_135_596_800 * 10**9)])
+    assert "at of" in (complaint := scenario.complaint())
+    assert "holds 0001-01-01 00:00:00.000000000 UTC" in complaint
+
+
+def test_whole_microseconds_need_no_record_stream(scenario):
+    scenario.create("t", {"n": "int", "at": "timestamp"}, rows=[(1, -1000), (2, 10**18)])
+    assert export(scenario)[0].fingerprint.rows == 2
+    assert scenario.requests("data") == scenario.requests("arrow")
+
+
 def test_an_expired_download_restarts_its_partition_and_leaves_no_old_file(
     scenario, table, monkeypatch
 ):

@@ -107,8 +107,8 @@ def test_a_null_collection_stops_unless_it_is_flagged_or_emptied(scenario):
 
 def test_a_timestamp_beyond_nanoseconds_is_named_and_then_kept_in_microseconds(scenario):
     table = scenario.create("t", {"at": "timestamp"}, rows=[(YEAR_9999 * 10**9 + 1000,), (None,)])
-    for option in ("read_by_sql", "compare_by_sql"):
-        scenario.configure({"name": "$db.t", option: True})
+    for by_sql in (False, True):
+        scenario.configure({"name": "$db.t", "read_by_sql": by_sql})
         assert "holds 9999-12-31 23:59:59.000001000 UTC" in scenario.complaint()
 
     scenario.configure({"name": "$db.t", "to": "$db.wide", "wide_timestamps": True})

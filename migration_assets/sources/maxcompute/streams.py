@@ -15,9 +15,9 @@ from odps.tunnel.io.reader import TunnelRecordReader
 
 from migration_assets.sources.maxcompute import types
 from migration_assets.sources.maxcompute.frames import Unframed
+from migration_assets.sources.maxcompute.timestamps import SECONDS_AND_NANOS, TimestampWitness
 
 _RECORDS_AT_ONCE = 2048
-_SECONDS_AND_NANOS = pa.struct([("sec", pa.int64()), ("nano", pa.int32())])
 
 
 class Streams:
@@ -30,13 +30,10 @@ class Streams:
         # The service sends columns in its own order, whatever the order asked for.
         kinds = {c.name: c.type for c in session.schema.simple_columns if c.name in columns}
         self._slow = {name: kind for name, kind in kinds.items() if types.needs_records(kind)}
+        times = [name for name, kind in kinds.items() if types.family(kind) in types.TIMESTAMPS]
+        self._narrow_times = [] if is_result else times
         self._schema = pa.schema(
-            (
-                name,
-                _SECONDS_AND_NANOS
-                if is_result and types.family(kind) in types.TIMESTAMPS
-                else types.arrow_type(kind),
-            )
+            (name, SECONDS_AND_NANOS if is_result and name in times else types.arrow_type(kind))
             for name, kind in kinds.items()
             if name not in self._slow
         )
@@ -54,8 +51,14 @@ class Streams:
                 closing(self._open(start, count, self._schema.names, True))
             )
             payload = Unframed(self._schema.serialize().to_pybytes(), stream)
-            for batch in pa.ipc.open_stream(payload):
-                batch.validate()
+            witness = TimestampWitness(
+                self._narrow_times,
+                lambda name, done: self._open(start + done, count - done, [name], False),
+                stack,
+            )
+            for received in pa.ipc.open_stream(payload):
+                received.validate()
+                batch = witness.confirm(received)
                 if not self._slow:
                     yield batch
                     continue

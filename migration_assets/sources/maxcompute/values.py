@@ -37,7 +37,7 @@ class Fitter:
         return pa.record_batch(arrays)
 
     def timestamps(self, name: str, array: Any) -> Any:
-        """From the seconds and nanoseconds of a SQL result."""
+        """From seconds and nanoseconds."""
         seconds, nanos = array.flatten()
         if self._layout.entry.wide_timestamps:
             unit, step = "us", 1000

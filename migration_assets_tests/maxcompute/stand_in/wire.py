@@ -70,6 +70,10 @@ def _write(kind, value, out, summed):
     elif isinstance(kind, types.Struct):
         fields = [(inner, value[name]) for name, inner in kind.field_types.items()]
         _write_items(fields, out, summed, is_counted=False)
+    elif value.type == SECONDS_AND_NANOS:
+        seconds, nanos = value["sec"].as_py(), value["nano"].as_py()
+        out += _varint((seconds << 1) ^ (seconds >> 63)) + _varint(nanos << 1)
+        summed += struct.pack("<qi", seconds, nanos)
     elif pa.types.is_integer(value.type) or pa.types.is_temporal(value.type):
         number = value.value if pa.types.is_temporal(value.type) else value.as_py()
         out += _varint((number << 1) ^ (number >> 63))
