@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
+from migration_assets.cli.output import console, duration, print_json, print_table, printable
 from migration_assets.cli.progress import Display
 from migration_assets.model.outcome import Outcome
 from migration_assets.model.report import Report, State
@@ -83,8 +83,8 @@ def cut_over(
 def lift_seal(*, files: Sequence[Path], tables: Sequence[str], as_json: bool) -> int:
     names = unseal(Migration(Project.load(*files).settings), tables)
     message = (
-        f"Unsealed {count(len(names), 'table')}. The next run or sensor makes them follow the "
-        "source again, and undoes what was updated or deleted on the target."
+        "Unsealed. The next run or sensor makes the target follow the "
+        "source again, and undoes what was updated or deleted there."
     )
     document: dict[str, object] = {"unsealed": [str(name) for name in names]}
     _say(message if names else "Nothing of this file's is sealed.", document, as_json=as_json)
