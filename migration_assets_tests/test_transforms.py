@@ -35,7 +35,10 @@ def corrupt(scenario, assignment, table="events"):
     )
 
 
-@pytest.mark.parametrize("more", [{}, {"mode": "overwrite", "partition_by": "id % 2"}])
+@pytest.mark.parametrize(
+    "more",
+    [{}, pytest.param({"mode": "overwrite", "partition_by": "id % 2"}, marks=pytest.mark.soak)],
+)
 def test_computed_columns_are_loaded_checked_and_repaired(scenario, more):
     scenario.create_events()
     scenario.configure(SHAPED | more)
@@ -74,6 +77,7 @@ def test_a_changed_expression_makes_every_partition_stale(scenario):
     )
 
 
+@pytest.mark.soak
 def test_an_append_adds_only_new_rows_and_notices_a_corrupted_value(scenario):
     scenario.create_events()
     scenario.configure(SHAPED | {"mode": "append"})
@@ -92,6 +96,7 @@ def test_an_append_adds_only_new_rows_and_notices_a_corrupted_value(scenario):
     assert scenario.target_value("SELECT count() FROM $db.events") == 310
 
 
+@pytest.mark.soak
 def test_a_transformed_partition_key_moves_rows_between_partitions(scenario):
     scenario.create_events()
     scenario.configure({"name": "$db.events", "transform": {"day": "day + 20 * (id % 2)"}})
@@ -106,6 +111,7 @@ def test_a_transformed_partition_key_moves_rows_between_partitions(scenario):
     assert "203001" in scenario.verify(expect=1).text
 
 
+@pytest.mark.soak
 def test_a_partition_that_fails_holds_back_those_that_its_rows_would_join(scenario):
     scenario.create_events(rows=4)
     moved = "toDate('2025-01-01') + throwIf(id = 3)"
@@ -114,6 +120,7 @@ def test_a_partition_that_fails_holds_back_those_that_its_rows_would_join(scenar
     assert scenario.target_value("SELECT count() FROM $db.events") == 0
 
 
+@pytest.mark.soak
 def test_tables_that_share_a_target_keep_their_own_expressions(scenario):
     for name in "ab":
         scenario.create_events(name, rows=6)
@@ -129,6 +136,7 @@ def test_tables_that_share_a_target_keep_their_own_expressions(scenario):
     assert rows == [("a", 7), ("b", 6)]
 
 
+@pytest.mark.soak
 def test_rows_that_expire_on_the_target_are_no_difference(scenario):
     scenario.on_source(
         "CREATE TABLE $db.events (id UInt8, age UInt8) ENGINE = MergeTree ORDER BY id",
@@ -155,16 +163,17 @@ def test_an_expression_that_throws_names_the_column_and_the_value(scenario):
     assert not any(b"a-salt" in scenario.read_staged(key) for key in scenario.staged())
 
 
+@pytest.mark.soak
 def test_a_transform_that_would_merge_rows_away_is_not_published(scenario):
     scenario.create_events(rows=12, engine="ReplacingMergeTree")
     scenario.configure({"name": "$db.events", "transform": {"id": "intDiv(id, 2)"}})
     assert "would merge away" in scenario.run(expect=1).text
 
 
-@pytest.mark.parametrize("step", [11, pytest.param(1, marks=pytest.mark.soak)])
-def test_every_type_passes_through_an_expression_and_can_be_set_aside(scenario, step):
+@pytest.mark.soak
+def test_every_type_passes_through_an_expression_and_can_be_set_aside(scenario):
     # The order of such a value's paths in a dump depends on the part.
-    cases = [case for case in TYPE_CASES if "max_dynamic_paths" not in case.type][::step]
+    cases = [case for case in TYPE_CASES if "max_dynamic_paths" not in case.type]
     groups = {f"t{n}": cases[n : n + 30] for n in range(0, len(cases), 30)}
     for table, group in groups.items():
         create(scenario, table, group)
@@ -187,6 +196,7 @@ def test_every_type_passes_through_an_expression_and_can_be_set_aside(scenario, 
         assert_same_values(scenario, table, group)
 
 
+@pytest.mark.soak
 def test_an_expression_reads_odd_names_and_the_source_s_time_zone(make_scenario, tmp_path):
     with ClickHouseServer(tmp_path / "far", timezone="Asia/Tokyo") as far:
         scenario = make_scenario(source=far)
@@ -206,6 +216,7 @@ def test_an_expression_reads_odd_names_and_the_source_s_time_zone(make_scenario,
         assert scenario.run().total("moved") == 0
 
 
+@pytest.mark.soak
 def test_a_damaged_export_is_made_again_and_rejects_nothing(scenario, monkeypatch):
     write = Exports.write
 
@@ -243,6 +254,7 @@ def test_plan_refuses_what_could_not_run_or_be_checked(scenario):
     assert_refused(scenario, REFUSALS)
 
 
+@pytest.mark.soak
 def test_mysql_rows_are_transformed_too(make_scenario, tmp_path):
     with MariaDbServer(tmp_path / "mariadb") as server:
         scenario = make_scenario(MySqlScenario, source=server)

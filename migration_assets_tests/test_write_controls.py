@@ -54,7 +54,7 @@ def edit_on_target(scenario, change):
     scenario.on_target(f"ALTER TABLE $db.t {change} SETTINGS mutations_sync = 1")
 
 
-@pytest.mark.parametrize("rows", [2_000, pytest.param(1_000_000, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("rows", [40, pytest.param(1_000_000, marks=pytest.mark.soak)])
 def test_ten_bad_rows_load_the_rest_are_kept_with_reasons_and_fail_a_limit_of_nine(scenario, rows):
     bad = random.Random(7).sample(range(rows), 10)
     thrown, misfits, violations = bad[:6], bad[6:8], bad[8:]
@@ -89,6 +89,7 @@ def test_ten_bad_rows_load_the_rest_are_kept_with_reasons_and_fail_a_limit_of_ni
     assert shown["dagster/partition_row_count"].value == rows - 10
 
 
+@pytest.mark.soak
 def test_rejected_rows_stay_accounted_for_and_load_once_the_target_takes_them(scenario):
     scenario.create_events("t", rows=30)
     scenario.on_target(
@@ -131,6 +132,7 @@ def test_a_failed_batch_can_be_rejected_whole(scenario):
     scenario.verify()
 
 
+@pytest.mark.soak
 def test_an_append_delivers_a_rejected_row_once_it_is_corrected(scenario):
     create_numbers(scenario, 8, [2, 5])
     scenario.configure(ISOLATE | {"mode": "append"}, target={"user": "least_writer"})
@@ -166,6 +168,8 @@ def test_conflicts_within_a_load_stop_it_or_are_settled_in_the_source_s_order(sc
     entry = KEYED | {"partition_by": "none"}
     scenario.configure(entry)
     assert "Conflicting rows: 3. Another row has (k) = (1)" in scenario.run(expect=1).text
+    scenario.configure(entry, show_values=False)
+    assert "Conflicting rows: 3. `show_values: false` hides" in scenario.run(expect=1).text
     assert not letters(scenario)
     for policy, kept, lost in (("keep", "ad", "bcd"), ("replace", "cd", "abd")):
         scenario.configure(entry | {"on_conflict": policy})
@@ -181,6 +185,7 @@ def test_conflicts_within_a_load_stop_it_or_are_settled_in_the_source_s_order(sc
     scenario.verify(expect=1)
 
 
+@pytest.mark.soak
 def test_a_null_key_conflicts_with_nothing(scenario):
     create_keyed(scenario, "(1,0,'a'), (2,0,'b'), (3,1,'c'), (4,1,'d')")
     scenario.configure(KEYED | {"transform": {"k": "nullIf(k, 0)"}, "on_conflict": "keep"})
@@ -190,7 +195,12 @@ def test_a_null_key_conflicts_with_nothing(scenario):
 
 
 @pytest.mark.parametrize(
-    ("policy", "kept"), [("error", "xy"), ("keep", "bexy"), ("replace", "adey")]
+    ("policy", "kept"),
+    [
+        pytest.param("error", "xy", marks=pytest.mark.soak),
+        pytest.param("keep", "bexy", marks=pytest.mark.soak),
+        ("replace", "adey"),
+    ],
 )
 def test_an_append_meets_existing_keys_once_though_a_record_is_lost(
     scenario, monkeypatch, policy, kept
@@ -245,6 +255,7 @@ def test_a_killed_run_ends_as_an_undisturbed_one_would(scenario, seed):
     assert not scenario.scratch_tables()
 
 
+@pytest.mark.soak
 def test_all_controls_hold_on_a_sharded_target(make_scenario, tmp_path):
     servers = [ClickHouseServer(tmp_path / name, password="one-for-all") for name in "ab"]
     for server in servers:
@@ -328,6 +339,7 @@ def test_statements_run_around_each_due_partition_and_again_after_a_failure(scen
     assert run()[1] == []
 
 
+@pytest.mark.soak
 def test_a_statement_before_can_clear_the_way_and_its_failure_writes_nothing(scenario):
     scenario.create_events("t", rows=2)
     scenario.on_target(
@@ -345,6 +357,7 @@ def test_a_statement_before_can_clear_the_way_and_its_failure_writes_nothing(sce
     scenario.assert_same(ROWS)
 
 
+@pytest.mark.soak
 def test_partitions_that_are_published_together_wait_for_each_other_s_statements(scenario):
     scenario.create_events("t", rows=6)
     entry = {"name": "$db.t", "partition_by": "none"}
@@ -353,6 +366,7 @@ def test_partitions_that_are_published_together_wait_for_each_other_s_statements
     assert scenario.target_value("SELECT count() FROM $db.t") == 0
 
 
+@pytest.mark.soak
 def test_each_maxcompute_partition_has_its_own_business_date_and_bad_rows(make_scenario):
     with StandIn() as service:
         scenario = make_scenario(MaxComputeScenario, source=service)
@@ -386,6 +400,7 @@ def test_a_parameter_stays_data_wherever_it_stands(target):
         filled("SELECT $$ ${p} $$", moment, {"p": "$$"})
 
 
+@pytest.mark.soak
 def test_bytehouse_runs_statements_and_refuses_the_other_controls(make_scenario, tenant):
     scenario = make_scenario(target=tenant)
     for name in "tu":

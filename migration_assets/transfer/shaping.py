@@ -75,6 +75,10 @@ def discard(job: TableJob, sets: Iterable[SetAside | None]) -> None:
 
 def _located(job: TableJob, rows: SetAside) -> SetAside:
     key = rows.files[0] if len(rows.files) == 1 else rows.files[0].rpartition("/")[0] + "/"
+    if not job.migration.settings.show_values:
+        rows = replace(
+            rows, reasons=("`show_values: false` hides the reasons, which quote values",)
+        )
     return replace(rows, url=job.migration.bucket.location.url(key))
 
 
