@@ -48,8 +48,9 @@ def _create(source: ClickHouseServer, table: str, partitions: int, rows_each: in
 
 def _insert(source: ClickHouseServer, table: str, first: int, count: int, rows_each: int) -> None:
     source.execute(
-        f"INSERT INTO {table} SELECT number, intDiv(number, {rows_each}), rand() % 10000, "
-        f"hex(rand64()) FROM numbers({first}, {count}) {_UNLIMITED}"
+        f"INSERT INTO {table} SELECT number, intDiv(number, {rows_each}), intHash32(number) % "
+        "10000, "
+        f"hex(intHash64(number)) FROM numbers({first}, {count}) {_UNLIMITED}"
     )
 
 
@@ -122,12 +123,14 @@ def start_up(source: ClickHouseServer, factor: float) -> Iterator[Figure]:
 
 
 def idle_tick(source: ClickHouseServer, factor: float) -> Iterator[Figure]:
-    for number in range(10):
-        _create(source, f"idle.t{number}", round(1000 * factor), 1)
     with fresh_rig(source) as rig:
-        work = f"{round(10_000 * factor):,} partitions"
-        yield Figure(f"First load of {work} in 10 tables", _run(rig, "idle.*"), "")
-        yield Figure(f"Idle sensor tick over {work}", float(_probe(rig, "idle.*", "tick")), "2 s")
+        for number in range(10):
+            # Equal on both sides, so that the first run only has to compare and record.
+            for server in (source, rig.target):
+                _create(server, f"idle.t{number}", round(1000 * factor), 1)
+        _run(rig, "idle.*")
+        work = f"Idle sensor tick over {round(10_000 * factor):,} partitions in 10 tables"
+        yield Figure(work, float(_probe(rig, "idle.*", "tick")), "2 s")
 
 
 def _command(rig: Rig, *arguments: object) -> float:
