@@ -14,7 +14,6 @@ from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.survey import survey
 from migration_assets_tests.maxcompute.conftest import maxcompute  # noqa: F401
 from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
-from migration_assets_tests.mysql.conftest import mariadb  # noqa: F401
 from migration_assets_tests.mysql.scenario import MySqlScenario
 from migration_assets_tests.scenario import Scenario
 
