@@ -17,7 +17,7 @@ def test_a_mysql_table_is_generated_loaded_and_refreshed(scenario):
         "ratio double, day date NOT NULL, at datetime(3), size enum('s', 'l'), KEY (day)) "
         "CHARSET utf8mb4",
         "INSERT INTO t VALUES (1, NULL, NULL, NULL, '2024-01-31', NULL, NULL), "
-        "(18446744073709551615, 'naïve 中', -1.25, 0.1, '2024-02-29', '2024-03-31 02:30:00.5', 'l')",
+        "(18446744073709551615, 'ï 中', -1.25, 0.1, '2024-02-29', '2024-03-31 02:30:00.5', 'l')",
     )
     scenario.configure({"name": "$db.t", "partition_by": {"column": "day", "every": "month"}})
     assert scenario.run().total("moved") == 2

@@ -177,14 +177,15 @@ def test_the_vendors_unmerged_rows_and_bitmaps_load_a_unique_table(on_tenant, fi
     vendor.verify()
 
 
-@pytest.mark.parametrize("marker", ["toInt8(-1) AS sign", "1 AS is_deleted"])
-def test_rows_marked_as_deleted_are_not_brought_back_to_life(on_tenant, marker):
-    on_tenant.on_target(
-        "CREATE TABLE $db.events (id UInt32) ENGINE = CnchMergeTree() ORDER BY id UNIQUE KEY id"
-    )
-    on_tenant.put(name("all"), f"SELECT 1 AS id, {marker}")
-    assert "marked as deleted" in on_tenant.use(on_tenant.import_ini()).run(expect=1).out
-    assert on_tenant.target_value("SELECT count() FROM $db.events") == 0
+def test_rows_marked_as_deleted_are_not_brought_back_to_life(on_tenant):
+    for table, marker in (("a", "toInt8(-1) AS sign"), ("b", "1 AS is_deleted")):
+        on_tenant.on_target(
+            f"CREATE TABLE $db.{table} (id UInt32) ENGINE = CnchMergeTree ORDER BY id UNIQUE KEY id"
+        )
+        on_tenant.put(f"$db/{table}/rows.parquet", f"SELECT 1 AS id, {marker}")
+    failures = on_tenant.use(on_tenant.import_ini("a,b")).run(expect=1).json["failures"]
+    assert ["marked as deleted" in failure["message"] for failure in failures] == [True, True]
+    assert on_tenant.target_parts() == []
 
 
 def test_times_and_dates_that_an_old_server_wrote_as_numbers_keep_their_values(vendor):

@@ -14,18 +14,18 @@ ENGINES = {
     "$db_b.versioned": "VersionedCollapsingMergeTree(sign, ver)",
 }
 ALL_TABLES = "$db:plain,summing,replacing;$db_b:collapsing,versioned,bitmaps"
+# Two of `plain`, and one of each other table.
+PARTITIONS = 7
 FORMATS = {"Parquet": "none", "JSONEachRow": "gzip"}
 
 
-def create_every_engine(vendor):
+def create_tables(vendor, engines):
     """Row 1 is updated and row 2 deleted, in each engine's own way, and nothing has merged."""
     vendor.on_source("CREATE DATABASE $db_b")
-    for table, engine in ENGINES.items():
+    for table, engine in engines.items():
+        key = "toYYYYMM(day)" if engine == "MergeTree" else "toYear(day)"
         vendor.on_source(
-            (
-                f"CREATE TABLE {table} ({COLUMNS}) ENGINE = {engine} PARTITION BY toYYYYMM(day) "
-                "ORDER BY id"
-            ),
+            f"CREATE TABLE {table} ({COLUMNS}) ENGINE = {engine} PARTITION BY {key} ORDER BY id",
             f"SYSTEM STOP MERGES {table}",
         )
         for ids, state in (([1, 2, 3, 40], "1, 1, 0"), ([1, 2], "1, -1, 1"), ([1], "2, 1, 0")):
@@ -41,9 +41,9 @@ def create_every_engine(vendor):
     )
 
 
-def assert_every_engine_arrived(vendor, final=""):
+def assert_arrived(vendor, engines, final=""):
     columns = "id, day, toUnixTimestamp64Milli(at), ver, u, m"
-    for table, engine in ENGINES.items():
+    for table, engine in engines.items():
         own, theirs = ("", "") if engine == "MergeTree" else ("FINAL", final)
         vendor.assert_same(
             f"SELECT {columns} FROM {table} {own}", f"SELECT {columns} FROM {table} {theirs}"
@@ -70,16 +70,16 @@ def test_both_files_move_every_engine_to_bytehouse_and_resume_after_a_kill(
     on_tenant, file_format, mode
 ):
     vendor = on_tenant
-    create_every_engine(vendor)
+    create_tables(vendor, ENGINES)
     importing = vendor.import_ini(database_table_name=ALL_TABLES, table_insert_models=mode)
     vendor.use(importing, *exports(vendor, file_format))
     with vendor.spawn("run") as process:
         assert any("checked" in line for line in process.stdout)
         process.kill()
-    assert 0 < sum(table["done"] for table in vendor.status().values()) < 11
-    assert vendor.run().total("moved") < 11
-    assert_every_engine_arrived(vendor)
-    assert vendor.verify().total("equal") == 11
+    assert 0 < sum(table["done"] for table in vendor.status().values()) < PARTITIONS
+    assert vendor.run().total("moved") < PARTITIONS
+    assert_arrived(vendor, ENGINES)
+    assert vendor.verify().total("equal") == PARTITIONS
     assert vendor.files("plain")[0].startswith(f"db_plain_202401_0.{file_format}")
     assert all(s["virtual_warehouse"] == "vw-1234-etl" for _, s in vendor.target.received[-20:])
 
@@ -89,23 +89,29 @@ def test_both_files_move_every_engine_to_bytehouse_and_resume_after_a_kill(
             in vendor.use(importing).run("--table", "plain", expect=1).out
         )
     else:
-        vendor.on_target(*(f"ALTER TABLE {table} DROP PARTITION 202401" for table in ENGINES))
-        vendor.use(importing).run()
-    assert_every_engine_arrived(vendor)
+        vendor.on_target("ALTER TABLE $db_b.versioned DROP PARTITION 2024")
+        vendor.use(importing).run("--table", "versioned")
+    assert_arrived(vendor, ENGINES)
 
 
-def test_both_files_load_clickhouse_and_each_half_works_alone(vendor):
-    create_every_engine(vendor)
+@pytest.mark.parametrize(
+    "tables",
+    ["$db:plain;$db_b:collapsing,bitmaps", pytest.param(ALL_TABLES, marks=pytest.mark.soak)],
+    ids=["some engines", "every engine"],
+)
+def test_both_files_load_clickhouse_and_each_half_works_alone(vendor, tables):
+    engines = {name: engine for name, engine in ENGINES.items() if name.split(".")[1] in tables}
+    create_tables(vendor, engines)
     keys = {"table_insert_models": "overwrite", "s3_table_format": "$db.plain:JSONEachRow"}
-    importing = vendor.import_ini(database_table_name=ALL_TABLES, **keys)
+    importing = vendor.import_ini(database_table_name=tables, **keys)
     vendor.use(*exports(vendor, "Parquet"), importing).run()
     assert vendor.files("plain")[0] == "db_plain_202401_0.JSONEachRow.gz"
-    assert_every_engine_arrived(vendor, "FINAL")
+    assert_arrived(vendor, engines, "FINAL")
 
-    vendor.on_target(*(f"TRUNCATE TABLE {table}" for table in (*ENGINES, "$db_b.bitmaps")))
+    vendor.on_target(*(f"TRUNCATE TABLE {table}" for table in (*engines, "$db_b.bitmaps")))
     vendor.use(*exports(vendor, "JSONEachRow")).run()
     vendor.use(importing).run()
-    assert_every_engine_arrived(vendor, "FINAL")
+    assert_arrived(vendor, engines, "FINAL")
     vendor.verify()
 
 

@@ -19,6 +19,7 @@ from migration_assets_tests.waiting import wait_for
 
 ROWS = 40_000
 EVERY = list(range(ROWS))
+PASSING_FAULTS = ["throttling", "outage", "short", "bad checksum", "lost connection"]
 
 
 @pytest.fixture
@@ -59,11 +60,12 @@ def test_ranges_of_one_download_are_read_side_by_side_into_several_files(
 
 
 @pytest.mark.parametrize(
-    "fault", ["throttling", "outage", "short", "bad checksum", "lost connection"]
+    "faults",
+    [PASSING_FAULTS * 2, *(pytest.param([f] * 6, marks=pytest.mark.soak) for f in PASSING_FAULTS)],
 )
-def test_a_passing_fault_loses_and_repeats_no_row(scenario, table, fault):
+def test_a_passing_fault_loses_and_repeats_no_row(scenario, table, faults):
     scenario.tunnel.batch_rows = 1000
-    scenario.tunnel.faults += [fault] * 6
+    scenario.tunnel.faults += faults
     snapshot, rows = export(scenario)
     assert rows["n"].to_pylist() == EVERY
     assert snapshot.fingerprint.rows == ROWS
@@ -173,12 +175,13 @@ def test_the_comparison_by_sql_finds_a_value_that_tunnel_got_wrong(scenario, tab
 
 
 @pytest.mark.parametrize("is_given", [True, False])
-def test_the_quota_goes_with_every_tunnel_request(scenario, table, is_given):
+def test_the_quota_goes_with_every_tunnel_request(scenario, is_given):
+    scenario.create("t", {"n": "int"}, {"ds": "string"}).write([(1,), (2,), (3,)], "1")
     own = {"quota": "ot_42", "default_schema": "sales"} | (
         {} if is_given else {"tunnel_endpoint": None}
     )
     scenario.configure(source=own)
-    assert export(scenario)[0].fingerprint.rows == ROWS
+    assert export(scenario)[0].fingerprint.rows == 3
     to_tunnel = [r for r in scenario.service.requests if not r.path.startswith("/api")]
     assert {(r.query["quotaName"], r.path.split("/")[4]) for r in to_tunnel} == {("ot_42", "sales")}
     assert [r.query["quotaName"] for r in scenario.requests("service")] == ["ot_42"] * (
