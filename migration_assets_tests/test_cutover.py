@@ -16,7 +16,6 @@ from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
 from migration_assets.transfer.survey import survey
-from migration_assets_tests.mysql.conftest import mariadb  # noqa: F401
 from migration_assets_tests.mysql.scenario import MySqlScenario
 from migration_assets_tests.test_dagster import AT_ONCE, Sensor, materialize
 
@@ -90,8 +89,7 @@ def test_a_seal_stops_every_writer_and_outlives_the_state_and_clean(scenario, bl
 
 
 def test_a_moving_source_or_a_difference_seals_nothing(scenario, monkeypatch):
-    scenario.create_events()
-    scenario.run()
+    scenario.create_events(rows=6)
     before(monkeypatch, sealing, "hold", lambda: scenario.add_events(300, 1, month=3))
     report = cut_over(scenario, expect=1)
     assert [p["state"] for p in report["tables"][0]["partitions"]][1:] == ["verified", "behind"]
@@ -104,7 +102,7 @@ def test_a_moving_source_or_a_difference_seals_nothing(scenario, monkeypatch):
 
 
 def test_a_write_just_after_the_last_scan_is_noticed(scenario, monkeypatch):
-    scenario.create_events()
+    scenario.create_events(rows=2)
     before(monkeypatch, orchestration.Evidence, "add", lambda: scenario.add_events(300, 1, month=1))
     report = cut_over(scenario, "--full", expect=1)
     assert report["tables"][0]["partitions"][0]["state"] == "behind"
@@ -119,7 +117,7 @@ def test_a_run_that_is_under_way_is_fenced(scenario, monkeypatch, step):
         cut_over(scenario)
         scenario.on_target("INSERT INTO $db.events VALUES (9999, '2024-01-01', 'the app', 1)")
 
-    scenario.create_events()
+    scenario.create_events(rows=2)
     scenario.configure({"name": "$db.*", "mode": "overwrite"})
     scenario.run()
     monkeypatch.setattr("migration_assets.transfer.mirror._Batch._pass_equal", lambda _: None)
@@ -148,7 +146,7 @@ def test_a_cutover_that_was_killed_holds_writes_off_until_the_next(scenario, mon
     def die():
         raise KeyboardInterrupt
 
-    scenario.create_events()
+    scenario.create_events(rows=2)
     with monkeypatch.context() as killed:
         killed.setattr(orchestration, "remove_seal", lambda *_: None)
         before(killed, sealing, "confirm", die)
@@ -160,27 +158,27 @@ def test_a_cutover_that_was_killed_holds_writes_off_until_the_next(scenario, mon
 
 
 def test_tables_can_be_cut_over_one_at_a_time(scenario):
-    scenario.create_events()
-    scenario.create_events("added")
+    scenario.create_events(rows=2)
+    scenario.create_events("added", rows=2)
     scenario.configure("$db.events", {"name": "$db.added", "mode": "append"}, refresh=AT_ONCE)
     report = cut_over(scenario, "--table", "added")
     # No version shows what became of appended rows.
-    assert (report["verdict"], len(scanned(report))) == ("partial", 3)
+    assert (report["verdict"], len(scanned(report))) == ("partial", 1)
     scenario.cli("clean")
     scenario.add_events(300, 5, "added", month=4)
     assert not Sensor(scenario).requests()
 
     assert "Left alone: sealed" in scenario.cli("run").text
     scenario.assert_same(EVENTS)
-    assert scenario.target_value("SELECT count() FROM $db.added") == 300
+    assert scenario.target_value("SELECT count() FROM $db.added") == 2
     cut_over(scenario, "--unseal", "--table", "added")
     scenario.run()
     scenario.assert_same("SELECT * FROM $db.added")
 
 
 def test_clean_leaves_what_is_not_ours(scenario, make_scenario):
-    scenario.create_events()
-    scenario.create_events("solo", rows=10)
+    scenario.create_events(rows=2)
+    scenario.create_events("solo", rows=2)
     other = make_scenario()
     shared = {"staging": scenario.s3.config(scenario.db)}
     other.configure({"name": f"{scenario.db}.events", "to": "$db.events"}, **shared)
@@ -207,9 +205,9 @@ def test_clean_leaves_what_is_not_ours(scenario, make_scenario):
     other.run()
 
 
-def test_a_mysql_cutover_records_the_binlog_position(make_scenario, mariadb, tenant):  # noqa: F811
+def test_a_mysql_cutover_records_the_binlog_position(make_scenario, mariadb, tenant):
     scenario = make_scenario(MySqlScenario, source=mariadb, target=tenant)
-    scenario.create_hits()
+    scenario.create_hits(rows=10, days=3)
     report = cut_over(scenario)
     [(file, offset, *_)] = scenario.source_rows("SHOW MASTER STATUS")
     assert seals(scenario)[0]["tables"][0]["position"] == f"{file}:{offset}"

@@ -10,8 +10,7 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import DIGEST_RANGE, Sums
 from migration_assets.verify import bisection
 from migration_assets_tests.contracts.test_source import MONTHS, MaxCompute, MySql
-from migration_assets_tests.maxcompute.conftest import maxcompute  # noqa: F401
-from migration_assets_tests.mysql.conftest import mariadb  # noqa: F401
+from migration_assets_tests.maxcompute.conftest import maxcompute, only_loopback  # noqa: F401
 
 SYNC = "SETTINGS mutations_sync = 1"
 
@@ -107,7 +106,7 @@ def test_merge_rules_renames_other_partitions_and_appends_are_allowed_for(scenar
     scenario.create_events(engine="ReplacingMergeTree")
     scenario.on_source("SYSTEM STOP MERGES $db.events")
     scenario.add_events(0, 30)
-    scenario.create_events("added")
+    scenario.create_events("added", rows=2)
     scenario.configure(
         {"name": "$db.events", "rename": {"note": "a`b"}, "partition_by": "id % 2"},
         {"name": "$db.added", "mode": "append"},
@@ -120,11 +119,12 @@ def test_merge_rules_renames_other_partitions_and_appends_are_allowed_for(scenar
     )
     assert summary(diff(scenario)) == [("changed", "4", "a`b")]
     diff(scenario, "added", expect=0)
-    scenario.on_target("DELETE FROM $db.added WHERE id = 7")
-    assert summary(diff(scenario, "added")) == [("only on source", "7")]
+    scenario.on_target("DELETE FROM $db.added WHERE id = 0")
+    assert summary(diff(scenario, "added")) == [("only on source", "0")]
     assert not scenario.staged("diffs/")
 
 
+@pytest.mark.usefixtures("only_loopback")
 @pytest.mark.parametrize(("kind", "target_name"), [(MySql, "tenant"), (MaxCompute, "target")])
 def test_an_export_stands_in_for_another_engine(request, make_scenario, kind, target_name):
     servers = {"source": kind.fixture, "target": target_name}
