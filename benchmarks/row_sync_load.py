@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 DATABASE, TABLE = "shop", "shop.orders"
 # The same in both dialects, and none of the product's own verification code.
-SUMMARY = "SELECT count(*), sum(id), sum(tick), sum(amount), sum(CRC32(note)) FROM {}"
+# The rival stores a decimal as a float, so amounts are rounded.
+SUMMARY = "SELECT count(*), sum(id), sum(tick), sum(ROUND(amount * 100)), sum(CRC32(note)) FROM {}"
 
 _CREATE = (
     f"CREATE TABLE {TABLE} (id int PRIMARY KEY, customer int NOT NULL, tick int NOT NULL, "

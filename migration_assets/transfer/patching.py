@@ -166,7 +166,9 @@ class _Patching:
             patches[key] = Patch(
                 superseded_rows=sum(sums.written.rows for sums in gone.values()),
                 live_rows=drafts[-1].fingerprint.rows,
-                lag_seconds=max(0, now - min(partition.written_at, default=now)),
+                lag_seconds=max(0, now - min(partition.written_at, default=now))
+                if starts[key].keys
+                else 0,
             )
         live = slots_by_partition(
             publishing.publish(job, self._claim.scratch, drafts, self._slots, {}, adding=True)

@@ -97,6 +97,11 @@ def finished(
             raise UsageError(f"{plan.name}: `sync: rows` {obstacle}.")
     if plan.row_key:
         _check_target(plan)
+    elif plan.target.engine.merges_rows:
+        raise MigrationError(
+            f"{plan.name} has no key that is copied, so {plan.target.name} must be a MergeTree. "
+            "Drop it on the target, and the next run creates one."
+        )
     view = migration.target.patcher().view_statements(plan.target, is_versioned=bool(plan.row_key))
     return [replace(plan, statements=(*plan.statements, *view))]
 

@@ -165,7 +165,7 @@ def test_a_killed_run_is_replayed_without_a_reload(scenario, marker):
     scenario.apply("UPDATE t SET v = 2 WHERE id % 3")
     scenario.assert_live()
     scenario.verify()
-    assert not scenario.staged("changes/")
+    assert not [key for key in scenario.staged("changes/") if "/batches/" not in key]
 
 
 def test_a_transaction_is_staged_in_bounded_pieces_and_a_huge_one_reloads(scenario, monkeypatch):
@@ -219,6 +219,7 @@ def test_versions_rise_through_a_fail_over(make_scenario, tmp_path, mariadb):
         ({"dml": "insert", "ddl": "truncate_table"}, 2, "all three kinds"),
         ({"to": "$db.plain"}, 1, "needs the engine ReplacingMergeTree(_version)"),
         ({"to": "$db.wrong"}, 1, "needs id in ORDER BY"),
+        ({"to": "$db.wrong", "columns": "v", "partition_by": "none"}, 1, "must be a MergeTree"),
         ({"to": "$db.taken"}, 1, "the target has another of that name"),
         ({"dml": "insert", "partition_by": "v"}, 1, "partition it by its key"),
     ],

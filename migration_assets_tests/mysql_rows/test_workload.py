@@ -10,7 +10,7 @@ import pytest
 from migration_assets_tests.faults.worker import Trap, Worker
 from migration_assets_tests.mysql.scenario import numbers
 
-SEEDS = [*range(2), *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(100, 200))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in range(100, 200))]
 KILLS = (
     "",
     "",

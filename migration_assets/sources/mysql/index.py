@@ -89,15 +89,6 @@ class TableIndex:
                 self.partitions[key].keyed_from = max(self.partitions[key].keyed_from, batch.end)
         self.batches = [batch for batch in self.batches if batch.file in kept]
 
-    def batch_prefix(self, end: Position) -> str:
-        """Files sort by the ends of their looks."""
-        return "{}-{:010}-{:020}-".format(self.epoch, *end.order)
-
-    def has_passed(self, file: str) -> bool:
-        name = file.rpartition("/")[2]
-        last = self.batch_prefix(self.position) if self.position else ""
-        return not name.startswith(self.epoch) or name[: len(last)] <= last
-
 
 @dataclass(kw_only=True)
 class ChangeIndex:

@@ -213,7 +213,7 @@ def _partitions(layout: Layout, state: TableIndex) -> dict[str, Partition]:
             is_versioned=is_versioned,
             has_changed_for_sure=entry.is_sure and not layout.entry.where,
             position=state.place if layout.locator and is_versioned else "",
-            written_at=tuple(filter(None, (entry.unkeyed_at, *waiting[key]))),
+            written_at=tuple(filter(None, waiting[key] or [entry.unkeyed_at])),
         )
         for key, entry in sorted(state.partitions.items())
     }

@@ -97,8 +97,7 @@ class Tracker:
                 if layout.locator and state.basis == self._basis(layout):
                     from migration_assets.sources.mysql.rows.batches import Collector
 
-                    prefix = batches_folder(layout.name) + state.batch_prefix(end)
-                    marks[layout.name].collector = Collector(layout, self._bucket, prefix)
+                    marks[layout.name].collector = Collector(layout, self._bucket)
         # Tables that lag catch up with the next ones, so that no stretch is read twice.
         reached = None
         while waiting:

@@ -4,7 +4,6 @@ A batch is a Parquet file. Each row has a partition's id and the columns that lo
 named by their positions. Where some changes are skipped it has the whole image, in log order.
 """
 
-import secrets
 from collections import defaultdict
 from typing import Any
 
@@ -18,11 +17,12 @@ from migration_assets.sources.mysql.binlog.events import HEADER, UnreadableEvent
 from migration_assets.sources.mysql.binlog.rows import Cell, Change
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.columns import MySqlColumn
-from migration_assets.sources.mysql.index import Batch
+from migration_assets.sources.mysql.index import Batch, batches_folder
 from migration_assets.sources.mysql.partitioning import NO_VALUE, ByRange
 from migration_assets.sources.mysql.periods import ByPeriod
 from migration_assets.sources.mysql.rows.scanning import Images, Values, scan
 from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import new_attempt
 
 PARTITION, IS_LIVE = "partition", "is_live"
 
@@ -52,8 +52,8 @@ def to_parquet(table: Any) -> bytes:
 class Collector:
     """For one look. Raises UnreadableEventError, after which its batches mean nothing."""
 
-    def __init__(self, layout: Layout, bucket: Bucket, prefix: str) -> None:
-        self._layout, self._bucket, self._prefix = layout, bucket, prefix
+    def __init__(self, layout: Layout, bucket: Bucket) -> None:
+        self._layout, self._bucket = layout, bucket
         self._skipped = layout.entry.skipped_changes
         self._columns = layout.copied if self._skipped else layout.locator
         self._events: dict[_Group, list[tuple[int, bytes]]] = defaultdict(list)
@@ -128,7 +128,7 @@ class Collector:
         if self._skipped:
             table = table.sort_by(_ORDER).drop_columns(_ORDER)
         counts = table[PARTITION].value_counts().to_pylist()
-        file = f"{self._prefix}{secrets.token_hex(8)}.parquet"
+        file = f"{batches_folder(self._layout.name)}{new_attempt()}.parquet"
         self._bucket.put(file, to_parquet(table))
         keys = {count["values"]: count["counts"] for count in counts}
         self._batches.append(Batch(file=file, keys=keys, oldest_change=self._oldest))

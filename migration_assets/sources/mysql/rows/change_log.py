@@ -1,6 +1,7 @@
 """Reads the rows that batches name, through the same statements and encoding as a load."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,8 @@ from migration_assets.sources.mysql.rows.selections import from_images, key_cond
 from migration_assets.sources.mysql.rows.values import key_on_target
 from migration_assets.sources.mysql.tracking import Tracker
 from migration_assets.staging.keys import folder
+
+_ORPHAN_SECONDS = 6 * 3600
 
 
 class MySqlChangeLog(ChangeLog):
@@ -100,9 +103,14 @@ class MySqlChangeLog(ChangeLog):
         return Comparison(whole - sum(changed, EMPTY), found)
 
     def forget(self, plan: TablePlan) -> None:
-        state = self._states[plan.name]
-        files = self._bucket.files(batches_folder(plan.name))
-        self._bucket.delete(file.key for file in files if state.has_passed(file.key))
+        """Another look's files stay, until they are too old to be named by any record."""
+        applied, prefix = (
+            {batch.file for batch in self._states[plan.name].batches},
+            batches_folder(plan.name),
+        )
+        oldest = prefix + time.strftime("%Y%m%dT%H", time.gmtime(time.time() - _ORPHAN_SECONDS))
+        keys = (file.key for file in self._bucket.files(prefix))
+        self._bucket.delete(key for key in keys if key in applied or key < oldest)
 
     def departures(self) -> Sequence[Departure]:
         return self._tracker().departures()
