@@ -24,7 +24,8 @@ def lags(rig: Rig, rows: int, seconds: int) -> tuple[float, list[float]]:
     command = [MIGRATION_ASSETS, "up", environment["MIGRATION_CONFIG"], f"--port={free_port()}"]
     committed: list[float] = []
     shown: list[float] = []
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as up:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, **pipes) as up:
         try:
             if not (up.stdout and up.stdout.readline()):
                 raise click.ClickException("`up` did not start.")

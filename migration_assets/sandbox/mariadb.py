@@ -60,6 +60,8 @@ class MariaDbServer(Server):
         data, accounts = self.folder / "data", self.folder / "accounts.sql"
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         common = ["--no-defaults", f"--datadir={data}", f"--user={getpass.getuser()}"]
+        # A server that starts deletes the temporary tables that it finds, even those of another.
+        common.append(f"--tmpdir={self.folder}")
         if not data.exists():
             done = subprocess.run(self._installer(common), capture_output=True, check=False)
             if done.returncode:

@@ -28,13 +28,17 @@ PARTITION, IS_LIVE = "partition", "is_live"
 
 _ORDER = "order"
 # These bound the memory that a transaction of any size takes.
-_SCANNED_BYTES, _BATCH_BYTES = 2**24, 2**24
+_SCANNED_BYTES, _BATCH_BYTES = 2**22, 2**22
 _EVENT_OVERHEAD = 100
 # Of a date or time, these hold at least its day.
 _DAY_BYTES = 4
 
 # Events that can be scanned together: their table's cells, their kind, and their images' columns.
 _Group = tuple[tuple[Cell, ...], Change, tuple[int, ...]]
+
+
+# Arrow's own allocator keeps tens of megabytes for each thread.
+pyarrow.set_memory_pool(pyarrow.system_memory_pool())
 
 
 def field(column: MySqlColumn) -> str:

@@ -55,6 +55,7 @@ class MySqlChangeLog(ChangeLog):
         reading, changes = self._reading(plan), self._changes(self._states[plan.name], positions)
         keys = self._keys(reading, changes)
         staged = self._stage_keys(reading, keys, prefix)
+        pyarrow.default_memory_pool().release_unused()
         orders = {
             key: ExportOrder(Partition(key, key, 0, 0, ""), plan.row_route, prefix + folder(key))
             for key in positions
