@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 _LARGEST_SPOOL = 2**30
 _FOLDER_PREFIX = "migration-assets-engine-"
 _BLOCK_ROWS, _BLOCK_BYTES = 16_384, 2 * 2**20
+_LEAST_BLOCK_BYTES = 2**20
+_NARROW_ROW, _WIDEST_BLOCK = 2**11, 6 * 2**20
 # One thread and small blocks: exports run side by side, and each must take little memory.
 _SETTINGS: QuerySettings = {
     **TYPE_SETTINGS,
@@ -43,8 +45,6 @@ _SETTINGS: QuerySettings = {
     "max_threads": 1,
     "max_insert_threads": 1,
     "max_block_size": _BLOCK_ROWS,
-    "max_insert_block_size": _BLOCK_ROWS,
-    "input_format_max_block_size_bytes": _BLOCK_BYTES,
     "min_insert_block_size_rows": 0,
     "min_insert_block_size_bytes": 0,
     "input_format_parallel_parsing": 0,
@@ -78,8 +78,13 @@ class Engine:
         self._cancelled = threading.Event()
 
     @contextmanager
-    def spool(self, structure: str, *, sorted_by: str = "") -> Iterator["Spool"]:
-        """`sorted_by` names a column by which the rows will be written out, a few at a time."""
+    def spool(
+        self, structure: str, *, sorted_by: str = "", widest_row: int = 0
+    ) -> Iterator["Spool"]:
+        """`sorted_by` names a column by which the rows will be written out, a few at a time.
+
+        `widest_row` is the most bytes that a row can take, if that is known.
+        """
         with _starting:
             folder = _folder()
         connection = _connect(folder)
@@ -87,9 +92,8 @@ class Engine:
         kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
         self._connections.add(connection)
         try:
-            spool.execute(
-                f"SET {_assignments({**_SETTINGS, **(_FEWER_PARTS if sorted_by else {})})}"
-            )
+            settings = {**_SETTINGS, **_blocks(widest_row), **(_FEWER_PARTS if sorted_by else {})}
+            spool.execute(f"SET {_assignments(settings)}")
             spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
             yield spool
         finally:
@@ -126,7 +130,7 @@ class Spool:
     def __init__(self, engine: Engine, connection: Any, folder: Path) -> None:
         self._engine, self._connection, self._folder = engine, connection, folder
         self.table = f"spool_{secrets.token_hex(8)}"
-        self._bytes = 0
+        self._bytes = self._rows = 0
 
     @property
     def is_full(self) -> bool:
@@ -138,6 +142,8 @@ class Spool:
         if first is None:
             return False
         sql = f"INSERT INTO {self.table}"
+        # A file table joins blocks until they have this many rows, however wide those are.
+        self.execute("SET max_block_size = 1")
         with self._engine.guarded(), self._connection.send_insert(sql, input_format) as inserter:
             for chunk in chain([first], chunks):
                 self._engine.check_not_cancelled()
@@ -145,7 +151,9 @@ class Spool:
                 self._bytes += len(chunk)
                 if self.is_full:
                     break
-            inserter.finish()
+            self._rows += inserter.finish().rows_written
+        rows = _LEAST_BLOCK_BYTES * self._rows // max(self._bytes, 1)
+        self.execute(f"SET max_block_size = {max(1, min(rows, _BLOCK_ROWS))}")
         return self.is_full
 
     def fill_from_arrow(self, batches: Iterator["pyarrow.RecordBatch"]) -> bool:
@@ -179,7 +187,7 @@ class Spool:
 
     def clear(self) -> None:
         self.execute(f"TRUNCATE TABLE {self.table} SYNC")
-        self._bytes = 0
+        self._bytes = self._rows = 0
 
     def execute(self, sql: str) -> bytes:
         with self._engine.guarded():
@@ -190,6 +198,16 @@ def _arrow_stream(batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[bytes]:
     for number, batch in enumerate(batches):
         schema = b"" if number else batch.schema.serialize().to_pybytes()
         yield schema + batch.serialize().to_pybytes()
+
+
+def _blocks(widest_row: int) -> QuerySettings:
+    """Weighing a block after each row slows the parser, so narrow rows are only counted."""
+    is_narrow = 0 < widest_row <= _NARROW_ROW
+    rows = min(_BLOCK_ROWS, _WIDEST_BLOCK // widest_row) if is_narrow else _BLOCK_ROWS
+    return {
+        "max_insert_block_size": rows,
+        "input_format_max_block_size_bytes": 0 if is_narrow else _BLOCK_BYTES,
+    }
 
 
 def _assignments(settings: QuerySettings) -> str:

@@ -20,6 +20,14 @@ def test_a_spool_stops_at_its_size_and_takes_the_rest_next_time():
     assert sums == [[10], [5]]
 
 
+@pytest.mark.parametrize("widest_row", [0, 2000, 10**6])
+def test_a_block_stays_small_whatever_is_known_of_its_rows(widest_row):
+    with Engine(None, file_size=2**30).spool("a String", widest_row=widest_row) as spool:
+        spool.fill(iter([(b"x" * 1990 + b"\n") * 8000]), "TabSeparated")
+        [[rows]] = spool.rows(f"SELECT max(blockSize()) FROM {spool.table}")
+    assert 1000 < rows < 3500
+
+
 def test_bad_input_is_an_error_and_cancelling_stops_a_statement():
     engine = Engine(None, file_size=100)
     with engine.spool("a Int8") as spool:

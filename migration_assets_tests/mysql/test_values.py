@@ -206,6 +206,15 @@ def test_a_day_that_does_not_exist_stops_its_table_and_names_the_policy(scenario
     assert scenario.target_rows("SELECT DISTINCT toYear(d) FROM merge($db, '^t')") == [(1970,)]
 
 
+def test_a_day_that_does_not_exist_is_named_when_partitions_are_read_together(scenario):
+    scenario.on_source(
+        "CREATE TABLE t (d datetime)",
+        "INSERT t VALUES ('2021-01-05'), ('2021-02-30'), ('2021-06-05')",
+    )
+    scenario.configure({"name": "$db.t", "partition_by": "d"})
+    assert f"Column d of {scenario.db}.t holds 2021-02-30" in scenario.run(expect=1).text
+
+
 @pytest.mark.parametrize(("policy", "shown"), [("epoch", "1970-01-01"), ("nullify", None)])
 def test_date_policies_substitute_and_count(either, policy, shown):
     create_odd_dates(either)
@@ -235,9 +244,12 @@ def test_text_that_unicode_cannot_spell_stops_its_table_unless_it_is_copied_raw(
     assert scenario.target_value("SELECT hex(s) FROM $db.t") == "3F81"
 
 
-def test_a_row_longer_than_a_packet_arrives_and_one_past_the_servers_limit_is_refused(scenario):
+@pytest.mark.parametrize("kind", ["longblob", "longtext"])
+def test_a_row_longer_than_a_packet_arrives_and_one_past_the_servers_limit_is_refused(
+    scenario, kind
+):
     scenario.on_source(
-        "CREATE TABLE t (id int PRIMARY KEY, b longblob)",
+        f"CREATE TABLE t (id int PRIMARY KEY, b {kind})",
         "INSERT t VALUES (1, 'a'), (2, REPEAT('x\\ty', 6000000)), (3, REPEAT('z', 70000)), (4, '')",
     )
     with scenario.globally("max_allowed_packet", 2**20):

@@ -12,7 +12,7 @@ from migration_assets.sources.base import ExportOrder
 from migration_assets.sources.engine import Engine, Spool
 from migration_assets.sources.mysql import lines
 from migration_assets.sources.mysql.connection import Session
-from migration_assets.sources.mysql.parsing import parsed
+from migration_assets.sources.mysql.parsing import parsed, widest_row
 from migration_assets.sources.mysql.quoting import literal
 from migration_assets.sources.mysql.reading import Reading
 from migration_assets.sources.mysql.wire import FILLER_COLUMN, LINE_END, read_lines
@@ -42,7 +42,11 @@ class Export:
     def run_over(self, session: Session, selections: Iterable[str]) -> dict[str, Snapshot]:
         """Each selection is a statement's FROM and WHERE clauses."""
         is_split = len(self._orders) > 1
-        with self._engine.spool(self._structure(), sorted_by=_PARTITION * is_split) as spool:
+        with self._engine.spool(
+            self._structure(),
+            sorted_by=_PARTITION * is_split,
+            widest_row=widest_row(self._reading.columns),
+        ) as spool:
             chunks = (c for rows in selections for c in read_lines(session, self._query(rows)))
             number, has_more = 0, True
             while has_more:

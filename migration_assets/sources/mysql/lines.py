@@ -21,8 +21,10 @@ _SMALLEST_NORMAL = "POW(2, -1022)"
 def line_sql(columns: Sequence[MySqlColumn]) -> str:
     """Also keeps the line in @line, so that the server prints each row once."""
     fields = [_or_null(column) if column.may_be_null else _field(column) for column in columns]
-    # A value past max_allowed_packet turns NULL. CONCAT passes that on; CONCAT_WS would skip it.
-    return f"(@line := CONCAT({literal(b'')}, {joined(fields)}))"
+    # A value that grows past max_allowed_packet turns NULL, which the quicker CONCAT_WS would skip.
+    if any(map(_may_grow, columns)):
+        return f"(@line := CONCAT({literal(b'')}, {joined(fields)}))"
+    return f"(@line := CONCAT_WS({literal(SEPARATOR)}, {', '.join(fields)}))"
 
 
 def joined(fields: Sequence[str]) -> str:
@@ -56,6 +58,10 @@ def substitutions(columns: Sequence[MySqlColumn]) -> dict[str, str]:
         if column.form is Form.DATE and column.dates.out_of_range == "clamp":
             counts.setdefault("dates clamped", []).append(is_out_of_range(column))
     return {name: " + ".join(tests) for name, tests in counts.items()}
+
+
+def _may_grow(column: MySqlColumn) -> bool:
+    return column.form is Form.BYTES or (column.form is Form.TEXT and column.charset not in _UTF8)
 
 
 def _date(column: MySqlColumn) -> str:

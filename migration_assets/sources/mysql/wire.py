@@ -7,6 +7,7 @@ then confirm them. Any packet that they do not confirm is taken singly.
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from migration_assets.clickhouse.digests.mysql import ESCAPE, SEPARATOR
 from migration_assets.model.errors import MigrationError
@@ -19,7 +20,10 @@ FILLER_COLUMN = "filler"
 
 _CHUNK_BYTES = 2**19
 _FILLER, _NULL = ord("-"), 0xFB
+_FILLERS = int.from_bytes(bytes([_FILLER]) * HEADER)
 _LONGEST_HEADER = HEADER + 4
+# By its first byte, where in a packet the value's length ends.
+_LAST_OF_PREFIX = HEADER + np.array([0] * 0xFC + [2, 3])
 _TO_TSV = bytes.maketrans(SEPARATOR + ESCAPE, b"\t\\")
 _SEPARATOR_TO_TAB = np.uint8((ord("\t") - SEPARATOR[0]) % 256)
 _TSV_ESCAPES = {b"\\": b"\\\\", b"\t": b"\\t", b"\n": b"\\n"}
@@ -49,7 +53,7 @@ def _take_many(packets: Packets) -> bytes:
     # A header's bytes may spell the mark by chance.
     ends = ends[np.diff(ends, prepend=0) > _LONGEST_HEADER + 1]
     starts = np.concatenate(([0], ends))[:-1]
-    lengths = sum(data[starts + place].astype(np.int64) << 8 * place for place in range(3))
+    lengths = _headers(data)[starts] & 0xFFFFFF
     prefixes = data[starts + HEADER]
     is_row = (starts + HEADER + lengths == ends) & (prefixes < 0xFE) & (lengths < 0xFFFFFF)
     count = len(ends) if is_row.all() else int(is_row.argmin())
@@ -59,9 +63,10 @@ def _take_many(packets: Packets) -> bytes:
     text = bytearray(memoryview(packets.data)[packets.start : packets.start + ends[-1]])
     packets.start += len(text)
     edited = np.frombuffer(text, np.uint8)
-    last = starts + HEADER + 2 * (prefixes == 0xFC) + 3 * (prefixes == 0xFD)
-    for place in range(int((last - starts).max())):
-        edited[np.minimum(starts + place, last)] = _FILLER
+    last = starts + _LAST_OF_PREFIX[prefixes]
+    _headers(edited)[starts] = _FILLERS
+    if prefixes.max() >= 0xFC:
+        _headers(edited)[last - HEADER] = _FILLERS
     edited[last] = SEPARATOR[0]
     if any(byte in text for byte in _TSV_ESCAPES):
         return _escaped(bytes(text))
@@ -72,6 +77,11 @@ def _take_many(packets: Packets) -> bytes:
     # As `translate` would, but several times faster, and with no hold on the interpreter.
     edited += (edited == SEPARATOR[0]).view(np.uint8) * _SEPARATOR_TO_TAB
     return bytes(memoryview(text)[:-1])
+
+
+def _headers(data: NDArray[np.uint8]) -> NDArray[np.uint32]:
+    """A view of the four bytes that start at each place."""
+    return np.ndarray((max(0, len(data) - HEADER + 1),), "<u4", data, strides=(1,))
 
 
 def _single(payload: bytes) -> bytes:
