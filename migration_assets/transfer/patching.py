@@ -65,7 +65,7 @@ def sort_out(job: TableJob, feeders: Sequence[Feeder]) -> tuple[list[list[Feeder
 def patch(job: TableJob, feeders: Sequence[Feeder]) -> Results:
     prefix, bucket = patches_folder(job) + folder(new_attempt()), job.migration.bucket
     try:
-        with job.live.claim([feeder.partition.id for feeder in feeders]) as claim:
+        with job.claim([feeder.partition.id for feeder in feeders]) as claim:
             results = _Patching(job, feeders, claim, prefix).run()
     except (BadExportError, CollapseError) as error:
         if _is_irreplaceable(job):
