@@ -35,6 +35,7 @@ from migration_assets.transfer.mirror import mirror
 from migration_assets.transfer.planner import Planner
 from migration_assets.transfer.regroup import Change, regroup
 from migration_assets.transfer.routes import choose_route
+from migration_assets.transfer.settling import settle_intents
 from migration_assets.transfer.survey import TargetState
 from migration_assets.transfer.tasks import Tasks
 
@@ -147,6 +148,7 @@ class _TableMove:
     def _prepare(self) -> None:
         migration, state = self._migration, self._work.state
         if state.plan.statements:
+            settle_intents(migration, state.plan)
             migration.target.apply(state.plan)
             name = state.plan.target.name
             table = migration.target.describe([name]).get(

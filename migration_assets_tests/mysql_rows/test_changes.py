@@ -234,3 +234,12 @@ def test_what_could_not_be_exact_is_refused(scenario, options, status, message):
     )
     scenario.configure(scenario.entry(**options))
     assert message in scenario.run(expect=status).text
+
+
+def test_a_killed_patch_is_still_ours_after_a_column_is_renamed(scenario):
+    scenario.create()
+    scenario.on_source("UPDATE t SET v = 1 WHERE id = 1")
+    assert Worker(scenario.file, Trap(0, "ATTACH PARTITION", victim=0)).wait() == -9
+    scenario.on_source("ALTER TABLE t RENAME COLUMN v TO w", "UPDATE t SET w = 2")
+    scenario.run()
+    scenario.assert_live()
