@@ -71,6 +71,16 @@ def test_plan_prints_the_statements_that_fix_the_binlog_settings(scenario):
     assert "SET GLOBAL binlog_row_image = 'FULL';" in text
 
 
+def test_a_truncate_that_a_filter_keeps_out_of_the_log_reaches_the_target(make_scenario, tmp_path):
+    with MariaDbServer(tmp_path / "filtered", "--binlog-ignore-db=mysql") as server:
+        scenario = make_scenario(MySqlScenario, source=server)
+        scenario.create_hits()
+        scenario.run()
+        scenario.on_source("USE mysql", "TRUNCATE $db.hits")
+        scenario.run()
+        assert scenario.target_value("SELECT count() FROM $db.hits") == 0
+
+
 def test_a_cascade_from_a_table_that_we_cannot_read_is_not_trusted_to_the_log(scenario):
     user = scenario.db
     scenario.on_source(

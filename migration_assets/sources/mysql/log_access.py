@@ -27,6 +27,11 @@ class LogAccess:
     only: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
 
+    @property
+    def is_filtered(self) -> bool:
+        """Filters judge DDL by its session's default database, whichever table it names."""
+        return bool(self.only or self.ignored)
+
     def obstacle_for(self, layout: Layout) -> str:
         if self.obstacle:
             return self.obstacle

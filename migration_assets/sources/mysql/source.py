@@ -96,7 +96,10 @@ class MySqlSource(Source):
         with self._looking:
             states = self._tracker().look(layouts)
         self._states |= {t.name: state for t, state in zip(layouts, states, strict=True)}
-        return {layout.name: _partitions(layout, self._states[layout.name]) for layout in layouts}
+        return {
+            layout.name: _partitions(layout, self._states[layout.name], self._log_access)
+            for layout in layouts
+        }
 
     def check(self, plan: TablePlan) -> None:
         reading = self._reading(plan)
@@ -183,6 +186,11 @@ class MySqlSource(Source):
             notes += [f"The binlog cannot show changes: {obstacle}", blind_spots(layout)]
         else:
             notes += advice(self._server)
+            if self._log_access.is_filtered:
+                notes.append(
+                    "binlog-do-db or binlog-ignore-db can keep a TRUNCATE or RENAME of any table "
+                    "out of the binlog, so every `run` compares checksums. Remove the filter."
+                )
         if column and not layout.is_indexed and not layout.locator:
             notes.append(
                 f"No index finds a partition by {column.name}, so a refresh scans the table."
@@ -195,13 +203,14 @@ class MySqlSource(Source):
         return tuple(notes)
 
 
-def _partitions(layout: Layout, state: TableIndex) -> dict[str, Partition]:
+def _partitions(layout: Layout, state: TableIndex, access: LogAccess) -> dict[str, Partition]:
     waiting = defaultdict(list)
     for batch in state.batches:
         for key in batch.keys:
             waiting[key].append(batch.oldest_change)
     row_bytes = layout.table.bytes // max(layout.table.rows, 1)
-    is_versioned = state.position is not None and not _VOLATILE.search(layout.entry.where)
+    is_logged = state.position is not None and not access.is_filtered
+    is_versioned = is_logged and not _VOLATILE.search(layout.entry.where)
     return {
         key: Partition(
             id=key,
