@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/migration-assets demo $(ARGS)
 
 test: lint servers
-	$(BIN)/pytest --numprocesses 2 $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
