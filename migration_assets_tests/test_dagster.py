@@ -224,4 +224,5 @@ def test_under_up_the_target_converges_and_an_interrupt_ends_everything(scenario
             process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
     scenario.assert_same(EVENTS)
+    assert "DEBUG" not in log.read_text()
     assert [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -10,9 +10,6 @@ from migration_assets.orchestration.schedules import load_schedules
 from migration_assets.orchestration.sensors import freshness_sensor, verify_schedule
 from migration_assets.orchestration.snapshot import current_snapshot
 
-# The UI has every event; the terminal that started it needs only what went wrong.
-_WARNINGS_ONLY = dg.colored_console_logger.configured({"log_level": "WARNING"})
-
 
 def build_definitions(project: Project) -> dg.Definitions:
     settings, jobs = project.settings, build_jobs(project)
@@ -33,5 +30,4 @@ def build_definitions(project: Project) -> dg.Definitions:
         ],
         # The servers do the work, so a process for each step would only add its start-up.
         executor=dg.in_process_executor,
-        loggers={"console": _WARNINGS_ONLY},
     )

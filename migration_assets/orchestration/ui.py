@@ -6,9 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from migration_assets.model.errors import MigrationError, UsageError
@@ -36,15 +37,24 @@ def serve(project: Project, port: int, on_ready: Callable[[str], None]) -> None:
         [*command, *options, "--shutdown-pipe", str(dagster_end)],
         env={**environment, "PYTHONWARNINGS": "ignore"},
         stdin=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
         pass_fds=[dagster_end],
         start_new_session=True,
     )
     os.close(dagster_end)
+    threading.Thread(target=_relay, args=(dagster.stderr,), daemon=True).start()
     try:
         _watch(project, dagster, f"http://{_HOST}:{port}", on_ready)
     finally:
         _end_all(dagster)
         os.close(our_end)
+
+
+def _relay(messages: Iterable[bytes]) -> None:
+    """Runs print each of their events, which the UI shows better."""
+    for line in messages:
+        if b" - dagster - DEBUG - " not in line:
+            os.write(sys.stderr.fileno(), line)
 
 
 def _watch(

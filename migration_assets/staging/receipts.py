@@ -21,6 +21,7 @@ class Receipts:
         # A table without parts is published by an exchange, which changes its UUID.
         identity = table.uuid if table.engine.has_parts else str(table.stored_in)
         self.root = folder("receipts", identity)
+        self._creation_key = f"{folder('receipts', str(table.stored_in))}creating.json"
 
     def read(self, partition: str) -> Receipt | None:
         return self._bucket.read(self._receipt_key(partition), Receipt)
@@ -89,7 +90,15 @@ class Receipts:
         self._bucket.delete([self._pending_key(parcel)])
 
     def written_columns(self) -> WrittenColumns | None:
-        return self._bucket.read(f"{self.root}columns.json", WrittenColumns)
+        recorded = self._bucket.read(f"{self.root}columns.json", WrittenColumns)
+        return recorded or self._bucket.read(self._creation_key, WrittenColumns)
+
+    def announce_creation(self, columns: WrittenColumns) -> None:
+        """By name, since the table has no UUID yet, in case the worker dies as it is created."""
+        self._bucket.write(self._creation_key, columns)
+
+    def withdraw_creation(self) -> None:
+        self._bucket.delete([self._creation_key])
 
     def record_columns(self, columns: WrittenColumns) -> None:
         self._bucket.write(f"{self.root}columns.json", columns)

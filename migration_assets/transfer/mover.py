@@ -147,6 +147,9 @@ class _TableMove:
 
     def _prepare(self) -> None:
         migration, state = self._migration, self._work.state
+        is_new, columns = not state.plan.target.uuid, WrittenColumns(fields=state.plan.written)
+        if is_new:
+            Receipts(migration.bucket, state.plan.target).announce_creation(columns)
         if state.plan.statements:
             settle_intents(migration, state.plan)
             migration.target.apply(state.plan)
@@ -159,8 +162,10 @@ class _TableMove:
             plans = Planner(migration).plan([plan.source for plan in state.plans], table)
             state = TargetState(plans, state.partitions, state.slots, state.is_partial)
             self._work = replace(self._work, state=state)
-        columns = WrittenColumns(fields=state.plan.written)
-        Receipts(migration.bucket, state.plan.target).record_columns(columns)
+        receipts = Receipts(migration.bucket, state.plan.target)
+        receipts.record_columns(WrittenColumns(fields=state.plan.written))
+        if is_new:
+            receipts.withdraw_creation()
 
     def _units(self) -> list[tuple[Load, list[Feeder]]]:
         if not (self._work.state.plan.row_key and self._work.imports):

@@ -236,3 +236,11 @@ def test_a_passing_error_is_retried_and_a_lasting_one_is_not(scenario, monkeypat
     codes[:] = [202, 252]
     scenario.run()
     scenario.assert_same("SELECT * FROM $db.events")
+
+
+def test_a_table_created_just_before_a_kill_still_gains_new_columns(scenario):
+    scenario.create_events(rows=2)
+    assert Worker(scenario.file, Trap(0, "CREATE TABLE IF NOT EXISTS", victim=0)).wait() < 0
+    scenario.on_source("ALTER TABLE $db.events ADD COLUMN more UInt8 DEFAULT 7")
+    scenario.run()
+    scenario.assert_same("SELECT * FROM $db.events")
