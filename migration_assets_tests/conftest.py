@@ -16,7 +16,13 @@ os.environ.update(LOCAL_ONLY)
 # Far from UTC, with daylight saving, and with defaults that would change what a client reads.
 _AWKWARD = ("--sql-mode=ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH,NO_BACKSLASH_ESCAPES",)
 
-gc.set_threshold(50_000, 20, 50)  # as the command does
+gc.set_threshold(50_000)  # as the command does
+
+
+@pytest.fixture(autouse=True)
+def secrets_of_this_test_alone(monkeypatch):
+    """One test's password may be an ordinary word in another's message."""
+    monkeypatch.setattr("migration_assets.model.secrets._spellings", set())
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -115,6 +115,7 @@ class Node:
         for query_id in list(self._running):
             with suppress(MigrationError):
                 self._send("SELECT 1", {"replace_running_query": 1}, query_id, read=True)
+        self._transport.close_idle()
 
     def has_grant(self, grant: str) -> bool:
         """True also where the server is too old to tell."""

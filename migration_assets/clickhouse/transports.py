@@ -3,6 +3,7 @@
 import logging
 import queue
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -35,6 +36,8 @@ class Transport(Protocol):
     def send(
         self, sql: str, settings: QuerySettings, query_id: str, *, read: bool
     ) -> list[Row]: ...
+
+    def close_idle(self) -> None: ...
 
 
 class HttpTransport:
@@ -81,6 +84,10 @@ class HttpTransport:
             raise StatementError(getattr(error, "code", None), str(error)) from None
         return []
 
+    def close_idle(self) -> None:
+        if "_client" in vars(self):
+            self._client.close_connections()
+
 
 class NativeTransport:
     def __init__(self, address: Address, settings: ClickHouseSettings, *, tls: bool) -> None:
@@ -119,3 +126,8 @@ class NativeTransport:
             raise StatementError(None, str(error)) from None
         self._idle.put(client)
         return list(rows) if read else []
+
+    def close_idle(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().disconnect()

@@ -1,6 +1,6 @@
 """TLS in front of plain ports, since chdb has no secure listeners."""
 
-import select
+import selectors
 import socket
 import ssl
 import threading
@@ -40,11 +40,13 @@ class _Relay(BaseRequestHandler):
             suppress(OSError),
             self.server.context.wrap_socket(self.request, server_side=True) as secure,
             socket.create_connection((LOOPBACK, self.server.plain_port)) as plain,
+            selectors.DefaultSelector() as selector,
         ):
             for end in (secure, plain):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                selector.register(end, selectors.EVENT_READ, end)
             while True:
-                for sender in select.select([secure, plain], [], [])[0]:
+                for sender in [key.data for key, _ in selector.select()]:
                     if not (chunk := sender.recv(_CHUNK_BYTES)):
                         return
                     (plain if sender is secure else secure).sendall(chunk)

@@ -200,7 +200,7 @@ def _work(
             memory.exports(table) if partitions else {},
             effort.everything and table in scope.tables,
             effort.imports,
-            frozenset(key for key, record in records[table].items() if not record.passed),
+            frozenset(key for key, record in records[table].items() if record.is_suspect),
             frozenset(key for key, record in records[table].items() if record.partition),
         )
         for table, partitions in due.items()

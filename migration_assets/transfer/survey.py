@@ -30,6 +30,11 @@ class Record:
     passed: bool = False
     failed: bool = False
 
+    @property
+    def is_suspect(self) -> bool:
+        """A check that is merely planned says nothing against a partition never loaded."""
+        return self.failed or (bool(self.partition) and not self.passed)
+
 
 def target_version(plan: TablePlan, slots: Mapping[Slot, SlotState]) -> str:
     """Of the slots that one source partition's record watches: see `TargetState.watched`."""

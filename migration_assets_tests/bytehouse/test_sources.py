@@ -2,7 +2,6 @@
 
 import pytest
 
-from migration_assets_tests.mysql.conftest import mariadb  # noqa: F401
 from migration_assets_tests.mysql.scenario import MySqlScenario
 
 
