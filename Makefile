@@ -2,9 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 INSTALLED := .venv/installed
+LOCK := $(UV) pip compile pyproject.toml --universal --python-version 3.11 --no-annotate \
+	--custom-compile-command "make lock" --quiet
+DEPLOYABLE := .venv/deployable
 BENCHMARKS := bench-clickhouse bench-scaling bench-diff bench-mysql bench-maxcompute bench-row_sync
 
-.PHONY: install servers demo test lint format soak bench $(BENCHMARKS) acceptance lock
+.PHONY: install servers demo test lint format docs soak soak-workers bench $(BENCHMARKS) acceptance lock
 
 install: $(INSTALLED)
 
@@ -27,8 +30,14 @@ format: install
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-soak: install servers
+docs: install
+	$(BIN)/python -m migration_assets.config.reference docs
+
+soak: servers $(DEPLOYABLE)
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
+
+soak-workers: $(DEPLOYABLE)
+	$(BIN)/pytest -m soak --timeout 0 migration_assets_tests/deployment $(ARGS)
 
 bench: $(BENCHMARKS)
 
@@ -45,9 +54,9 @@ acceptance: install
 
 # Keeps the present pins where it can; `make lock ARGS=--upgrade` renews them.
 lock: | $(UV)
-	$(UV) pip compile pyproject.toml --extra all --group dev --group bench --universal \
-		--python-version 3.11 --no-annotate --custom-compile-command "make lock" \
-		--quiet --output-file requirements.txt $(ARGS)
+	$(LOCK) --extra all --group dev --group bench --output-file requirements.txt $(ARGS)
+	$(LOCK) --extra deploy --extra maxcompute --extra mysql --constraint requirements.txt \
+		--output-file deploy/requirements.txt $(ARGS)
 
 $(UV):
 	$(PYTHON) -m venv .venv
@@ -57,4 +66,10 @@ $(UV):
 $(INSTALLED): pyproject.toml requirements.txt | $(UV)
 	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode \
 		--requirement requirements.txt --editable .
+	touch $@
+
+$(DEPLOYABLE): $(INSTALLED) deploy/requirements.txt
+	.ci/install-servers workers
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--requirement deploy/requirements.txt
 	touch $@

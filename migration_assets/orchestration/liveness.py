@@ -4,21 +4,30 @@ import json
 import threading
 import time
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from typing import Any
 
 import dagster as dg
+import sqlalchemy as db
+from dagster._core.storage.tags import AUTO_RETRY_RUN_ID_TAG, WILL_RETRY_TAG
 
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import export_key, import_key
 
 PROJECT_TAG = "migration/project"
+GONE = "The run's process has gone. Its work will be retried."
 
 # Tags that start with .dagster/ stay out of the UI.
 _HEARTBEAT_TAG = ".dagster/migration_heartbeat"
+_BEATER_TAG = ".dagster/migration_heartbeat_of"
 _TABLES_TAG = ".dagster/migration_tables"
+# PostgreSQL indexes tags, and refuses one of about 2,700 bytes.
+_LONGEST_TAG = 2000
 _BEAT_SECONDS = 10
 _SILENCE_SECONDS = 60
 _START_SECONDS = 300
+_RETRY_SECONDS = 120
 _STATUSES = [
     dg.DagsterRunStatus.QUEUED,
     dg.DagsterRunStatus.NOT_STARTED,
@@ -28,7 +37,14 @@ _STATUSES = [
 
 
 def run_tags(project_id: str, tables: Collection[TableName]) -> dict[str, str]:
-    return {PROJECT_TAG: project_id, _TABLES_TAG: json.dumps(sorted(tables))}
+    pages, length = [list[TableName]()], 0
+    for table in sorted(tables):
+        if (length := length + (own := len(json.dumps([table])))) > _LONGEST_TAG:
+            pages.append([])
+            length = own
+        pages[-1].append(table)
+    named = {f"{_TABLES_TAG}_{number}": json.dumps(page) for number, page in enumerate(pages)}
+    return {PROJECT_TAG: project_id, **named}
 
 
 @contextmanager
@@ -37,14 +53,31 @@ def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> 
 
     def beat() -> None:
         while not stopped.wait(_BEAT_SECONDS):
-            instance.add_run_tags(run_id, {_HEARTBEAT_TAG: str(int(time.time()))})
+            # The storage may be back in time for the next beat.
+            with suppress(Exception):
+                instance.add_run_tags(run_id, {_HEARTBEAT_TAG: str(_storage_time(instance))})
 
-    instance.add_run_tags(run_id, {**tags, _HEARTBEAT_TAG: str(int(time.time()))})
+    first = {_HEARTBEAT_TAG: str(_storage_time(instance)), _BEATER_TAG: run_id}
+    instance.add_run_tags(run_id, {**tags, **first})
     threading.Thread(target=beat, daemon=True).start()
     try:
         yield
     finally:
         stopped.set()
+
+
+def has_heartbeat(run: dg.DagsterRun) -> bool:
+    """A retry inherits the tags of the run that died."""
+    return _HEARTBEAT_TAG in run.tags and run.tags.get(_BEATER_TAG, run.run_id) == run.run_id
+
+
+def is_alive(instance: dg.DagsterInstance, record: dg.RunRecord) -> bool:
+    run = record.dagster_run
+    if run.status is dg.DagsterRunStatus.QUEUED:
+        return True
+    if has_heartbeat(run):
+        return _storage_time(instance) <= int(run.tags[_HEARTBEAT_TAG]) + _SILENCE_SECONDS
+    return time.time() <= record.update_timestamp.timestamp() + _START_SECONDS
 
 
 def busy_tables(
@@ -53,17 +86,43 @@ def busy_tables(
     """Also marks runs that have fallen silent as failed."""
     busy: set[TableName] = set()
     by_asset = {key(table): table for table in known for key in (export_key, import_key)}
+    # Read before and after, so that no run is missed between its failure and its retry.
+    working = _awaiting_retry(instance, project_id)
     for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
-        run, beat = record.dagster_run, record.dagster_run.tags.get(_HEARTBEAT_TAG)
-        started_by = record.update_timestamp.timestamp() + _START_SECONDS
-        deadline = int(beat) + _SILENCE_SECONDS if beat else started_by
-        is_alive = run.status is dg.DagsterRunStatus.QUEUED or time.time() <= deadline
-        if run.tags.get(PROJECT_TAG) != project_id:
-            # A run from the UI carries our tags only once it has begun.
-            assets = run.asset_selection or () if is_alive else ()
-            busy.update(by_asset[key] for key in assets if key in by_asset)
-        elif is_alive:
-            busy.update(TableName(*name) for name in json.loads(run.tags.get(_TABLES_TAG, "[]")))
+        run = record.dagster_run
+        if is_alive(instance, record):
+            working.append(run)
+        elif run.tags.get(PROJECT_TAG) == project_id:
+            instance.report_run_failed(run, GONE)
+    for run in working + _awaiting_retry(instance, project_id):
+        if run.tags.get(PROJECT_TAG) == project_id:
+            pages = [json.loads(v) for tag, v in run.tags.items() if tag.startswith(_TABLES_TAG)]
+            busy.update(TableName(*name) for page in pages for name in page)
         else:
-            instance.report_run_failed(run, "The run's process has gone. Its work will be retried.")
+            # A run from the UI carries our tags only once it has begun.
+            busy.update(by_asset[key] for key in run.asset_selection or () if key in by_asset)
     return busy
+
+
+def _awaiting_retry(instance: dg.DagsterInstance, project_id: str) -> list[dg.DagsterRun]:
+    """Dagster cannot retry a command's run, though it tags it so."""
+    if not instance.run_retries_enabled:
+        return []
+    failed = dg.RunsFilter(
+        statuses=[dg.DagsterRunStatus.FAILURE],
+        tags={PROJECT_TAG: project_id, WILL_RETRY_TAG: "true"},
+        updated_after=datetime.fromtimestamp(time.time() - _RETRY_SECONDS, UTC),
+    )
+    return [
+        run
+        for run in instance.get_runs(failed)
+        if run.remote_job_origin and AUTO_RETRY_RUN_ID_TAG not in run.tags
+    ]
+
+
+def _storage_time(instance: dg.DagsterInstance) -> int:
+    """The one clock that every machine can read. Their own need not agree."""
+    storage: Any = getattr(instance.run_storage, "_storage", instance)
+    with storage.run_storage.connect() as connection:
+        now = connection.scalar(db.select(db.func.now()))
+    return int(now.replace(tzinfo=now.tzinfo or UTC).timestamp())

@@ -51,3 +51,9 @@ def run_job(project: Project, name: str, selection: Selection) -> bool:
                 raise CancelledError("Stopped. The next run carries on from here.")
             raise MigrationError(f"Internal error. {error.to_string() if error else ''}")
     return result.success
+
+
+def has_daemon(instance: dg.DagsterInstance) -> bool:
+    from dagster._daemon.controller import get_daemon_statuses
+
+    return bool(get_daemon_statuses(instance, ["SENSOR"], ignore_errors=True)["SENSOR"].healthy)

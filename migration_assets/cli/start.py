@@ -1,0 +1,37 @@
+"""The `start` command."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from migration_assets.cli.output import console, count
+from migration_assets.cli.plan import show_plan
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.orchestration.jobs import Selection, follow_whole, locate_selection
+from migration_assets.orchestration.local import has_daemon, open_instance
+from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.project import Project
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.sealed import locate_unsealed
+
+
+def start_loading(*, files: Sequence[Path], tables: Sequence[str] = ()) -> int:
+    project, selection = Project.load(*files), Selection(tables=list(tables))
+    if project.settings.dry_run:
+        raise UsageError("Nothing moves while dry_run is set. `plan` shows what would.")
+    _, scope, _ = locate_unsealed(
+        Migration(project.settings), lambda ends: locate_selection(project, selection, ends)
+    )
+    if show_plan(files=files, tables=tables):
+        raise MigrationError("Nothing was started. Mend the problems, or choose with --table.")
+    with open_instance(project) as instance:
+        follow_whole(project, selection, scope, DagsterMemory(instance))
+        is_served = has_daemon(instance)
+    out = console()
+    out.print(f"Handed {count(len(scope.tables), 'table')} to the sensor. `status` shows progress.")
+    if not is_served:
+        out.print(
+            f"No daemon serves the instance in {project.home}, so nothing moves yet. Use `up`, "
+            "or set DAGSTER_HOME to the deployment's.",
+            style="yellow",
+        )
+    return 0

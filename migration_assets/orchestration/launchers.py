@@ -1,0 +1,35 @@
+"""Dagster's run launchers, telling its run monitor what only our heartbeat shows.
+
+Celery reports a task as started for ever once its machine has gone. Both launchers take the run
+of a command, which they did not launch, for a lost one.
+"""
+
+from collections.abc import Callable
+
+import dagster as dg
+from dagster._core.launcher import CheckRunHealthResult, WorkerStatus
+from dagster_celery.launcher import CeleryRunLauncher
+from dagster_k8s import K8sRunLauncher
+
+from migration_assets.orchestration.liveness import GONE, has_heartbeat, is_alive
+
+Check = Callable[[dg.DagsterRun], CheckRunHealthResult]
+
+
+class CeleryLauncher(CeleryRunLauncher):  # type: ignore[misc]
+    def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
+        return _health(self._instance, run, super().check_run_worker_health)
+
+
+class KubernetesLauncher(K8sRunLauncher):  # type: ignore[misc]
+    def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
+        return _health(self._instance, run, super().check_run_worker_health)
+
+
+def _health(instance: dg.DagsterInstance, run: dg.DagsterRun, stock: Check) -> CheckRunHealthResult:
+    if run.job_code_origin and not has_heartbeat(run):
+        return stock(run)
+    record = instance.get_run_record_by_id(run.run_id)
+    if record and is_alive(instance, record):
+        return CheckRunHealthResult(WorkerStatus.RUNNING)
+    return CheckRunHealthResult(WorkerStatus.FAILED, GONE)
