@@ -58,6 +58,7 @@ class Design:
     table: Table
     statements: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    origins: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,6 +88,8 @@ class TablePlan:
     batch: Batch = field(default_factory=Batch)
     # DDL that has yet to run.
     statements: tuple[str, ...] = ()
+    # Set if the target must be made anew: each column, and the one that has its values now.
+    origins: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
 
     @property

@@ -32,6 +32,8 @@ class Entry:
     keyed_from: tuple[int, int] = (0, 0)
     # When a change that no batch holds was last seen, in epoch seconds.
     unkeyed_at: int = 0
+    # When changes that no batch holds were seen, in epoch seconds: fewer, the older they are.
+    unkeyed_times: list[int] = field(default_factory=list)
 
     @property
     def version(self) -> str:
@@ -64,6 +66,8 @@ class TableIndex:
     # The rest is for `sync: rows`.
     table: TableName | None = None
     batches: list[Batch] = field(default_factory=list)
+    # When a filtered log last made us compare it, in epoch seconds.
+    doubted_at: int = 0
     is_missing: bool = False
     departure: Departure | None = None
 
