@@ -8,7 +8,6 @@ from migration_assets.cli.plan import show_plan
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.orchestration.jobs import Selection, follow_whole, locate_selection
 from migration_assets.orchestration.local import has_daemon, open_instance
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.sealed import locate_unsealed
@@ -24,7 +23,7 @@ def start_loading(*, files: Sequence[Path], tables: Sequence[str] = ()) -> int:
     if show_plan(files=files, tables=tables):
         raise MigrationError("Nothing was started. Mend the problems, or choose with --table.")
     with open_instance(project) as instance:
-        follow_whole(project, selection, scope, DagsterMemory(instance))
+        follow_whole(project, selection, scope, project.memory(instance))
         is_served = has_daemon(instance)
     out = console()
     out.print(f"Handed {count(len(scope.tables), 'table')} to the sensor. `status` shows progress.")

@@ -13,7 +13,7 @@ import sqlalchemy as db
 from dagster._core.storage.tags import AUTO_RETRY_RUN_ID_TAG, WILL_RETRY_TAG
 
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import export_key, import_key
+from migration_assets.orchestration.keys import Keys, export_key, import_key
 
 PROJECT_TAG = "migration/project"
 GONE = "The run's process has gone. Its work will be retried."
@@ -77,15 +77,20 @@ def is_alive(instance: dg.DagsterInstance, record: dg.RunRecord) -> bool:
         return True
     if has_heartbeat(run):
         return _storage_time(instance) <= int(run.tags[_HEARTBEAT_TAG]) + _SILENCE_SECONDS
-    return time.time() <= record.update_timestamp.timestamp() + _START_SECONDS
+    since = max([record.update_timestamp.timestamp(), *_admissions(instance, run)])
+    return time.time() <= since + _START_SECONDS
 
 
 def busy_tables(
-    instance: dg.DagsterInstance, project_id: str, known: Collection[TableName]
+    instance: dg.DagsterInstance,
+    project_id: str,
+    known: Collection[TableName],
+    keys: Keys | None = None,
 ) -> set[TableName]:
     """Also marks runs that have fallen silent as failed."""
     busy: set[TableName] = set()
-    by_asset = {key(table): table for table in known for key in (export_key, import_key)}
+    stages = (keys.export_key, keys.import_key) if keys else (export_key, import_key)
+    by_asset = {key(table): table for table in known for key in stages}
     # Read before and after, so that no run is missed between its failure and its retry.
     working = _awaiting_retry(instance, project_id)
     for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
@@ -94,6 +99,7 @@ def busy_tables(
             working.append(run)
         elif run.tags.get(PROJECT_TAG) == project_id:
             instance.report_run_failed(run, GONE)
+            instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
     for run in working + _awaiting_retry(instance, project_id):
         if run.tags.get(PROJECT_TAG) == project_id:
             pages = [json.loads(v) for tag, v in run.tags.items() if tag.startswith(_TABLES_TAG)]
@@ -102,6 +108,17 @@ def busy_tables(
             # A run from the UI carries our tags only once it has begun.
             busy.update(by_asset[key] for key in run.asset_selection or () if key in by_asset)
     return busy
+
+
+def _admissions(instance: dg.DagsterInstance, run: dg.DagsterRun) -> list[float]:
+    """When its steps got their slots. One that waits for a slot cannot beat yet."""
+    pools = run.run_op_concurrency.all_pools if run.run_op_concurrency else None
+    return [
+        step.assigned_timestamp.timestamp() if step.assigned_timestamp else time.time()
+        for pool in pools or ()
+        for step in instance.event_log_storage.get_concurrency_info(pool).pending_steps
+        if step.run_id == run.run_id
+    ]
 
 
 def _awaiting_retry(instance: dg.DagsterInstance, project_id: str) -> list[dg.DagsterRun]:

@@ -22,7 +22,7 @@ def save_snapshot(project: Project, body: bytes) -> None:
     if project.settings.deployment:
         Bucket(project.settings.staging).put(_key(project), body)
     # `up` watches the file.
-    project.make_home()
+    project.snapshot_file.parent.mkdir(parents=True, exist_ok=True)
     draft = project.snapshot_file.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
     draft.write_bytes(body)
     draft.replace(project.snapshot_file)

@@ -1,0 +1,45 @@
+# Give secrets by `env:` only. Dagster copies this text into every Celery message.
+storage:
+  postgres:
+    postgres_db:
+      hostname: {env: DAGSTER_PG_HOST}
+      port: {env: DAGSTER_PG_PORT}
+      db_name: dagster
+      username: dagster
+      password: {env: DAGSTER_PG_PASSWORD}
+
+run_launcher:
+  module: migration_assets.orchestration.launchers
+  class: CeleryLauncher
+  config:
+    broker: {env: CELERY_BROKER_URL}
+    backend: {env: CELERY_RESULT_BACKEND}
+
+concurrency:
+  runs:
+    # Workers times their --concurrency. A run beyond that would time out in Celery's queue.
+    max_concurrent_runs: 2
+  pools:
+    default_limit: 4
+
+run_monitoring:
+  enabled: true
+  poll_interval_seconds: 15
+  start_timeout_seconds: 300
+  free_slots_after_run_end_seconds: 1
+
+# For lost workers. The sensor retries failed partitions, with growing pauses.
+run_retries:
+  enabled: true
+  max_retries: 3
+  retry_on_asset_or_op_failure: false
+
+# All that a run has to say is in its events. Captured output would stay on the worker's disk.
+compute_logs:
+  module: dagster._core.storage.noop_compute_log_manager
+  class: NoOpComputeLogManager
+
+telemetry:
+  enabled: false
+nux:
+  enabled: false

@@ -1,0 +1,82 @@
+# For Dagster's Helm chart, as the release `dagster` in the namespace `migration`.
+# Set the image's repository, once, and your PostgreSQL's host.
+
+global:
+  dagsterHome: /opt/dagster/dagster_home
+  postgresqlSecretName: dagster-postgresql-secret
+generatePostgresqlPasswordSecret: false
+
+postgresql:
+  enabled: false
+  postgresqlHost: postgres.example
+  postgresqlUsername: dagster
+  postgresqlDatabase: dagster
+
+dagsterWebserver:
+  image: &image
+    repository: registry.example/migration-assets
+    tag: "0.1.0"
+    pullPolicy: IfNotPresent
+
+# The commands run in the daemon's pod, so it has the migration too.
+dagsterDaemon:
+  image: *image
+  envSecrets: &secrets
+    - name: migration-secrets
+  volumes: &volumes
+    - name: migration
+      configMap: {name: migration}
+  volumeMounts: &mounts
+    - {name: migration, mountPath: /etc/migration}
+  runCoordinator:
+    config:
+      queuedRunCoordinator: {maxConcurrentRuns: 8}
+  runMonitoring:
+    enabled: true
+    pollIntervalSeconds: 15
+    startTimeoutSeconds: 300
+    freeSlotsAfterRunEndSeconds: 1
+    maxResumeRunAttempts: 0
+  # For lost pods. The sensor retries failed partitions, with growing pauses.
+  runRetries:
+    enabled: true
+    maxRetries: 3
+    retryOnAssetOrOpFailure: false
+
+dagster-user-deployments:
+  deployments:
+    - name: migration
+      image: *image
+      port: 3030
+      codeServerArgs: [--module-name, migration_assets.definitions]
+      envSecrets: *secrets
+      volumes: *volumes
+      volumeMounts: *mounts
+      # Each run's pod gets this image, these secrets and these volumes.
+      includeConfigInLaunchedRuns: {enabled: true}
+
+# Dagster's K8sRunLauncher, but for one method: the stock one would fail the runs of commands.
+runLauncher:
+  type: CustomRunLauncher
+  config:
+    customRunLauncher:
+      module: migration_assets.orchestration.launchers
+      class: KubernetesLauncher
+      config:
+        job_namespace: migration
+        service_account_name: dagster
+        instance_config_map: dagster-instance
+        postgres_password_secret: dagster-postgresql-secret
+        dagster_home: /opt/dagster/dagster_home
+        resources:
+          requests: {cpu: "1", memory: 2Gi}
+
+concurrency:
+  enabled: true
+  pools: {defaultLimit: 4}
+
+computeLogManager:
+  type: NoOpComputeLogManager
+
+telemetry:
+  enabled: false
