@@ -30,11 +30,23 @@ USUAL_DDL = tuple(kind for kind in Ddl if kind not in (Ddl.DROP_TABLE, Ddl.DROP_
 
 
 class RowSyncOptions(Section):
-    sync: Annotated[Literal["partitions", "rows"], AnyCase] = "partitions"
-    dml: Annotated[tuple[Annotated[Dml, AnyCase], ...], OneOrMany, Field(min_length=1)] = tuple(Dml)
-    ddl: Annotated[tuple[Annotated[Ddl, AnyCase], ...], OneOrMany] = USUAL_DDL
-    # The freshness check fails when a change has waited longer.
-    max_lag: Seconds = Field(default=300.0, ge=1)
+    """From MySQL, row by row."""
+
+    sync: Annotated[Literal["partitions", "rows"], AnyCase] = Field(
+        default="partitions",
+        description="Whether a change reloads its partition, or moves only its rows.",
+    )
+    dml: Annotated[tuple[Annotated[Dml, AnyCase], ...], OneOrMany, Field(min_length=1)] = Field(
+        default=tuple(Dml), description="The changes of rows to apply."
+    )
+    ddl: Annotated[tuple[Annotated[Ddl, AnyCase], ...], OneOrMany] = Field(
+        default=USUAL_DDL, description="The changes of schema to apply."
+    )
+    max_lag: Seconds = Field(
+        default=300.0,
+        ge=1,
+        description="The `freshness` check fails when a change has waited longer.",
+    )
 
     @model_validator(mode="after")
     def _can_be_applied(self) -> Self:

@@ -22,6 +22,7 @@ from migration_assets.transfer.objects import due_objects
 from migration_assets.transfer.retiring import due_departures
 from migration_assets.transfer.scope import Scope
 from migration_assets.transfer.sealed import Seals
+from migration_assets.transfer.shares import Share, share_out
 from migration_assets.transfer.status import statuses_of
 from migration_assets.transfer.survey import survey
 from migration_assets.transfer.watch import Due, Timers, Watch
@@ -32,6 +33,8 @@ _TIMERS = TypeAdapter(Timers)
 @dataclass
 class _Findings:
     due: Due
+    # The rest of what is due, a run each.
+    shares: list[Share]
     # Tables under `sync: rows`, for a run of their own that stays with them.
     hot: set[TableName] = field(default_factory=set)
     checks: list[dg.AssetCheckEvaluation] = field(default_factory=list)
@@ -59,10 +62,11 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         cursor = _TIMERS.dump_json(due.timers).decode()
         chosen: dict[TableName, list[str]] = {**{table: [] for table in due.whole}, **due.keys}
         requests = []
-        for follow, tables in enumerate((chosen.keys() - findings.hot, findings.hot)):
-            if keys := {exact_pattern(table): chosen.get(table, []) for table in sorted(tables)}:
-                config = run_config(job.name, Selection(due=keys, follow=bool(follow)))
-                requests.append(dg.RunRequest(run_config=config, tags=run_tags(project.id, tables)))
+        hot = {table: chosen.get(table, []) for table in findings.hot}
+        for share in (*findings.shares, hot):
+            if keys := {exact_pattern(table): share[table] for table in sorted(share)}:
+                config = run_config(job.name, Selection(due=keys, follow=share is hot))
+                requests.append(dg.RunRequest(run_config=config, tags=run_tags(project.id, share)))
         skip = None if requests else "Nothing is due."
         return dg.SensorResult(requests or None, skip, cursor, asset_events=[*findings.checks])
 
@@ -119,4 +123,5 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
     statuses = statuses_of(found, Scope(frozenset(watched.values())), records, {})
     pairs = [(watched[own.table], own) for own in statuses if own.table in watched]
     hot = following.tables_to_follow(project, due, found, followed - busy)
-    return _Findings(due, hot, freshness_news(project, instance, pairs))
+    shares = share_out(migration, catalogue, found, watch, due, without=hot)
+    return _Findings(due, shares, hot, freshness_news(project, instance, pairs))
