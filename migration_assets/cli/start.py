@@ -1,26 +1,22 @@
 """The `start` command."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count
 from migration_assets.cli.plan import show_plan
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.orchestration.jobs import Selection, follow_whole, locate_selection
+from migration_assets.orchestration.jobs import follow_whole, locate_selection
 from migration_assets.orchestration.local import has_daemon, open_instance
-from migration_assets.orchestration.project import Project
-from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.sealed import locate_unsealed
 
 
-def start_loading(*, files: Sequence[Path], tables: Sequence[str] = ()) -> int:
-    project, selection = Project.load(*files), Selection(tables=list(tables))
+def start_loading(call: Call) -> int:
+    project, selection = call.project, call.selection
     if project.settings.dry_run:
         raise UsageError("Nothing moves while dry_run is set. `plan` shows what would.")
     _, scope, _ = locate_unsealed(
-        Migration(project.settings), lambda ends: locate_selection(project, selection, ends)
+        call.migration, lambda ends: locate_selection(project, selection, ends)
     )
-    if show_plan(files=files, tables=tables):
+    if show_plan(call):
         raise MigrationError("Nothing was started. Mend the problems, or choose with --table.")
     with open_instance(project) as instance:
         follow_whole(project, selection, scope, project.memory(instance))
