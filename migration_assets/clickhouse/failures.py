@@ -62,7 +62,9 @@ def explain(error: StatementError, server: str) -> MigrationError:
     if error.code == _MEMORY_LIMIT:
         kind = TransientError if "total" in text else MigrationError
         return kind(f"The {server} ran out of memory: {text}. Lower its limits.concurrency.")
-    passing_s3_fault = error.code == _S3_ERROR and not _S3_REFUSAL.search(text)
+    # The next try gets new temporary keys.
+    is_refusal = _S3_REFUSAL.search(text) and "ExpiredToken" not in text
+    passing_s3_fault = error.code == _S3_ERROR and not is_refusal
     kind = TransientError if error.code in _TRANSIENT_CODES or passing_s3_fault else MigrationError
     return kind(f"The {server} says: {text}")
 

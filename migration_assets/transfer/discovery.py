@@ -15,7 +15,7 @@ from migration_assets.transfer.engine_filter import of_other_engines
 MAX_TABLES = 10_000
 
 
-def discover(settings: MigrationSettings, source: Source, *, strict: bool = True) -> Catalogue:
+def matching_names(settings: MigrationSettings, source: Source, *, strict: bool) -> list[TableName]:
     """`strict` refuses an entry that matches nothing, which is usually a typing mistake."""
     listed = source.list_tables([entry.pattern for entry in settings.tables])
     known = set(listed)
@@ -29,6 +29,11 @@ def discover(settings: MigrationSettings, source: Source, *, strict: bool = True
             f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
             "Split them over several files."
         )
+    return names
+
+
+def discover(settings: MigrationSettings, source: Source, *, strict: bool = True) -> Catalogue:
+    names = matching_names(settings, source, strict=strict)
     catalogue = source.describe(names)
     if others := of_other_engines(settings, catalogue):
         catalogue = source.describe([name for name in names if name not in others])

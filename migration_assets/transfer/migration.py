@@ -54,7 +54,8 @@ class Migration:
             if not {file.key for file in self.bucket.files(prefix)}.issuperset(written):
                 raise MigrationError(
                     "The worker cannot see the file that the source wrote. "
-                    "source.staging.url must lead to the same folder as staging.url."
+                    "source.staging.url must lead to the same folder as staging.url, and a "
+                    "named collection's url to its bucket."
                 )
             self.target.precheck(written[0])
         except MigrationError:

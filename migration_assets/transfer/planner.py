@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from migration_assets.clickhouse.definition import ttl_rules
-from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.clickhouse.staged_files import FileLayout, backup_obstacle
 from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
@@ -238,7 +238,10 @@ class Planner:
         }
         reason = next((text for text, applies in obstacles.items() if applies), "")
         return (
-            reason or likeness.difference_in_parts or self._migration.source.parts_obstacle(source)
+            reason
+            or likeness.difference_in_parts
+            or backup_obstacle(self._migration.settings)
+            or self._migration.source.parts_obstacle(source)
         )
 
 

@@ -11,7 +11,7 @@ from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
 from migration_assets.clickhouse.transports import QuerySettings, Row
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.staging import StagingSettings
-from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.errors import MigrationError, TransientError, UsageError
 
 # A tenant may default to the ANSI or MySQL dialect, in which types and NULLs behave otherwise.
 TENANT_PINNED: QuerySettings = {"dialect_type": "CLICKHOUSE", "enable_query_cache": 0}
@@ -70,16 +70,20 @@ class CnchStaging(StagingSql):
 
     def __init__(self, settings: StagingSettings, tenant: Tenant) -> None:
         super().__init__(settings)
-        self._settings, self._tenant = settings, tenant
+        self._tenant = tenant
 
     @cached_property
     def _key_arguments(self) -> list[str]:
-        if not self._keys or not all(map(self._tenant.knows_setting, _KEY_SETTINGS)):
-            return self._keys
-        keys = (self._settings.access_key, self._settings.secret_key)
+        if self.settings.named_collection or self.has_temporary_keys:
+            raise UsageError(
+                "ByteHouse takes no named collection and no temporary keys. "
+                "Set target.staging.access_key and secret_key."
+            )
+        if not self.keys or not all(map(self._tenant.knows_setting, _KEY_SETTINGS)):
+            return [literal(key) for key in self.keys]
         # They outrank arguments, so a user's own call for another folder must not get them.
         self._tenant.keys_by_call[f"CnchS3({literal(self.url())[:-1]}"] = {
-            **{name: key.get_secret_value() for name, key in zip(_KEY_SETTINGS, keys, strict=True)},
+            **dict(zip(_KEY_SETTINGS, self.keys, strict=True)),
             "log_query_settings": 0,
         }
         return []
