@@ -1,4 +1,4 @@
-"""What workspace.yaml loads: the migration that MIGRATION_CONFIG names."""
+"""What workspace.yaml loads: the migration, or the folder of them, that MIGRATION_CONFIG names."""
 
 import os
 from pathlib import Path
@@ -6,12 +6,14 @@ from pathlib import Path
 import dagster as dg
 
 from migration_assets.model.errors import UsageError
-from migration_assets.orchestration.build import build_definitions
-from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.build import build_location
+from migration_assets.orchestration.folder import load_projects
 
 
 @dg.definitions
 def defs() -> dg.Definitions:
-    if not (file := os.environ.get("MIGRATION_CONFIG")):
-        raise UsageError("Set MIGRATION_CONFIG to the path of a migration file.")
-    return build_definitions(Project.load(*map(Path, file.split(os.pathsep))))
+    if not (paths := os.environ.get("MIGRATION_CONFIG")):
+        raise UsageError("Set MIGRATION_CONFIG to the path of a migration file, or of a folder.")
+    migrations = build_location(load_projects([*map(Path, paths.split(os.pathsep))]))
+    # The servers do the work, so a process for each step would only add its start-up.
+    return dg.Definitions.merge(migrations, dg.Definitions(executor=dg.in_process_executor))

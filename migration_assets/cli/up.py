@@ -7,8 +7,8 @@ from pathlib import Path
 
 from migration_assets.cli.output import console
 from migration_assets.model.errors import UnreachableError
+from migration_assets.orchestration.folder import load_projects, refuse_clashes
 from migration_assets.orchestration.local import open_instance
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import rediscover
 from migration_assets.orchestration.ui import serve
@@ -17,16 +17,10 @@ from migration_assets.transfer.survey import survey
 
 
 def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) -> int:
-    project = Project.load(*files)
-    migration = Migration(project.settings)
-    with open_instance(project) as instance:
-        try:
-            catalogue = rediscover(project, migration, strict=True)
-            found = survey(migration, catalogue, catalogue.tables)
-            for table, partitions in found.partitions.items():
-                DagsterMemory(instance).register(table, partitions.values())
-        except UnreachableError as error:
-            console(stderr=True).print(f"{error} Showing the tables last seen.", style="yellow")
+    projects = load_projects(files)
+    for project in projects:
+        _register_partitions(project)
+    refuse_clashes(projects)
 
     def announce(url: str) -> None:
         console().print(f"The UI is at {url}. Ctrl-C ends it.", style="green")
@@ -34,5 +28,17 @@ def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) ->
             webbrowser.open(f"{url}/asset-groups")
 
     with suppress(KeyboardInterrupt):
-        serve(project, port, announce)
+        serve(files, projects[0].home, port, announce)
     return 0
+
+
+def _register_partitions(project: Project) -> None:
+    migration = Migration(project.settings)
+    with open_instance(project) as instance:
+        try:
+            catalogue = rediscover(project, migration, strict=True)
+            found = survey(migration, catalogue, catalogue.tables)
+            for table, partitions in found.partitions.items():
+                project.memory(instance).register(table, partitions.values())
+        except UnreachableError as error:
+            console(stderr=True).print(f"{error} Showing the tables last seen.", style="yellow")

@@ -7,8 +7,10 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.deployment import DeploymentSettings
 from migration_assets.config.maxcompute import MaxComputeSettings, MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlSettings
+from migration_assets.config.orchestration import DagsterSettings, NotifySettings
 from migration_assets.config.parameters import ScheduleSettings
 from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
 from migration_assets.config.staged import NoTargetSettings, StagedSettings
@@ -25,7 +27,8 @@ def _with_normal_type(data: object) -> object:
     return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
 
 
-_EAGER_SECONDS = 5
+# The daemon looks at its sensors every 5 s, and would often skip one that asked for just that.
+_EAGER_SECONDS = 3
 _BY_TYPE = Field(discriminator="type")
 SourceSettings = Annotated[
     ClickHouseSettings | MySqlSettings | StagedSettings | MaxComputeSettings,
@@ -40,31 +43,66 @@ TargetSettings = Annotated[
 
 
 class RetrySettings(Section):
-    attempts: int = Field(default=6, ge=1, le=100)
-    delay: Seconds = 1.0
+    attempts: int = Field(
+        default=6,
+        ge=1,
+        le=100,
+        description="Tries at a partition after passing faults: network, overload, a newer run.",
+    )
+    delay: Seconds = Field(default=1.0, description="The first pause. It doubles, up to a minute.")
 
 
 class RefreshSettings(Section):
-    every: Seconds = Field(default=15.0, ge=1)
-    min_interval: Seconds = 30.0
-    verify_cron: str | None = None
+    every: Seconds = Field(
+        default=15.0,
+        ge=1,
+        description="How often the sensor looks. With `sync: rows` the default is 5s.",
+    )
+    min_interval: Seconds = Field(
+        default=30.0,
+        description="The least time between two refreshes of one partition by the sensor.",
+    )
+    verify_cron: str | None = Field(
+        default=None,
+        description="Verify everything on this schedule, in UTC. The sensor repairs it.",
+    )
 
 
 class MigrationSettings(Section):
-    source: SourceSettings
-    staging: StagingSettings
-    target: TargetSettings
-    tables: Annotated[tuple[TableSettings, ...], OneOrMany, Field(min_length=1)]
-    exclude: Names = ()
-    conversions: tuple[ConversionSettings, ...] = ()
-    retries: RetrySettings = RetrySettings()
-    refresh: RefreshSettings = RefreshSettings()
-    # `run` shows the plan and its statements, and moves nothing.
-    dry_run: bool = False
-    # False: `run` works on every partition, whatever is recorded as done.
-    resume: bool = True
-    # False: `diff` and failed checks name the columns that differ, but show no row's values.
-    show_values: bool = True
+    source: SourceSettings = Field(description="Where the tables are.")
+    staging: StagingSettings = Field(description="The S3 folder that the files pass through.")
+    target: TargetSettings = Field(description="Where the tables go.")
+    tables: Annotated[tuple[TableSettings, ...], OneOrMany, Field(min_length=1)] = Field(
+        description="What moves. An entry is a name or pattern, or a mapping with `name`."
+    )
+    exclude: Names = Field(default=(), description="Patterns to leave out of every pattern.")
+    conversions: tuple[ConversionSettings, ...] = Field(
+        default=(), description="Rules for one type each, from a ClickHouse source."
+    )
+    retries: RetrySettings = Field(default=RetrySettings(), description="After passing faults.")
+    refresh: RefreshSettings = Field(
+        default=RefreshSettings(), description="How the sensor keeps the target fresh."
+    )
+    dry_run: bool = Field(
+        default=False, description="`run` shows the plan and its statements, and moves nothing."
+    )
+    resume: bool = Field(
+        default=True, description="If false, `run` works on every partition, whatever is recorded."
+    )
+    show_values: bool = Field(
+        default=True,
+        description="If false, `diff` and failed checks name columns but show no values.",
+    )
+    schedule: ScheduleSettings = Field(
+        default=ScheduleSettings(), description="When to load, and what `${bizdate}` counts from."
+    )
+    dagster: DagsterSettings = Field(
+        default=DagsterSettings(), description="Asset keys, names and concurrency pools."
+    )
+    notify: NotifySettings = Field(default=NotifySettings(), description="Who hears of failures.")
+    deployment: DeploymentSettings | None = Field(
+        default=None, description="For a migration that several machines work on."
+    )
 
     @model_validator(mode="after")
     def _has_ends_that_fit(self) -> Self:
@@ -103,8 +141,6 @@ class MigrationSettings(Section):
     def hands_over(self) -> bool:
         """Whether finished exports are put where the vendor's import script looks for them."""
         return self.staging.layout == "vendor" and self.source.type != "staged"
-
-    schedule: ScheduleSettings = ScheduleSettings()
 
     @model_validator(mode="after")
     def _names_each_table_once(self) -> Self:

@@ -5,23 +5,18 @@ from collections.abc import Iterator
 from functools import partial
 
 import dagster as dg
+from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
 from migration_assets.orchestration.events import Event
-from migration_assets.orchestration.execution import execute
-from migration_assets.orchestration.keys import (
-    CHECKS,
-    export_key,
-    import_key,
-    plain,
-    source_key,
-    table_id,
-)
-from migration_assets.orchestration.metadata import column_schema
+from migration_assets.orchestration.keys import CHECKS
+from migration_assets.orchestration.metadata import as_text, column_schema
+from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import TableEntry, describe_known
+from migration_assets.orchestration.steps import step
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import Effort, refresh
 from migration_assets.transfer.scope import Memory, Scope
@@ -33,9 +28,9 @@ warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckS
 
 def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
     return dg.AssetSpec(
-        source_key(table.name),
-        description=table.comment or f"{table.name} on the source: {table.engine}.",
-        group_name=plain(table.name.database),
+        project.keys.source_key(table.name),
+        description=as_text(table.comment or f"{table.name} on the source, a {table.engine}."),
+        group_name=project.keys.group(table.name),
         kinds={project.settings.source.type},
         metadata={
             "dagster/table_name": str(table.name),
@@ -47,61 +42,78 @@ def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
 
 
 def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
-    name, group = table.name, plain(table.name.database)
-    imports = project.settings.imports
-    partitions = dg.DynamicPartitionsDefinition(name=table_id(name))
-    by = f"by {table.partition_by}" if table.partition_by else "as one partition"
+    name, keys, settings = table.name, project.keys, project.settings
+    partitions = dg.DynamicPartitionsDefinition(name=keys.table_id(name))
+    specs, imported = _specs(project, table, partitions), keys.import_key(name)
+    most = settings.dagster.max_partitions_per_run
 
     @dg.multi_asset(
-        name=table_id(name),
-        specs=[
-            dg.AssetSpec(
-                export_key(name),
-                deps=[source_key(name)],
-                description=f"{name} as files and a manifest in the staging area, {by}.",
-                group_name=group,
-                kinds={"s3"},
-                partitions_def=partitions,
-                skippable=True,
-            ),
-            dg.AssetSpec(
-                import_key(name),
-                deps=[export_key(name)],
-                description=(
-                    f"{name} in {table.target} on the target, checked before it is visible."
-                ),
-                group_name=group,
-                kinds={project.settings.target.type},
-                metadata={"dagster/table_name": str(table.target)},
-                partitions_def=partitions,
-                skippable=True,
-            ),
-        ][: 2 if imports else 1],
+        name=partitions.name,
+        specs=specs,
         check_specs=[
             dg.AssetCheckSpec(
-                check, asset=import_key(name), description=text, partitions_def=partitions
+                check, asset=imported, description=text, blocking=True, partitions_def=partitions
             )
             for check, text in CHECKS.items()
-            if imports
+            if settings.imports
         ],
         can_subset=True,
-        backfill_policy=dg.BackfillPolicy.single_run(),
+        backfill_policy=dg.BackfillPolicy.multi_run(most)
+        if most
+        else dg.BackfillPolicy.single_run(),
+        pool=op_pool(project),
     )
-    def move_table(context: dg.AssetExecutionContext) -> Iterator[Event]:
+    def move_table(context: dg.AssetExecutionContext) -> Iterator[Event | dg.DagsterEvent]:
+        selected, op = context.selected_asset_keys, context.op_execution_context
+        if not {*selected, *(c.asset_key for c in context.selected_asset_check_keys)} <= {
+            spec.key for spec in specs
+        }:
+            raise dg.Failure(
+                "These assets were given other keys in Python, where the commands cannot see "
+                f"them. Set the keys under `dagster` in {project.files[0].name}."
+            )
         scope = Scope(frozenset([name]), keys={name: context.partition_keys})
-        selected = context.selected_asset_keys
-        operation = (
-            partial(_materialize, imports=import_key(name) in selected) if selected else verify
-        )
-        yield from execute(
-            context.op_execution_context,
-            project,
-            partial(_locate, project, scope),
-            operation,
-            verifies=not selected,
-        )
+        operation = partial(_materialize, imports=imported in selected) if selected else verify
+        locate = partial(_locate, project, scope)
+        yield from step(op, project, locate, operation, verifies=not selected)
+        yield from _outputs(op)
 
     return move_table
+
+
+def _specs(
+    project: Project, table: TableEntry, partitions: dg.DynamicPartitionsDefinition
+) -> list[dg.AssetSpec]:
+    name, keys = table.name, project.keys
+    by = f"by {table.partition_by}" if table.partition_by else "as one partition"
+    spec = partial(
+        dg.AssetSpec, group_name=keys.group(name), partitions_def=partitions, skippable=True
+    )
+    exported = spec(
+        keys.export_key(name),
+        deps=[keys.source_key(name)],
+        description=as_text(f"Files and a manifest in the staging area, {by}."),
+        kinds={"s3"},
+    )
+    if not project.settings.imports:
+        return [exported]
+    imported = spec(
+        keys.import_key(name),
+        deps=[exported.key],
+        description=as_text(f"{table.target} on the target, checked before it is visible.")
+        + "\n\nIt exports what it needs, so a warning of missing upstream data is safe to pass.",
+        kinds={project.settings.target.type},
+        metadata={"dagster/table_name": str(table.target)},
+    )
+    return [exported, imported]
+
+
+def _outputs(context: dg.OpExecutionContext) -> Iterator[dg.DagsterEvent]:
+    """Lets downstream steps start. An `Output` would also materialize each partition again."""
+    own = context.get_step_execution_context()
+    for name in sorted(context.selected_output_names):
+        output = StepOutputData(StepOutputHandle(own.step.key, name))
+        yield dg.DagsterEvent.step_output_event(own, output)
 
 
 def _locate(project: Project, scope: Scope, migration: Migration) -> tuple[Catalogue, Scope]:

@@ -1,33 +1,41 @@
-"""A project as Dagster definitions."""
+"""Migrations as Dagster definitions."""
+
+from collections.abc import Sequence
 
 import dagster as dg
 
 from migration_assets.orchestration.assets import source_asset, table_assets
+from migration_assets.orchestration.folder import refuse_clashes
 from migration_assets.orchestration.freshness import freshness_check
 from migration_assets.orchestration.jobs import build_jobs
+from migration_assets.orchestration.notifying import failure_sensor
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.schedules import load_schedules
-from migration_assets.orchestration.sensors import freshness_sensor, verify_schedule
+from migration_assets.orchestration.schedules import load_schedules, verify_schedules
+from migration_assets.orchestration.sensors import freshness_sensor
 from migration_assets.orchestration.snapshot import current_snapshot
 
 
+def build_location(projects: Sequence[Project]) -> dg.Definitions:
+    refuse_clashes(projects)
+    return dg.Definitions.merge(*map(build_definitions, projects))
+
+
 def build_definitions(project: Project) -> dg.Definitions:
-    settings, jobs = project.settings, build_jobs(project)
-    tables = [table for table in current_snapshot(project).tables if settings.entry_for(table.name)]
-    cron = settings.refresh.verify_cron
+    jobs, tables = build_jobs(project), current_snapshot(project).tables
+    project.keys.refuse_clashes(table.name for table in tables)
+    moved = [table_assets(project, table) for table in tables]
+    sensors = [] if project.settings.dry_run else [freshness_sensor(project, jobs["refresh"])]
+    if project.settings.notify.webhook:
+        sensors.append(failure_sensor(project, frozenset(k for own in moved for k in own.keys)))
     return dg.Definitions(
-        assets=[
-            build(project, table) for table in tables for build in (source_asset, table_assets)
-        ],
+        assets=[*(source_asset(project, table) for table in tables), *moved],
         asset_checks=[
             freshness_check(project, t.name) for t in tables if project.syncs_rows(t.name)
         ],
         jobs=jobs.values(),
-        sensors=[freshness_sensor(project, jobs["refresh"])] * (not settings.dry_run),
+        sensors=sensors,
         schedules=[
             *load_schedules(project, jobs["refresh"]),
-            *([verify_schedule(cron, jobs["verify"])] if cron else []),
+            *verify_schedules(project, jobs["verify"]),
         ],
-        # The servers do the work, so a process for each step would only add its start-up.
-        executor=dg.in_process_executor,
     )

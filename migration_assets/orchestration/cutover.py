@@ -15,7 +15,6 @@ from migration_assets.model.seal import Seal
 from migration_assets.orchestration.history import add_history
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Listener, Project
 from migration_assets.staging.seals import remove_seal
 from migration_assets.transfer import sealing
@@ -124,7 +123,7 @@ class SignOff:
     def _look(self) -> Look:
         migration = Migration(self.project.settings)
         located = locate_selection(self.project, self.selection, migration)
-        return Look(migration, *located, DagsterMemory(self.instance))
+        return Look(migration, *located, self.project.memory(self.instance))
 
     def _run(self, job: str, selection: Selection) -> list[Outcome]:
         collector = _Collector(self.project.listener)

@@ -11,11 +11,13 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Outcome
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.events import Event
-from migration_assets.orchestration.execution import Operation, execute
+from migration_assets.orchestration.execution import Operation
 from migration_assets.orchestration.following import follow
 from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known, rediscover
+from migration_assets.orchestration.steps import step
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import Effort, refresh
 from migration_assets.transfer.scope import Memory, Scope, choose_tables
@@ -23,6 +25,7 @@ from migration_assets.transfer.undo import prune, restore
 from migration_assets.transfer.verification import verify
 
 OP_NAME_SUFFIX = "_tables"
+RELOAD = "Export and load again even what is equal already. Appended rows are never sent twice."
 
 _DESCRIPTIONS = {
     "refresh": "Loads what is new or changed, checks it, and publishes it.",
@@ -35,6 +38,7 @@ _DESCRIPTIONS = {
 class Selection(dg.Config):
     tables: list[str] = Field(default=[], description="Names or patterns. Empty for all tables.")
     partitions: list[str] = Field(default=[], description="Empty for all partitions.")
+    reload: bool = Field(default=False, description=RELOAD)
     bizdate: str = Field(default="", description="20240131, or 20240101..20240131.")
     scheduled_at: str = Field(default="", description="The time that parameters count from.")
     due: dict[str, list[str]] = Field(
@@ -48,21 +52,23 @@ def run_config(job: str, selection: Selection) -> dg.RunConfig:
 
 
 def build_job(project: Project, name: str) -> dg.JobDefinition:
-    @dg.op(name=name + OP_NAME_SUFFIX, description=_DESCRIPTIONS[name], out={})
+    own_name, description = project.named(name), _DESCRIPTIONS[name]
+
+    @dg.op(name=own_name + OP_NAME_SUFFIX, description=description, out={}, pool=op_pool(project))
     def work(context: dg.OpExecutionContext, config: Selection) -> Iterator[Event]:
         operations: dict[str, Operation] = {
             "refresh": partial(follow, context, project)
             if config.follow
-            else partial(_refresh, project, config, DagsterMemory(context.instance)),
+            else partial(_refresh, project, config, project.memory(context.instance)),
             "verify": verify,
             "prune": prune,
             "restore": lambda migration, catalogue, scope, _: restore(migration, catalogue, scope),
         }
         locate = partial(locate_selection, project, config)
         dated = project.dated(config.bizdate, config.scheduled_at)
-        yield from execute(context, dated, locate, operations[name], verifies=name == "verify")
+        yield from step(context, dated, locate, operations[name], verifies=name == "verify")
 
-    @dg.job(name=name, description=_DESCRIPTIONS[name], executor_def=dg.in_process_executor)
+    @dg.job(name=own_name, description=description, executor_def=dg.in_process_executor)
     def job() -> None:
         work()
 
@@ -85,6 +91,14 @@ def locate_selection(
     return catalogue, Scope(tables, frozenset(selection.partitions))
 
 
+def follow_whole(
+    project: Project, selection: Selection, scope: Scope, memory: DagsterMemory
+) -> None:
+    """From now on the sensor keeps these tables complete."""
+    whole_file = [entry.name for entry in project.settings.tables]
+    memory.follow(project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file)
+
+
 def _exact_name(text: str) -> TableName:
     pattern = parse_pattern(text)
     return TableName(pattern.database.text, pattern.table.text)
@@ -103,9 +117,6 @@ def _refresh(
     if is_by_hand:
         migration.precheck()
         if not selection.partitions:
-            whole_file = [entry.name for entry in project.settings.tables]
-            intentions.follow(
-                project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file
-            )
+            follow_whole(project, selection, scope, intentions)
     everything = is_by_hand and not project.settings.resume
     return refresh(migration, catalogue, scope, memory, Effort(everything, strict=is_by_hand))

@@ -1,9 +1,18 @@
-"""What a table is called in Dagster, which allows only letters, digits and underscores."""
+"""What a table is called in Dagster, which allows only letters, digits and underscores.
+
+Progress is read by asset key. Keys therefore follow from the migration's file alone, so that the
+commands and every code location agree on them.
+"""
 
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import dagster as dg
 
+from migration_assets.config.orchestration import PLACEHOLDERS
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.errors import UsageError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
 
@@ -19,6 +28,54 @@ def plain(name: str) -> str:
     return name if safe == name else f"{safe}_{short_hash(name)[:6]}"
 
 
+@dataclass(frozen=True)
+class Keys:
+    settings: MigrationSettings
+
+    def source_key(self, table: TableName) -> dg.AssetKey:
+        return self._key(self.settings.dagster.source_key, table)
+
+    def export_key(self, table: TableName) -> dg.AssetKey:
+        return self._key(self.settings.dagster.export_key, table)
+
+    def import_key(self, table: TableName) -> dg.AssetKey:
+        return self._key(self.settings.dagster.import_key, table)
+
+    def all_keys(self, table: TableName) -> list[dg.AssetKey]:
+        imported = [self.import_key(table)] if self.settings.imports else []
+        return [self.source_key(table), self.export_key(table), *imported]
+
+    def group(self, table: TableName) -> str:
+        return self._filled(self.settings.dagster.group_name, table)
+
+    def table_id(self, table: TableName) -> str:
+        """The name of its op and of its partitions. The hash tells a_b.c from a.b_c."""
+        unique = short_hash(*self.export_key(table).path)[:6]
+        return f"{plain(table.database)}_{plain(table.table)}_{unique}"
+
+    def refuse_clashes(self, tables: Iterable[TableName]) -> None:
+        owners: dict[dg.AssetKey, TableName] = {}
+        for table in tables:
+            for key in self.all_keys(table):
+                if key in owners:
+                    both = f"{owners[key]} and {table}" if owners[key] != table else f"{table}"
+                    raise UsageError(
+                        f"The asset key {key.to_user_string()} would stand for two assets, of "
+                        f"{both}. Under `dagster`, make source_key, export_key and import_key "
+                        "differ, and put {database} and {table} in each."
+                    )
+                owners[key] = table
+
+    def _key(self, template: str, table: TableName) -> dg.AssetKey:
+        path = f"{self.settings.dagster.key_prefix}/{self._filled(template, table)}"
+        return dg.AssetKey(path.removeprefix("/").split("/"))
+
+    def _filled(self, template: str, table: TableName) -> str:
+        names = (*table, *(self.settings.target_of(table) if "{target" in template else ()))
+        return template.format_map(dict(zip(PLACEHOLDERS, map(plain, names), strict=False)))
+
+
+# Going: see Project.keys.
 def source_key(table: TableName) -> dg.AssetKey:
     return dg.AssetKey(["source", *map(plain, table)])
 
@@ -32,5 +89,5 @@ def import_key(table: TableName) -> dg.AssetKey:
 
 
 def table_id(table: TableName) -> str:
-    """The name of its op and of its partitions. The hash tells a_b.c from a.b_c."""
-    return f"{plain(table.database)}_{plain(table.table)}_{short_hash(*table)[:6]}"
+    unique = short_hash(*export_key(table).path)[:6]
+    return f"{plain(table.database)}_{plain(table.table)}_{unique}"

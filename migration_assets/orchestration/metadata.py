@@ -1,5 +1,6 @@
 """What the UI shows beside a materialization."""
 
+import re
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,17 +13,22 @@ from migration_assets.model.outcome import Exported, Imported
 from migration_assets.model.secrets import redact
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Column
-from migration_assets.orchestration.keys import export_key, source_key
+from migration_assets.orchestration.keys import Keys, export_key, source_key
 
 Metadata = dict[str, Any]
 
 SUBSTITUTIONS = "values_changed"
 
 
+def as_text(text: str) -> str:
+    """The UI reads descriptions as Markdown."""
+    return re.sub(r"[\\`*\[\]<>&#|~!:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
 def column_schema(columns: Iterable[tuple[str, str, str]]) -> dg.TableSchema:
     """From each column's name, type and comment."""
     return dg.TableSchema(
-        [dg.TableColumn(name, kind, comment or None) for name, kind, comment in columns]
+        [dg.TableColumn(name, kind, as_text(comment) or None) for name, kind, comment in columns]
     )
 
 
@@ -33,7 +39,7 @@ def column_lineage(
     return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
 
 
-def export_metadata(exported: Exported) -> Metadata:
+def export_metadata(exported: Exported, keys: Keys | None = None) -> Metadata:
     plan, manifest = exported.plan, exported.manifest
     names = [(column.target_name, column.source_name) for column in plan.columns]
     return {
@@ -42,11 +48,13 @@ def export_metadata(exported: Exported) -> Metadata:
         "dagster/uri": exported.url,
         **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
         "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
-        "dagster/column_lineage": column_lineage(source_key(plan.name), names),
+        "dagster/column_lineage": column_lineage(
+            (keys.source_key if keys else source_key)(plan.name), names
+        ),
     }
 
 
-def import_metadata(imported: Imported) -> Metadata:
+def import_metadata(imported: Imported, keys: Keys | None = None) -> Metadata:
     plan, rows = imported.plan, imported.comparison.found.rows
     unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
     moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
@@ -62,7 +70,8 @@ def import_metadata(imported: Imported) -> Metadata:
         **_row_sync(imported),
         "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
         "dagster/column_lineage": column_lineage(
-            export_key(plan.name), ((f.name, f.name) for f in plan.fields)
+            (keys.export_key if keys else export_key)(plan.name),
+            ((f.name, f.name) for f in plan.fields),
         ),
     }
 

@@ -1,9 +1,11 @@
 """One migration's files, and the folder that holds its state."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from migration_assets.config.files import read_settings
 from migration_assets.config.settings import MigrationSettings
@@ -12,7 +14,24 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.outcome import Outcome
 from migration_assets.model.table import TableName
 
-_OWN_INSTANCE = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+if TYPE_CHECKING:
+    import dagster as dg
+
+    from migration_assets.orchestration.keys import Keys
+    from migration_assets.orchestration.memory import DagsterMemory
+
+# The state that a folder's migrations share, inside that folder.
+FOLDER_STATE = "migrations.state"
+SNAPSHOT_FILES = "migration-assets/catalogue-*.json"
+
+_OWN_INSTANCE = """\
+telemetry:
+  enabled: false
+nux:
+  enabled: false
+run_queue:
+  dequeue_interval_seconds: 1
+"""
 
 
 class Listener:
@@ -24,6 +43,14 @@ class Listener:
     def on_stop(self, error: MigrationError) -> None:
         """The run as a whole cannot go on."""
 
+    def on_warning(self, message: str) -> None:
+        """Of the run itself, not of a table."""
+
+
+def chosen_home() -> Path | None:
+    home = os.environ.get("DAGSTER_HOME")
+    return Path(home).expanduser().resolve() if home else None
+
 
 @dataclass(frozen=True)
 class Project:
@@ -31,18 +58,19 @@ class Project:
     settings: MigrationSettings
     home: Path
     listener: Listener = field(default_factory=Listener)
+    # Whether its definitions stand beside others, so that its jobs need its name.
+    has_company: bool = False
 
     @classmethod
     def load(cls, *files: Path) -> "Project":
+        for folder in filter(Path.is_dir, files):
+            raise UsageError(f"{folder} is a folder. Name one of the files in it.")
         settings = read_settings(files)
+        # Before links are followed, since a folder's member may be one.
+        shared = files[0].parent.resolve() / FOLDER_STATE
         files = tuple(sorted({file.resolve() for file in files}))
-        state = files[0].with_name(f"{'+'.join(file.name for file in files[:3])}.state")
-        home = os.environ.get("DAGSTER_HOME")
-        return cls(
-            files,
-            settings,
-            Path(home).expanduser().resolve() if home else state,
-        )
+        own = files[0].with_name(f"{'+'.join(file.name for file in files[:3])}.state")
+        return cls(files, settings, chosen_home() or (shared if shared.is_dir() else own))
 
     def dated(self, bizdate: str, scheduled_at: str = "") -> "Project":
         """As one run sees it: with what its scheduling parameters count from."""
@@ -54,7 +82,32 @@ class Project:
     @property
     def id(self) -> str:
         """Tells migrations apart that share a Dagster instance."""
-        return short_hash(*map(str, self.files))
+        deployment = self.settings.deployment
+        return (
+            short_hash("deployment", deployment.name)
+            if deployment
+            else short_hash(*map(str, self.files))
+        )
+
+    @property
+    def name(self) -> str:
+        return self.settings.dagster.name or re.sub(r"\W", "_", self.files[0].stem, flags=re.ASCII)
+
+    def named(self, what: str) -> str:
+        """One of its jobs, sensors or schedules."""
+        return f"{self.name}_{what}" if self.has_company or self.settings.dagster.name else what
+
+    # These two import Dagster late, so that a bad file is refused without that wait.
+    @property
+    def keys(self) -> "Keys":
+        from migration_assets.orchestration.keys import Keys
+
+        return Keys(self.settings)
+
+    def memory(self, instance: "dg.DagsterInstance") -> "DagsterMemory":
+        from migration_assets.orchestration.memory import DagsterMemory
+
+        return DagsterMemory(instance, imports=self.settings.imports)
 
     @property
     def stamps(self) -> list[int]:
@@ -67,7 +120,7 @@ class Project:
 
     @property
     def snapshot_file(self) -> Path:
-        return self.home / "migration-assets" / f"catalogue-{self.id}.json"
+        return self.home / SNAPSHOT_FILES.replace("*", self.id)
 
     def make_home(self) -> None:
         try:

@@ -1,10 +1,11 @@
-"""Loads on a timetable, with the scheduling parameters fixed at each tick."""
+"""Loads and verifications on a timetable."""
 
 import dagster as dg
 
 from migration_assets.model.errors import UsageError
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.spreading import spread_by_table
 
 _DAILY = "30 0 * * *"
 
@@ -23,7 +24,7 @@ def load_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleD
 
     try:
         schedule = dg.ScheduleDefinition(
-            name="load_on_schedule",
+            name=project.named("load_on_schedule"),
             job=job,
             cron_schedule=settings.cron or _DAILY,
             execution_timezone=settings.time_zone,
@@ -34,3 +35,19 @@ def load_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleD
     except dg.DagsterInvalidDefinitionError:
         raise UsageError(f"schedule.cron must be five fields, such as '{_DAILY}'.") from None
     return [schedule]
+
+
+def verify_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleDefinition]:
+    if not (cron := project.settings.refresh.verify_cron):
+        return []
+    try:
+        schedule = dg.ScheduleDefinition(
+            name=project.named("verify_everything"),
+            job=job,
+            cron_schedule=cron,
+            description="Compares every value again. The sensor repairs what this finds.",
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+        )
+    except dg.DagsterInvalidDefinitionError:
+        raise UsageError(f"refresh.verify_cron must be five fields, such as '{_DAILY}'.") from None
+    return [spread_by_table(project, schedule)]

@@ -1,9 +1,8 @@
 """The stored list of tables that definitions are built from, so that they load with no source."""
 
-import os
-import threading
+import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,6 +12,7 @@ from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.snapshot_store import load_snapshot, save_snapshot
 from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planner import target_name
@@ -56,21 +56,34 @@ _ADAPTER = TypeAdapter(CatalogueSnapshot)
 def read_snapshot(project: Project) -> CatalogueSnapshot:
     """It can always be made again, so one that is lost or damaged counts as empty."""
     try:
-        return _ADAPTER.validate_json(project.snapshot_file.read_bytes())
-    except (OSError, ValidationError):
+        return _ADAPTER.validate_json(load_snapshot(project))
+    except ValidationError:
         return CatalogueSnapshot()
 
 
 def current_snapshot(project: Project) -> CatalogueSnapshot:
     """Asks the source only if the configuration has changed, and does without it if it is down."""
-    if read_snapshot(project).selection != _selection(project):
-        with suppress(MigrationError):
-            rediscover(project, Migration(project.settings), strict=False)
-    return read_snapshot(project)
+    known = read_snapshot(project)
+    if known.selection != _selection(project):
+        try:
+            migration = Migration(project.settings)
+            catalogue = discover(project.settings, migration.source, strict=False)
+            known = _snapshot_of(project, migration, catalogue)
+            _store(project, known)
+        except MigrationError as error:
+            logging.getLogger(__name__).warning("%s Showing the tables last seen, if any.", error)
+    wanted = (table for table in known.tables if project.settings.entry_for(table.name))
+    return replace(known, tables=tuple(wanted))
 
 
 def rediscover(project: Project, migration: Migration, *, strict: bool) -> Catalogue:
     catalogue = discover(project.settings, migration.source, strict=strict)
+    project.keys.refuse_clashes(catalogue.tables)
+    _store(project, _snapshot_of(project, migration, catalogue))
+    return catalogue
+
+
+def _snapshot_of(project: Project, migration: Migration, catalogue: Catalogue) -> CatalogueSnapshot:
     tables = []
     for table in catalogue.tables.values():
         if entry := project.settings.entry_for(table.name):
@@ -91,15 +104,16 @@ def rediscover(project: Project, migration: Migration, *, strict: bool) -> Catal
                 )
             )
     others = sorted({*catalogue.objects, *catalogue.problems} - catalogue.tables.keys())
-    snapshot = CatalogueSnapshot(
+    return CatalogueSnapshot(
         selection=_selection(project), tables=tuple(tables), others=tuple(others)
     )
-    if snapshot != read_snapshot(project):
-        project.make_home()
-        draft = project.snapshot_file.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-        draft.write_bytes(_ADAPTER.dump_json(snapshot))
-        draft.replace(project.snapshot_file)
-    return catalogue
+
+
+def _store(project: Project, snapshot: CatalogueSnapshot) -> None:
+    # With a disk that cannot be written, the source is asked each time.
+    with suppress(OSError):
+        if snapshot != read_snapshot(project):
+            save_snapshot(project, _ADAPTER.dump_json(snapshot))
 
 
 def describe_known(

@@ -1,4 +1,4 @@
-"""Dagster's UI and daemon for one project, on loopback."""
+"""Dagster's UI and daemon for a migration or a folder of them, on loopback."""
 
 import json
 import os
@@ -9,25 +9,27 @@ import sys
 import threading
 import time
 import urllib.request
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.folder import members
+from migration_assets.orchestration.project import SNAPSHOT_FILES
 
 _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 15
 
 
-def serve(project: Project, port: int, on_ready: Callable[[str], None]) -> None:
-    """Until interrupted. Reloads the definitions when the file or its list of tables changes."""
+def serve(paths: Sequence[Path], home: Path, port: int, on_ready: Callable[[str], None]) -> None:
+    """Until interrupted. Reloads the definitions when a file or its list of tables changes."""
     _check_port(port)
-    project.make_home()
     environment = {
         **os.environ,
-        "DAGSTER_HOME": str(project.home),
-        "MIGRATION_CONFIG": os.pathsep.join(map(str, project.files)),
+        "DAGSTER_HOME": str(home),
+        "MIGRATION_CONFIG": os.pathsep.join(str(path.absolute()) for path in paths),
     }
     # Dagster ends when this pipe closes, even if we are killed.
     dagster_end, our_end = os.pipe()
@@ -44,7 +46,7 @@ def serve(project: Project, port: int, on_ready: Callable[[str], None]) -> None:
     os.close(dagster_end)
     threading.Thread(target=_relay, args=(dagster.stderr,), daemon=True).start()
     try:
-        _watch(project, dagster, f"http://{_HOST}:{port}", on_ready)
+        _watch(partial(_stamps, paths, home), dagster, f"http://{_HOST}:{port}", on_ready)
     finally:
         _end_all(dagster)
         os.close(our_end)
@@ -58,15 +60,18 @@ def _relay(messages: Iterable[bytes]) -> None:
 
 
 def _watch(
-    project: Project, dagster: subprocess.Popen[bytes], url: str, on_ready: Callable[[str], None]
+    look: Callable[[], object],
+    dagster: subprocess.Popen[bytes],
+    url: str,
+    on_ready: Callable[[str], None],
 ) -> None:
-    loaded, is_ready = _stamps(project), False
+    loaded, is_ready = look(), False
     while dagster.poll() is None:
         time.sleep(_POLL_SECONDS)
         if not is_ready and _ask(url, "{ version }"):
             is_ready = True
             on_ready(url)
-        stamps = _stamps(project)
+        stamps = look()
         if (
             is_ready
             and stamps != loaded
@@ -76,10 +81,14 @@ def _watch(
     raise MigrationError(f"Dagster ended with status {dagster.returncode}. Its messages are above.")
 
 
-def _stamps(project: Project) -> list[int]:
-    return [
-        file.stat().st_mtime_ns for file in (*project.files, project.snapshot_file) if file.exists()
-    ]
+def _stamps(paths: Sequence[Path], home: Path) -> dict[Path, int]:
+    files = [file for path in paths for file in (members(path) if path.is_dir() else [path])]
+    stamps = {}
+    for file in (*files, *home.glob(SNAPSHOT_FILES)):
+        # An editor may be replacing it.
+        with suppress(OSError):
+            stamps[file] = file.stat().st_mtime_ns
+    return stamps
 
 
 def _ask(url: str, query: str) -> bool:

@@ -1,0 +1,84 @@
+"""What a migration is called in Dagster, how it shares an instance, and whom it tells."""
+
+import re
+from typing import Annotated
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr
+
+from migration_assets.config.values import Secret, Section
+
+PLACEHOLDERS = ("database", "table", "target_database", "target_table")
+
+_WORD = r"[A-Za-z0-9_]"
+_SEGMENT = rf"(?:{_WORD}|\{{(?:{'|'.join(PLACEHOLDERS)})\}})+"
+_PARTS = "letters, digits, _ and " + ", ".join(f"{{{name}}}" for name in PLACEHOLDERS)
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}")
+        return text
+
+    return AfterValidator(check)
+
+
+def _web_address(secret: SecretStr) -> SecretStr:
+    """The library's own errors would quote it."""
+    url = secret.get_secret_value()
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid or not re.fullmatch(r"[!-~]+", url) or "@" in parts.netloc:
+        raise ValueError("expected an http or https URL in ASCII, with no space and no user")
+    return secret
+
+
+Template = Annotated[str, _matching(rf"{_SEGMENT}(?:/{_SEGMENT})*", f"{_PARTS}, joined by /")]
+Pool = Annotated[str, _matching(r"\S*", "a name with no spaces")]
+
+
+class DagsterSettings(Section):
+    name: Annotated[str, _matching(rf"{_WORD}*", "letters, digits and _")] = Field(
+        default="",
+        description="Goes before the names of the jobs, sensors and schedules. Unset: the file's "
+        "name in a folder or in your own Dagster project, and otherwise nothing.",
+    )
+    key_prefix: Annotated[
+        str, _matching(rf"(?:{_WORD}+(?:/{_WORD}+)*)?", "letters, digits and _, joined by /")
+    ] = Field(default="", description="Goes before every asset key.")
+    source_key: Template = Field(
+        default="source/{database}/{table}", description="The asset key of a source table."
+    )
+    export_key: Template = Field(
+        default="export/{database}/{table}", description="The asset key of its staged files."
+    )
+    import_key: Template = Field(
+        default="import/{database}/{table}",
+        description="The asset key of its rows on the target. Keys and `group_name` may also use "
+        "`{target_database}` and `{target_table}`.",
+    )
+    group_name: Template = Field(default="{database}", description="The group of a table's assets.")
+    source_pool: Pool = Field(
+        default="", description="A Dagster concurrency pool, for all that read this source."
+    )
+    target_pool: Pool = Field(
+        default="", description="A Dagster concurrency pool, for all that write to this target."
+    )
+    max_partitions_per_run: int | None = Field(
+        default=None,
+        ge=1,
+        description="Splits a backfill into runs, which can go to several workers. Unset: one run "
+        "for each table.",
+    )
+
+
+class NotifySettings(Section):
+    shorthand = "webhook"
+
+    webhook: Annotated[Secret, AfterValidator(_web_address)] | None = Field(
+        default=None, description="A URL that gets a JSON POST when a run or a check fails."
+    )
