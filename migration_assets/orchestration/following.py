@@ -11,6 +11,7 @@ from migration_assets.config.row_sync import Ddl
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Imported, Outcome
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
 from migration_assets.transfer.migration import Migration
@@ -48,7 +49,11 @@ def follow(
         if has_failed or began > min(changed + IDLE_SECONDS, started + _LONGEST_SECONDS):
             return
         time.sleep(max(0, began + BATCH_SECONDS - time.monotonic()))
-        if _is_paused(context) or project.stamps != stamps:
+        if (
+            _is_paused(context, project)
+            or is_awaited(project, context.instance)
+            or project.stamps != stamps
+        ):
             return
         catalogue = migration.retrying(lambda: describe_known(project, migration, scope.tables))
         if not scope.tables <= catalogue.tables.keys() or Seals(migration).on_sources(scope.tables):
@@ -76,10 +81,11 @@ def unwanted_tables(project: Project, found: Survey) -> set[TableName]:
     }
 
 
-def _is_paused(context: dg.OpExecutionContext) -> bool:
+def _is_paused(context: dg.OpExecutionContext, project: Project) -> bool:
     origin = context.run.remote_job_origin
     return any(
-        (state.instigator_name, state.status) == (SENSOR_NAME, InstigatorStatus.STOPPED)
+        (state.instigator_name, state.status)
+        == (project.named(SENSOR_NAME), InstigatorStatus.STOPPED)
         and (origin is None or state.origin.location_name == origin.location_name)
         for state in context.instance.all_instigator_state(instigator_type=InstigatorType.SENSOR)
     )

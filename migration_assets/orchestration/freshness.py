@@ -7,8 +7,6 @@ import dagster as dg
 
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import import_key, table_id
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
 from migration_assets.transfer.migration import Migration
@@ -21,9 +19,13 @@ _REPEAT_SECONDS = _RATE_SECONDS = 60
 _MOST_BATCHES = 1000
 
 
-def add_rates(instance: dg.DagsterInstance, table: TableName, standing: TableStatus) -> None:
+def add_rates(
+    project: Project, instance: dg.DagsterInstance, table: TableName, standing: TableStatus
+) -> None:
     """Averages over the last minute."""
-    recent = dg.AssetRecordsFilter(import_key(table), after_timestamp=time.time() - _RATE_SECONDS)
+    recent = dg.AssetRecordsFilter(
+        project.keys.import_key(table), after_timestamp=time.time() - _RATE_SECONDS
+    )
     records = instance.fetch_materializations(recent, _MOST_BATCHES).records
     events = [event.metadata for record in records if (event := record.asset_materialization)]
     moved = [metadata for metadata in events if metadata["files"].value]
@@ -38,15 +40,17 @@ def add_rates(instance: dg.DagsterInstance, table: TableName, standing: TableSta
 
 def freshness_check(project: Project, table: TableName) -> dg.AssetChecksDefinition:
     spec = dg.AssetCheckSpec(
-        FRESHNESS, asset=import_key(table), description="No change has waited longer than max_lag."
+        FRESHNESS,
+        asset=project.keys.import_key(table),
+        description="No change has waited longer than max_lag.",
     )
 
-    @dg.multi_asset_check(name=f"{table_id(table)}_{FRESHNESS}", specs=[spec])
+    @dg.multi_asset_check(name=f"{project.keys.table_id(table)}_{FRESHNESS}", specs=[spec])
     def check(context: dg.AssetCheckExecutionContext) -> Iterator[dg.AssetCheckResult]:
         migration, scope = Migration(project.settings), Scope(frozenset([table]))
         try:
             catalogue = describe_known(project, migration, scope.tables)
-            found = status(migration, catalogue, scope, DagsterMemory(context.instance))
+            found = status(migration, catalogue, scope, project.memory(context.instance))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
         if not found:
@@ -65,7 +69,9 @@ def freshness_news(
     statuses: Sequence[tuple[TableName, TableStatus]],
 ) -> list[dg.AssetCheckEvaluation]:
     """Each verdict when it changes, and otherwise once a minute."""
-    keys = {table: dg.AssetCheckKey(import_key(table), FRESHNESS) for table, _ in statuses}
+    keys = {
+        table: dg.AssetCheckKey(project.keys.import_key(table), FRESHNESS) for table, _ in statuses
+    }
     latest = instance.event_log_storage.get_latest_asset_check_execution_by_key([*keys.values()])
 
     def is_news(table: TableName, standing: TableStatus) -> bool:
@@ -85,11 +91,11 @@ def _is_fresh(project: Project, table: TableName, standing: TableStatus) -> bool
 def _evaluation(
     project: Project, instance: dg.DagsterInstance, table: TableName, standing: TableStatus
 ) -> dg.AssetCheckEvaluation:
-    add_rates(instance, table, standing)
+    add_rates(project, instance, table, standing)
     waiting = f"The oldest change that is missing has waited {standing.lag_seconds:,} s."
     figures = ("phase", "lag_seconds", "rows_per_second", "bytes_per_second")
     return dg.AssetCheckEvaluation(
-        asset_key=import_key(table),
+        asset_key=project.keys.import_key(table),
         check_name=FRESHNESS,
         passed=_is_fresh(project, table, standing),
         description=standing.problem or ("Nothing is waiting." if standing.is_done else waiting),

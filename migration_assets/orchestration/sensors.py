@@ -1,4 +1,4 @@
-"""Keeps fresh what has been loaded, and re-verifies it on a schedule."""
+"""Keeps fresh what has been loaded."""
 
 import time
 from contextlib import suppress
@@ -14,7 +14,7 @@ from migration_assets.orchestration import following
 from migration_assets.orchestration.freshness import freshness_news
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
-from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.notifying import notify_of_new_failures
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.transfer.migration import Migration
@@ -42,7 +42,7 @@ class _Findings:
 
 def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefinition:
     @dg.sensor(
-        name=following.SENSOR_NAME,
+        name=project.named(following.SENSOR_NAME),
         job=job,
         description="Compares both sides' metadata with the record, and refreshes what is stale.",
         minimum_interval_seconds=int(project.settings.look_every),
@@ -58,6 +58,7 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
             return dg.SensorResult(skip_reason=str(error))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
+        notify_of_new_failures(project, context, findings.checks)
         due = findings.due
         cursor = _TIMERS.dump_json(due.timers).decode()
         chosen: dict[TableName, list[str]] = {**{table: [] for table in due.whole}, **due.keys}
@@ -73,25 +74,15 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
     return keep_fresh
 
 
-def verify_schedule(cron: str, job: dg.JobDefinition) -> dg.ScheduleDefinition:
-    return dg.ScheduleDefinition(
-        name="verify_everything",
-        job=job,
-        cron_schedule=cron,
-        description="Compares every value again. The sensor repairs what this finds.",
-        default_status=dg.DefaultScheduleStatus.RUNNING,
-    )
-
-
 def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Findings:
     migration, memory = (
         Migration(project.settings),
-        DagsterMemory(instance, imports=project.settings.imports),
+        project.memory(instance),
     )
     seals = Seals(migration)
     seals.refuse_whole()
     # Read first: a run that ends during the look would otherwise leave a stale picture behind.
-    busy = busy_tables(instance, project.id, read_snapshot(project).names)
+    busy = busy_tables(instance, project.id, read_snapshot(project).names, project.keys)
     catalogue = rediscover(project, migration, strict=False)
     busy = {*busy, *seals.on_sources(catalogue.names)}
     found = survey(migration, catalogue, set(catalogue.names))
