@@ -13,6 +13,7 @@ from migration_assets.model.table import Column, Table, TableName
 SCRATCH_PREFIX = "_migration_"
 
 _WIDE_DATES_SINCE = (26, 7)
+_ONE_THREAD = {"max_threads": 1}  # More cost more to set up than they save.
 _ENGINES_WITHOUT_PARTS = ("Log", "TinyLog", "StripeLog", "Memory", "Join", "EmbeddedRocksDB")
 
 # `newest` rises with every insert, mutation and patch, and no merge changes it.
@@ -148,7 +149,7 @@ def read_partitions(
         condition = among(with_parts, "table")
         if ids is not None:
             condition += f" AND id IN {literals(ids)}"
-        for row in node.rows(_PARTITIONS.replace("{condition}", condition)):
+        for row in node.rows(_PARTITIONS.replace("{condition}", condition), _ONE_THREAD):
             database, table, key, label, rows, size, parts, masked, patches, modified = row[:10]
             first, last, newest, lagging = row[10:14]
             version = f"{first}.{newest}.{lagging}.{rows}"

@@ -17,7 +17,7 @@ from functools import cache
 from importlib import import_module
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -57,16 +57,19 @@ _SETTINGS: QuerySettings = {
     "compile_expressions": 0,
     "compile_aggregate_expressions": 0,
     "optimize_on_insert": 0,
+    "prefer_column_name_to_alias": 1,
     "engine_file_empty_if_not_exists": 1,
     "storage_file_read_method": "pread",
 }
-_FEWER_PARTS: QuerySettings = {"min_insert_block_size_bytes": 8 * 2**20}
+# Each block costs a part, or a fresh start of the views of a pipe.
+_JOINED: QuerySettings = {"min_insert_block_size_bytes": 8 * 2**20}
 _SORTED = (
     "MergeTree ORDER BY {} SETTINGS index_granularity = 1024, min_bytes_for_wide_part = '1Ti', "
     "max_bytes_to_merge_at_max_space_in_pool = 0, parts_to_delay_insert = 1000000, "
     "parts_to_throw_insert = 1000000, max_compress_block_size = 65536"
 )
 _starting = threading.Lock()
+_Kind = TypeVar("_Kind", bound="Intake")
 
 
 class Engine:
@@ -85,21 +88,41 @@ class Engine:
 
         `widest_row` is the most bytes that a row can take, if that is known.
         """
+        kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
+        with self._open(Spool, {**_blocks(widest_row), **(_JOINED if sorted_by else {})}) as spool:
+            spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
+            yield spool
+
+    @contextmanager
+    def pipe(
+        self,
+        structure: str,
+        layout: FileLayout,
+        values: Sequence[str],
+        summary: str,
+        widest_row: int,
+    ) -> Iterator["Pipe"]:
+        """`values` has an expression for each field of the layout. `summary` has aggregates."""
+        with self._open(Pipe, {**layout.settings, **_blocks(widest_row), **_JOINED}) as pipe:
+            pipe.lay(structure, layout, values, summary)
+            yield pipe
+
+    @contextmanager
+    def _open(self, kind: type[_Kind], settings: QuerySettings) -> Iterator[_Kind]:
         with _starting:
             folder = _folder()
         connection = _connect(folder)
-        spool = Spool(self, connection, folder)
-        kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
+        intake = kind(self, connection, folder)
         self._connections.add(connection)
         try:
-            settings = {**_SETTINGS, **_blocks(widest_row), **(_FEWER_PARTS if sorted_by else {})}
-            spool.execute(f"SET {_assignments(settings)}")
-            spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
-            yield spool
+            intake.execute(f"SET {_assignments({**_SETTINGS, **settings})}")
+            intake.execute(f"CREATE DATABASE {intake.database} ENGINE = Memory")
+            yield intake
         finally:
             self._connections.discard(connection)
+            intake.file.unlink(missing_ok=True)
             with connection:
-                connection.query(f"DROP TABLE IF EXISTS {spool.table} SYNC")
+                connection.query(f"DROP DATABASE IF EXISTS {intake.database} SYNC")
 
     def cancel(self) -> None:
         self._cancelled.set()
@@ -124,12 +147,13 @@ class Engine:
             raise CancelledError("The run was cancelled.")
 
 
-class Spool:
-    """Rows on the worker's disk, as the SQL table `table`. Add, query, write, clear, repeat."""
+class Intake:
+    """Takes rows as the SQL table `table`, for one thread."""
 
     def __init__(self, engine: Engine, connection: Any, folder: Path) -> None:
-        self._engine, self._connection, self._folder = engine, connection, folder
-        self.table = f"spool_{secrets.token_hex(8)}"
+        self._engine, self._connection = engine, connection
+        self.database = f"intake_{secrets.token_hex(8)}"
+        self.table, self.file = f"{self.database}.rows", folder / f"{self.database}.out"
         self._bytes = self._rows = 0
 
     @property
@@ -156,14 +180,30 @@ class Spool:
         self.execute(f"SET max_block_size = {max(1, min(rows, _BLOCK_ROWS))}")
         return self.is_full
 
-    def fill_from_arrow(self, batches: Iterator["pyarrow.RecordBatch"]) -> bool:
-        """As `fill`. Columns are matched by name and cast to the spool's types."""
-        return self.fill(_arrow_stream(batches), "ArrowStream")
-
     def rows(self, sql: str) -> list[list[Any]]:
         """A small result, with values as JSON has them."""
         lines = self.execute(f"{sql} SETTINGS output_format_json_validate_utf8 = 1").splitlines()
         return [json.loads(line) for line in lines]
+
+    def execute(self, sql: str) -> bytes:
+        with self._engine.guarded():
+            return bytes(self._connection.query(sql, "JSONCompactEachRow").bytes())
+
+    def _upload(self, name: str, layout: FileLayout) -> None:
+        self._engine.bucket.upload(f"{name}.{layout.format.extension}", self.file)
+        self.file.unlink()
+
+    def _empty(self, table: str) -> None:
+        self.execute(f"TRUNCATE TABLE {table} SYNC")
+        self._bytes = self._rows = 0
+
+
+class Spool(Intake):
+    """Keeps the rows on the worker's disk. Add, query, write, clear, repeat."""
+
+    def fill_from_arrow(self, batches: Iterator["pyarrow.RecordBatch"]) -> bool:
+        """As `fill`. Columns are matched by name and cast to the spool's types."""
+        return self.fill(_arrow_stream(batches), "ArrowStream")
 
     def write(
         self, name: str, layout: FileLayout, expressions: Sequence[str], where: str = "1"
@@ -172,26 +212,43 @@ class Spool:
 
         There is one expression for each field, and then the digest if the layout has one.
         """
-        fields = len(layout.fields)
+        fields, kind = len(layout.fields), layout.format
         values = ", ".join([*layout.encoded(expressions[:fields]), *expressions[fields:]])
-        path, kind = self._folder / f"{self.table}.out", layout.format
-        file = ", ".join(map(literal, (str(path), kind.name, layout.structure, kind.compression)))
-        try:
-            self.execute(
-                f"INSERT INTO FUNCTION file({file}) SETTINGS {_assignments(layout.settings)} "
-                f"SELECT {values} FROM {self.table} WHERE {where}"
-            )
-            self._engine.bucket.upload(f"{name}.{kind.extension}", path)
-        finally:
-            path.unlink(missing_ok=True)
+        file = map(literal, (str(self.file), kind.name, layout.structure, kind.compression))
+        self.execute(
+            f"INSERT INTO FUNCTION file({', '.join(file)}) "
+            f"SETTINGS {_assignments(layout.settings)} "
+            f"SELECT {values} FROM {self.table} WHERE {where}"
+        )
+        self._upload(name, layout)
 
     def clear(self) -> None:
-        self.execute(f"TRUNCATE TABLE {self.table} SYNC")
-        self._bytes = self._rows = 0
+        self._empty(self.table)
 
-    def execute(self, sql: str) -> bytes:
-        with self._engine.guarded():
-            return bytes(self._connection.query(sql, "JSONCompactEachRow").bytes())
+
+class Pipe(Intake):
+    """Encodes rows into one file as they come, which saves a spool's trip to the disk and back."""
+
+    def lay(self, structure: str, layout: FileLayout, values: Sequence[str], summary: str) -> None:
+        self._layout, kind, rows = layout, layout.format, self.table
+        file = ", ".join(map(literal, (kind.name, str(self.file), kind.compression)))
+        named = ", ".join(map("{} AS {}".format, layout.encoded(values), layout.names))
+        self.execute(
+            f"CREATE TABLE {rows} ({structure}) ENGINE = Null; "
+            f"CREATE MATERIALIZED VIEW {rows}_encoded ({layout.structure}) ENGINE = File({file}) "
+            f"SETTINGS {_assignments(layout.settings)} AS SELECT {named} FROM {rows}; "
+            f"CREATE MATERIALIZED VIEW {rows}_summed ENGINE = Memory "
+            f"AS SELECT {summary} FROM {rows}"
+        )
+
+    def summaries(self) -> list[list[Any]]:
+        """One for each block of the rows that are waiting in the file."""
+        return self.rows(f"SELECT * FROM {self.table}_summed")
+
+    def write(self, name: str) -> None:
+        """Stages the file, and starts another."""
+        self._upload(name, self._layout)
+        self._empty(f"{self.table}_summed")
 
 
 def _arrow_stream(batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[bytes]:

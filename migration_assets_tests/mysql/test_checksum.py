@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from migration_assets.clickhouse.digests import mysql_quick
 from migration_assets.clickhouse.digests.mysql import row_digest
 
 FAULTS = {
@@ -28,13 +29,13 @@ OLD_FUNCTIONS = {
 
 def test_each_planted_fault_is_caught(scenario):
     rows = ", ".join(
-        f"({p * 10}, NULL, 'b', 1, '9999-12-31 10:00:00.5', 0.1, 1.5), "
-        f"({p * 10 + 1}, 'x', 0xFF79, 2, '2024-01-01', 0.1, 1.5)"
+        f"({p * 10}, NULL, 'b', 1, '9999-12-31 10:00:00.5', 0.1, 1.5, '2024-02-29'), "
+        f"({p * 10 + 1}, 'x', 0xFF79, 2, '2024-01-01', 0.1, 1.5, '2024-02-29')"
         for p in range(len(FAULTS) + 1)
     )
     scenario.on_source(
         "CREATE TABLE t (id int PRIMARY KEY, a varbinary(9), b varbinary(9), n int NOT NULL, "
-        "dt datetime(6) NOT NULL, f double NOT NULL, d decimal(9, 2) NOT NULL)",
+        "dt datetime(6) NOT NULL, f double NOT NULL, d decimal(9, 2) NOT NULL, day date NOT NULL)",
         f"INSERT t VALUES {rows}",
     )
     scenario.configure({"name": "$db.t", "partition_by": {"column": "id", "width": 10}})
@@ -49,8 +50,10 @@ def test_each_planted_fault_is_caught(scenario):
 
 def digest(target, value, source_type, held_type=None):
     held_type = held_type or source_type
-    sql = row_digest([(f"CAST('{value}', $${held_type}$$)", source_type, held_type)])
-    return target.rows(f"SELECT {sql}")[0][0]
+    values = [(f"CAST('{value}', $${held_type}$$)", source_type, held_type)]
+    [(plain, quick)] = target.rows(f"SELECT {row_digest(values)}, {mysql_quick.row_digest(values)}")
+    assert plain == quick
+    return plain
 
 
 @pytest.mark.parametrize(
@@ -58,6 +61,10 @@ def digest(target, value, source_type, held_type=None):
     [
         ("Int8", "Nullable(Int64)", "1", "257"),
         ("Decimal(9, 2)", "Decimal(30, 6)", "10.5", "10.500001"),
+        ("Decimal(9, 2)", "Nullable(Decimal(30, 2))", "-0.5", "0.5"),
+        ("Decimal(9, 0)", "Decimal(18, 0)", "-100", "-10"),
+        ("Decimal(65, 30)", "Decimal(76, 30)", "9" * 35 + ".01", "9" * 35 + ".1"),
+        ("Decimal(65, 0)", "Decimal(65, 0)", "9" * 65, "9" * 64 + "8"),
         ("Int32", "Decimal(30, 6)", "100", "100.1"),
         ("Float32", "Float64", "0.5", "0.5000000001"),
         (
@@ -89,3 +96,13 @@ def test_the_digest_calls_only_functions_of_clickhouse_21_8():
         "UUID",
     )
     assert set(re.findall(r"(\w+)\(", row_digest([("x", k, k) for k in kinds]))) == OLD_FUNCTIONS
+
+
+def test_columns_may_have_the_names_that_the_export_uses(scenario):
+    scenario.on_source(
+        "CREATE TABLE t (field1 int PRIMARY KEY, field0 int, digest int, filler text)",
+        "INSERT t VALUES (1, 2, 3, 'x')",
+    )
+    scenario.configure("$db.t")
+    scenario.run()
+    scenario.assert_equal("t")

@@ -5,7 +5,7 @@ CRC, is not linear, so values that swap rows change the sum. sources/mysql/lines
 Every function used here is in ByteHouse's fork of ClickHouse 21.8.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.layout import scale, underlying
@@ -17,21 +17,27 @@ SEPARATOR, ESCAPE = b"\xff", b"\xfd"
 ESCAPES = {ESCAPE: ESCAPE + b"xFD", SEPARATOR: ESCAPE + b"xFF"}
 NULL = ESCAPE + b"N"
 
+# From an expression, its type on the source and its type here.
+Printer = Callable[[str, DataType, DataType], str]
 
-def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
-    fields = [_field(f"({sql})", parse_type(ours), parse_type(held)) for sql, ours, held in values]
+
+def row_digest(values: Sequence[tuple[str, str, str]], text_of: Printer | None = None) -> str:
+    fields = [
+        _field(f"({sql})", parse_type(ours), parse_type(held), text_of or as_text)
+        for sql, ours, held in values
+    ]
     line = f"concat({f', {_bytes(SEPARATOR)}, '.join(fields)}, '')"
     return f"(toUInt64(CRC32({line})) * CRC32(reverse({line})))"
 
 
-def _field(value: str, source: DataType, held: DataType) -> str:
-    text = _text(
-        f"assumeNotNull({value})" if _is_nullable(held) else value, *map(_plain, (source, held))
-    )
-    return f"if(isNull({value}), {_bytes(NULL)}, {text})" if _is_nullable(held) else text
+def _field(value: str, source: DataType, held: DataType, text_of: Printer) -> str:
+    if not _is_nullable(held):
+        return text_of(value, _plain(source), _plain(held))
+    present = text_of(f"assumeNotNull({value})", _plain(source), _plain(held))
+    return f"if(isNull({value}), {_bytes(NULL)}, {present})"
 
 
-def _text(value: str, source: DataType, held: DataType) -> str:
+def as_text(value: str, source: DataType, held: DataType) -> str:
     """Never by way of the source's type, which could hide what a wider column holds."""
     if source.name.startswith("Float"):
         return f"toString(reinterpretAsUInt64(toFloat64({value})))"

@@ -1,7 +1,8 @@
 """Reads some partitions of a table in one statement, and stages their rows."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 
 from migration_assets.clickhouse.quoting import literal as clickhouse_literal
 from migration_assets.clickhouse.staged_files import FileLayout
@@ -9,7 +10,7 @@ from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Snapshot
 from migration_assets.sources.base import ExportOrder
-from migration_assets.sources.engine import Engine, Spool
+from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql import lines
 from migration_assets.sources.mysql.connection import Session
 from migration_assets.sources.mysql.parsing import parsed, widest_row
@@ -31,6 +32,8 @@ class Export:
         self._reading, self._engine, self._plan = reading, engine, reading.plan
         self._orders = {order.partition.id: order for order in orders}
         self._parsed = {column.name: parsed(column) for column in reading.columns}
+        self._checked = {name: field for name, field in self._parsed.items() if field.misfit}
+        self._widest = widest_row(reading.columns)
         self._counted = lines.substitutions(reading.columns)
         self._fingerprints: dict[str, Fingerprint] = defaultdict(Fingerprint)
         self._substitutions: dict[str, Counter[str]] = defaultdict(Counter)
@@ -41,20 +44,42 @@ class Export:
 
     def run_over(self, session: Session, selections: Iterable[str]) -> dict[str, Snapshot]:
         """Each selection is a statement's FROM and WHERE clauses."""
-        is_split = len(self._orders) > 1
-        with self._engine.spool(
-            self._structure(),
-            sorted_by=_PARTITION * is_split,
-            widest_row=widest_row(self._reading.columns),
-        ) as spool:
-            chunks = (c for rows in selections for c in read_lines(session, self._query(rows)))
-            number, has_more = 0, True
-            while has_more:
-                has_more = spool.fill(chunks, "TabSeparated")
-                self._stage(spool, number := number + 1)
-                if has_more:
-                    spool.clear()
+        chunks = (c for rows in selections for c in read_lines(session, self._query(rows)))
+        (self._sort_out if len(self._orders) > 1 else self._pass_through)(chunks)
         return {key: self._snapshot(key) for key in self._orders}
+
+    def _pass_through(self, chunks: Iterator[bytes]) -> None:
+        [(key, order)] = self._orders.items()
+        with self._engine.pipe(
+            self._structure(), self._layout(order), self._values(), self._summary(), self._widest
+        ) as pipe:
+            for number in count(1):
+                has_more = pipe.fill(chunks, "TabSeparated")
+                if sum(self._account(key, *summary) for summary in pipe.summaries()):
+                    pipe.write(_file_name(order, number))
+                if not has_more:
+                    return
+
+    def _sort_out(self, chunks: Iterator[bytes]) -> None:
+        cut = self._reading.layout.partitioning
+        value = self._parsed[cut.column.name].value if cut.column else ""
+        structure = (
+            f"{self._structure()}, {_PARTITION} String MATERIALIZED toString({cut.key(value)})"
+        )
+        with self._engine.spool(structure, sorted_by=_PARTITION, widest_row=self._widest) as spool:
+            for number in count(1):
+                has_more = spool.fill(chunks, "TabSeparated")
+                for key, *summary in spool.rows(
+                    f"SELECT {_PARTITION}, {self._summary()} FROM {spool.table} GROUP BY 1"
+                ):
+                    self._account(key, *summary)
+                    order, where = self._orders[key], f"{_PARTITION} = {clickhouse_literal(key)}"
+                    spool.write(
+                        _file_name(order, number), self._layout(order), self._values(), where
+                    )
+                if not has_more:
+                    return
+                spool.clear()
 
     def _query(self, rows: str) -> str:
         fields = [
@@ -71,45 +96,46 @@ class Export:
             *(f"count{number} UInt32" for number in range(len(self._counted))),
             f"{_DIGEST} UInt64",
         ]
-        cut = self._reading.layout.partitioning
-        if cut.column and len(self._orders) > 1:
-            key = cut.key(self._parsed[cut.column.name].value)
-            columns.append(f"{_PARTITION} String MATERIALIZED toString({key})")
         return ", ".join(columns)
 
-    def _stage(self, spool: Spool, number: int) -> None:
-        is_split = len(self._orders) > 1
-        partition = _PARTITION if is_split else clickhouse_literal(next(iter(self._orders)))
-        checked = {name: field for name, field in self._parsed.items() if field.misfit}
-        key_column = self._reading.key_column
-        figures = [
-            f"max({self._parsed[key_column.name].name})" if key_column else "NULL",
-            f"[{', '.join(f'sum(count{n})' for n in range(len(self._counted)))}]",
-            f"[{', '.join(field.misfit for field in checked.values())}]",
-        ]
-        for key, rows, checksum, last_key, counts, misfits in spool.rows(
-            f"SELECT {partition}, count(), sum({_DIGEST}), {', '.join(figures)} "
-            f"FROM {spool.table} GROUP BY 1"
-        ):
-            for (name, field), value in zip(checked.items(), misfits, strict=True):
-                if value:
-                    holder = f"Column {name} of {self._plan.name}"
-                    raise MisfitError(f"{holder} holds {value}, which {field.complaint}")
-            if rows:
-                self._write(spool, key, number, f"{partition} = {clickhouse_literal(key)}")
-                self._fingerprints[key] += Fingerprint(rows, checksum)
-                self._substitutions[key].update(dict(zip(self._counted, counts, strict=True)))
-                if last_key is not None:
-                    self.last_keys[key] = max(last_key, self.last_keys.get(key, last_key))
+    def _summary(self) -> str:
+        key = self._reading.key_column
+        counts = ", ".join(f"sum(count{n})" for n in range(len(self._counted)))
+        misfits = ", ".join(field.misfit for field in self._checked.values())
+        return (
+            f"count() AS row_count, sum({_DIGEST}) AS checksum, "
+            f"{f'max({self._parsed[key.name].name})' if key else 0} AS last_key, "
+            f"[{counts}]::Array(UInt64) AS counts, [{misfits}]::Array(Nullable(String)) AS misfits"
+        )
 
-    def _write(self, spool: Spool, key: str, number: int, where: str) -> None:
-        order, plan = self._orders[key], self._plan
-        layout = FileLayout(order.route, plan.fields, plan.conversions)
-        values = [
+    def _account(
+        self,
+        key: str,
+        rows: int,
+        checksum: int,
+        last_key: int,
+        counts: list[int],
+        misfits: list[str],
+    ) -> int:
+        for (name, field), value in zip(self._checked.items(), misfits, strict=True):
+            if value:
+                holder = f"Column {name} of {self._plan.name}"
+                raise MisfitError(f"{holder} holds {value}, which {field.complaint}")
+        if rows:
+            self._fingerprints[key] += Fingerprint(rows, checksum)
+            self._substitutions[key].update(dict(zip(self._counted, counts, strict=True)))
+            if self._reading.key_column and last_key is not None:
+                self.last_keys[key] = max(last_key, self.last_keys.get(key, last_key))
+        return rows
+
+    def _layout(self, order: ExportOrder) -> FileLayout:
+        return FileLayout(order.route, self._plan.fields, self._plan.conversions)
+
+    def _values(self) -> list[str]:
+        return [
             f"CAST({self._parsed[c.source_name].value}, {clickhouse_literal(c.type)})"
-            for c in plan.columns
+            for c in self._plan.columns
         ]
-        spool.write(f"{order.prefix}rows{number:05d}", layout, values, where)
 
     def _snapshot(self, key: str) -> Snapshot:
         fingerprint = self._fingerprints.get(key, EMPTY)
@@ -119,3 +145,7 @@ class Export:
             settled=fingerprint,
             substitutions=dict(+self._substitutions[key]),
         )
+
+
+def _file_name(order: ExportOrder, number: int) -> str:
+    return f"{order.prefix}rows{number:05d}"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from migration_assets.clickhouse import quoting as clickhouse
-from migration_assets.clickhouse.digests.mysql import SCHEME
+from migration_assets.clickhouse.digests import mysql, mysql_quick
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
@@ -35,6 +35,7 @@ from migration_assets.sources.mysql.tails import export_tail, mark_of
 from migration_assets.sources.mysql.tracking import Tracker
 from migration_assets.staging.bucket import Bucket
 
+_DIGESTS = (mysql_quick.SCHEME, mysql.SCHEME)
 _ROUTES = (Route.NATIVE, Route.PARQUET, Route.JSON)
 _SYSTEM_DATABASES = ("mysql", "information_schema", "performance_schema", "sys")
 _OLDEST_MYSQL, _OLDEST_MARIADB = (5, 7), (10, 6)
@@ -56,7 +57,7 @@ class MySqlSource(Source):
     def facts(self) -> ServerFacts:
         # After a fail-over, the address leads to another server with the same tables.
         names = (f"mysql/{self._server.identity}", f"mysql/{self._server.settings.address}")
-        return ServerFacts(self._server.version, "UTC", names, (SCHEME,), _ROUTES)
+        return ServerFacts(self._server.version, "UTC", names, _DIGESTS, _ROUTES)
 
     def precheck(self, probe_prefix: str) -> list[str]:
         server = self._server

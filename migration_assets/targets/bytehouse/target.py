@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from migration_assets.clickhouse.digests import DIGESTS, native, portable
+from migration_assets.clickhouse.digests import DIGESTS, mysql_quick, native, portable
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import check_not_pinned
 from migration_assets.config.bytehouse import ByteHouseSettings
@@ -42,7 +42,7 @@ class ByteHouseTarget(Target):
 
     def facts(self) -> ServerFacts:
         tenant = self._tenant
-        digests = tuple(scheme for scheme in DIGESTS if scheme != native.SCHEME)
+        digests = tuple(s for s in DIGESTS if s not in (native.SCHEME, mysql_quick.SCHEME))
         return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), digests, _ROUTES)
 
     def precheck(self, probe_key: str) -> None:
