@@ -21,6 +21,7 @@ from migration_assets.targets.base import Claim
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.sealed import refuse_sealed
 from migration_assets.transfer.survey import TargetState
+from migration_assets.transfer.versions import Versions
 
 Report = Callable[[Outcome], None]
 # A source table and one of its partition ids.
@@ -72,7 +73,7 @@ class TableJob:
         self.live = migration.target.open(self.plan)
         self.receipts = Receipts(migration.bucket, self.plan.target)
         self.origins = migration.source_facts.names
-        self._requests = requests
+        self._requests, self._versions = requests, Versions(migration, self.plan)
         # Exports of this run, which a retry picks up again.
         self.exported: dict[FeedName, Manifest] = {}
         # Partitions whose export did not load, to be exported anew and with more care.
@@ -92,7 +93,7 @@ class TableJob:
         with self.live.claim(names) as claim:
             # In this order: a seal that comes later takes the claim away.
             refuse_sealed(self.migration, self.plan.target.name)
-            yield claim
+            yield self._versions.stamping(claim, names)
 
     def exports(self, table: TableName) -> Exports:
         # An import that runs by itself keeps exports of the same tables in the same folder.

@@ -33,6 +33,7 @@ from migration_assets.transfer.job import Feeder, FeedName, Request, Results, Ta
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mirror import mirror
 from migration_assets.transfer.planner import Planner
+from migration_assets.transfer.rebuilding import rebuilt
 from migration_assets.transfer.regroup import Change, regroup
 from migration_assets.transfer.routes import choose_route
 from migration_assets.transfer.settling import settle_intents
@@ -146,6 +147,7 @@ class _TableMove:
             self._tasks.submit(partial(self._run_unit, load, feeders))
 
     def _prepare(self) -> None:
+        self._work = replace(self._work, state=rebuilt(self._migration, self._work.state))
         migration, state = self._migration, self._work.state
         is_new, columns = not state.plan.target.uuid, WrittenColumns(fields=state.plan.written)
         if is_new:

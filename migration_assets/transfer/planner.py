@@ -131,9 +131,10 @@ class Planner:
         notes = []
         if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
             notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")
-        return Design(
+        design = Design(
             changed(existing, changes), migration.target.alter(existing, changes), tuple(notes)
         )
+        return row_plan.with_new_keys(design, source, existing, changes)
 
     def _plan(
         self,
@@ -180,6 +181,7 @@ class Planner:
             shaping=shaping,
             batch=entry.batch,
             statements=design.statements,
+            origins=design.origins,
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
 

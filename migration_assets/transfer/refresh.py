@@ -1,6 +1,6 @@
 """Brings the target up to date: first load, resume and catch-up alike."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import Work, move
 from migration_assets.transfer.objects import move_with_objects
-from migration_assets.transfer.retiring import retire
+from migration_assets.transfer.retiring import rename_targets, retire
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.shaping_plan import check_target
 from migration_assets.transfer.survey import Record, Survey, TargetState, survey
@@ -34,6 +34,8 @@ class Effort:
     imports: bool = True
     # A mistake in the file stops the whole run, not only its table.
     strict: bool = False
+    # Returns the part of the work to do here. The caller sees to the rest.
+    divide: Callable[[Sequence[Work]], list[Work]] = list
 
 
 def refresh(
@@ -41,6 +43,9 @@ def refresh(
 ) -> Iterator[list[Outcome]]:
     effort = replace(effort, imports=effort.imports and migration.settings.imports)
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    if effort.imports and (renamed := rename_targets(migration, found)):
+        yield [*renamed]
+        found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
     works = [_work(state, scope, records, memory, effort) for state in found.targets]
@@ -69,7 +74,7 @@ def refresh(
     if effort.strict:
         yield [*scope.missing(found)]
     if effort.imports:
-        yield from move_with_objects(migration, catalogue, scope, memory, due)
+        yield from move_with_objects(migration, catalogue, scope, memory, effort.divide(due))
     else:
         yield from move(migration, due)
     if not migration.settings.imports:

@@ -30,8 +30,6 @@ class Entry:
     unsettled_since: int = 0
     # Batches hold all its changes past this place in the log.
     keyed_from: tuple[int, int] = (0, 0)
-    # When a change that no batch holds was last seen, in epoch seconds.
-    unkeyed_at: int = 0
     # When changes that no batch holds were seen, in epoch seconds: fewer, the older they are.
     unkeyed_times: list[int] = field(default_factory=list)
 

@@ -87,7 +87,8 @@ class MySqlSource(Source):
         self._layouts |= describer.layouts
         for name, layout in describer.layouts.items():
             catalogue.tables[name] = replace(catalogue.tables[name], notes=self._notes(layout))
-            if problem := unfitness(layout, self._log_access.obstacle_for(layout)):
+            obstacle = self._log_access.obstacle_for(layout)
+            if problem := unfitness(layout, obstacle, is_filtered=self._log_access.is_filtered):
                 catalogue.problems[name] = problem
                 del catalogue.tables[name]
         return catalogue
@@ -176,7 +177,7 @@ class MySqlSource(Source):
 
     @cached_property
     def _log_access(self) -> LogAccess:
-        return check_access(self._server)
+        return check_access(self._server, self._bucket.location.url() * self._settings.syncs_rows)
 
     def _reading(self, plan: TablePlan) -> Reading:
         return Reading(plan, self._layouts[plan.name])
@@ -223,7 +224,7 @@ def _partitions(layout: Layout, state: TableIndex, access: LogAccess) -> dict[st
             is_versioned=is_versioned,
             has_changed_for_sure=entry.is_sure and not layout.entry.where,
             position=state.place if layout.locator and is_versioned else "",
-            written_at=tuple(filter(None, waiting[key] or [entry.unkeyed_at])),
+            written_at=(*waiting[key], *entry.unkeyed_times) if is_logged else (),
         )
         for key, entry in sorted(state.partitions.items())
     }

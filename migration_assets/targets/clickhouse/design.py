@@ -14,6 +14,7 @@ from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import AccessError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Design
+from migration_assets.model.row_sync import ROW_ID
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import ColumnChanges
 
@@ -161,9 +162,13 @@ def _local_name(table: Table) -> TableName:
 def _sharding_key(table: Table) -> str:
     """Rows that merge with each other must meet on one shard."""
     is_random = table.shard_by.startswith("rand")
-    if table.shard_by and not (is_random and table.engine.merges_rows):
+    if table.shard_by and not (is_random and rows_must_meet(table)):
         return table.shard_by
-    return sorting_key_hash(table) if table.engine.merges_rows else "rand()"
+    return sorting_key_hash(table) if rows_must_meet(table) else "rand()"
+
+
+def rows_must_meet(table: Table) -> bool:
+    return table.engine.merges_rows and not table.column(ROW_ID)
 
 
 def sorting_key_hash(table: Table) -> str:

@@ -25,7 +25,7 @@ from migration_assets.model.plan import TablePlan
 from migration_assets.model.row_sync import IS_LIVE
 from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.clickhouse.design import sorting_key_hash
+from migration_assets.targets.clickhouse.design import rows_must_meet, sorting_key_hash
 
 
 def read_slots(
@@ -83,7 +83,7 @@ class Placement:
             table=replace(self.table, stored_in=name),
             scheme=self.plan.digest,
             values=current.values,
-            conditions=(*current.conditions, *[IS_LIVE] * bool(self.plan.row_key)),
+            conditions=(*current.conditions, *[IS_LIVE] * self.plan.source.syncs_rows),
             settled=settled,
             counts_cancels=self.plan.keeps_unmerged,
             settings=self.plan.query_settings,
@@ -102,7 +102,7 @@ class Placement:
         key = self.table.shard_by
         if not key or key.startswith("rand"):
             # Each shard picks its rows by itself, so a random key must become a repeatable one.
-            key = sorting_key_hash(self.table) if self.table.engine.merges_rows else ""
+            key = sorting_key_hash(self.table) if rows_must_meet(self.table) else ""
         number = f"reinterpretAsUInt64({rows.evaluate(key)})" if key else rows.digest
         bounds = [0, *accumulate(self._weights)]
         return f"{number} % {bounds[-1]} BETWEEN {bounds[shard]} AND {bounds[shard + 1] - 1}"
