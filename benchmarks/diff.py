@@ -17,6 +17,7 @@ from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig, fresh_rig
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.keys import Keys
 from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.transfer.differences import differences
@@ -70,7 +71,7 @@ def _measure(rig: Rig, table: str, rows: int, repeats: int) -> float:
     """Both without a command's start-up, which would flatter the ratio."""
     name, changed = TableName("bench", table), [1, rows // 2, rows - 1]
     migration = Migration(read_yaml(Path(os.environ["MIGRATION_CONFIG"])))
-    memory = DagsterMemory(dg.DagsterInstance.ephemeral())
+    memory = DagsterMemory(dg.DagsterInstance.ephemeral(), Keys(migration.settings))
     call = (migration, migration.source.describe([name]), Scope(frozenset([name])), memory)
     rig.wait_until_idle()
     one_pass = _median_seconds(lambda: list(verify(*call)), repeats)

@@ -133,5 +133,10 @@ class SignOff:
         return collector.outcomes
 
     def _with_history(self, look: Look, report: Report) -> Report:
-        add_history(self.instance, report, {str(name): name for name in look.scope.tables})
+        add_history(
+            self.instance,
+            self.project.keys,
+            report,
+            {str(name): name for name in look.scope.tables},
+        )
         return report

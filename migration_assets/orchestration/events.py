@@ -21,10 +21,9 @@ from migration_assets.model.outcome import (
 )
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import CHECKS, export_key, import_key
+from migration_assets.orchestration.keys import CHECKS, Keys
 from migration_assets.orchestration.memory import (
     DATA_VERSION_TAG,
-    DagsterMemory,
     export_version,
     import_version,
 )
@@ -35,6 +34,7 @@ from migration_assets.orchestration.metadata import (
     sample_metadata,
     set_aside_metadata,
 )
+from migration_assets.orchestration.project import Project
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 
@@ -57,21 +57,25 @@ class _Check:
 
 
 def events_of(
-    context: dg.OpExecutionContext, outcomes: Sequence[Outcome], *, imports: bool
+    context: dg.OpExecutionContext, project: Project, outcomes: Sequence[Outcome]
 ) -> Iterator[Event]:
+    keys = project.keys
     checks: dict[TableName, dict[str, list[_Check]]] = defaultdict(dict)
     for outcome in outcomes:
         match outcome:
             case Exported(plan=plan, partition=partition):
                 version = export_version(outcome)
                 yield _materialization(
-                    export_key(plan.name), partition.key, export_metadata(outcome), version
+                    keys.export_key(plan.name),
+                    partition.key,
+                    export_metadata(outcome, keys),
+                    version,
                 )
             case Imported(plan=plan, partition=partition):
                 yield _materialization(
-                    import_key(plan.name),
+                    keys.import_key(plan.name),
                     partition.key,
-                    import_metadata(outcome),
+                    import_metadata(outcome, keys),
                     import_version(outcome),
                 )
                 checks[plan.name][partition.key] = _import_checks(outcome)
@@ -83,22 +87,22 @@ def events_of(
                     checks[outcome.table][partition.key] = _failed_checks(outcome)
             case Pruned():
                 context.log.info(f"{outcome.table}: pruned partition {outcome.partition}.")
-                DagsterMemory(context.instance).forget(outcome.table, outcome.partition)
+                project.memory(context.instance).forget(outcome.table, outcome.partition)
             case Notice():
                 context.log.warning(f"{outcome.table}: {outcome.message}")
-    if imports:
-        yield from _evaluations(context.instance, checks)
+    if project.settings.imports:
+        yield from _evaluations(context.instance, keys, checks)
 
 
 def _evaluations(
-    instance: dg.DagsterInstance, checks: dict[TableName, dict[str, list[_Check]]]
+    instance: dg.DagsterInstance, keys: Keys, checks: dict[TableName, dict[str, list[_Check]]]
 ) -> Iterator[Event]:
     for table, by_key in checks.items():
-        latest = _latest_materializations(instance, import_key(table), list(by_key))
+        latest = _latest_materializations(instance, keys.import_key(table), list(by_key))
         for key, results in by_key.items():
             for check in results:
                 yield dg.AssetCheckEvaluation(
-                    asset_key=import_key(table),
+                    asset_key=keys.import_key(table),
                     check_name=check.name,
                     partition=key,
                     passed=check.passed,

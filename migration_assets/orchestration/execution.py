@@ -10,7 +10,6 @@ from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
 from migration_assets.orchestration.events import Event, events_of
 from migration_assets.orchestration.liveness import beating, run_tags
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.project import Project
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Memory, Scope
@@ -32,8 +31,7 @@ def execute(
 ) -> Iterator[Event]:
     """Reports everything that finishes, and only then fails if anything did."""
     migration, faults = Migration(project.settings), list[str]()
-    imports = project.settings.imports
-    memory = DagsterMemory(context.instance, imports=imports)
+    memory = project.memory(context.instance)
     try:
         if project.settings.dry_run and not verifies:
             raise UsageError("Nothing moves while dry_run (dryrun or debug in an INI file) is set.")
@@ -44,7 +42,7 @@ def execute(
             for outcomes in chain[Sequence[Outcome]](
                 [sealed], operation(migration, catalogue, scope, memory)
             ):
-                yield from events_of(context, outcomes, imports=imports)
+                yield from events_of(context, project, outcomes)
                 project.listener.on_outcomes(outcomes)
                 faults += faults_in(_judged(context, outcomes), verifies=verifies)
     except MigrationError as error:

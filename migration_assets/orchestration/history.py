@@ -7,7 +7,7 @@ import dagster as dg
 
 from migration_assets.model.report import Load, PartitionReport, Report
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import export_key, import_key
+from migration_assets.orchestration.keys import Keys
 from migration_assets.orchestration.metadata import SUBSTITUTIONS
 from migration_assets.transfer.reporting import moment
 
@@ -21,12 +21,14 @@ _LATEST_LOADS = 1000
 
 
 def add_history(
-    instance: dg.DagsterInstance, report: Report, names: Mapping[str, TableName]
+    instance: dg.DagsterInstance, keys: Keys, report: Report, names: Mapping[str, TableName]
 ) -> None:
     for table in report.tables:
         name, by_key = names[table.table], {p.partition: p for p in table.partitions}
-        _add_checks(instance, import_key(name), by_key)
-        exports = {r.partition_key: r for r in _latest(instance, export_key(name), set(by_key))}
+        _add_checks(instance, keys.import_key(name), by_key)
+        exports = {
+            r.partition_key: r for r in _latest(instance, keys.export_key(name), set(by_key))
+        }
         for key, partition in by_key.items():
             if key in exports:
                 partition.substitutions = _values(exports[key]).get(SUBSTITUTIONS, {})
@@ -35,7 +37,7 @@ def add_history(
                 f"Dagster has no export on record for {unknown:,} of its partitions, so any "
                 "values that a policy changed there are not counted."
             )
-        for record in instance.fetch_materializations(import_key(name), _LATEST_LOADS).records:
+        for record in instance.fetch_materializations(keys.import_key(name), _LATEST_LOADS).records:
             if (values := _values(record)).get("files"):
                 figures = values["rows"], values["duration_seconds"], values.get("lag_seconds")
                 report.loads.append(Load(table.table, record.timestamp, *figures))

@@ -14,7 +14,7 @@ import dagster as dg
 from migration_assets.model.outcome import Exported, Imported
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import export_key, import_key, table_id
+from migration_assets.orchestration.keys import Keys
 from migration_assets.orchestration.sqlite_log import keep_connections_open
 from migration_assets.transfer.survey import Record
 
@@ -38,26 +38,31 @@ def export_version(exported: Exported) -> str:
 
 
 class DagsterMemory:
-    def __init__(self, instance: dg.DagsterInstance, *, imports: bool = True) -> None:
+    def __init__(self, instance: dg.DagsterInstance, keys: Keys) -> None:
         keep_connections_open(instance)
-        self._instance, self._imports = instance, imports
+        self._instance, self._keys = instance, keys
+        self._imports = keys.settings.imports
 
     def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]:
         return {table: self._records(table) for table in tables}
 
     def exports(self, table: TableName) -> dict[str, str]:
-        return {key: at for key, at in self._versions(export_key(table)).items() if ":" not in at}
+        return {
+            key: at
+            for key, at in self._versions(self._keys.export_key(table)).items()
+            if ":" not in at
+        }
 
     def register(self, table: TableName, partitions: Iterable[Partition]) -> None:
         known = set(self.registered(table))
         if new := [partition.key for partition in partitions if partition.key not in known]:
-            self._instance.add_dynamic_partitions(table_id(table), new)
+            self._instance.add_dynamic_partitions(self._keys.table_id(table), new)
 
     def registered(self, table: TableName) -> list[str]:
-        return list(self._instance.get_dynamic_partitions(table_id(table)))
+        return list(self._instance.get_dynamic_partitions(self._keys.table_id(table)))
 
     def forget(self, table: TableName, key: str) -> None:
-        self._instance.delete_dynamic_partition(table_id(table), key)
+        self._instance.delete_dynamic_partition(self._keys.table_id(table), key)
 
     def followed(self, project_id: str) -> list[str]:
         """Patterns that the user has had loaded whole. Sensors keep these tables complete."""
@@ -74,7 +79,10 @@ class DagsterMemory:
         # A pruned partition's events stay in the log.
         if not (registered := set(self.registered(table))):
             return {}
-        asset, records = (import_key if self._imports else export_key)(table), {}
+        asset, records = (
+            (self._keys.import_key if self._imports else self._keys.export_key)(table),
+            {},
+        )
         for key, version in self._versions(asset).items():
             if ":" in version:
                 source, target, at, partition = version.split(":", 3)

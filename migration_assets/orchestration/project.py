@@ -107,7 +107,7 @@ class Project:
     def memory(self, instance: "dg.DagsterInstance") -> "DagsterMemory":
         from migration_assets.orchestration.memory import DagsterMemory
 
-        return DagsterMemory(instance, imports=self.settings.imports)
+        return DagsterMemory(instance, self.keys)
 
     @property
     def stamps(self) -> list[int]:

@@ -46,6 +46,8 @@ def _reusable(job: TableJob, feeder: Feeder) -> Manifest | None:
         return None
     earlier = job.exported.get(feeder.name)
     attempt = earlier.attempt if earlier else job.recorded_attempt(feeder)
+    if job.must_reload(feeder) and not earlier:
+        return None
     manifest = attempt and job.exports(feeder.plan.name).intact(feeder.partition.id, attempt)
     route = choose_route(feeder.plan, feeder.partition)[0]
     if (

@@ -23,7 +23,11 @@ def extendable_export(
         return None
     if plan.has_ttl or plan.source.engine.merges_rows or plan.target.engine.name != "MergeTree":
         return None
-    if job.is_suspect(feeder) or [feed.name for feed in receipt.feeds] != [feeder.name]:
+    if (
+        job.must_reload(feeder)
+        or job.is_suspect(feeder)
+        or [feed.name for feed in receipt.feeds] != [feeder.name]
+    ):
         return None
     if receipt.feeds[0].source_version == feeder.version:
         return None  # it differs in a way that no version shows

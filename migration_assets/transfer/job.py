@@ -58,6 +58,7 @@ class Request:
     suspects: frozenset[str] = frozenset()
     # Keys of partitions that have been loaded before.
     loaded: frozenset[str] = frozenset()
+    must_reload: bool = False
 
 
 class TableJob:
@@ -127,6 +128,10 @@ class TableJob:
     def must_export(self, feeder: Feeder) -> bool:
         request = self._requests.get(feeder.plan.name)
         return request is not None and request.must_export
+
+    def must_reload(self, feeder: Feeder) -> bool:
+        request = self._requests.get(feeder.plan.name)
+        return request is not None and request.must_reload
 
     def is_suspect(self, feeder: Feeder) -> bool:
         request = self._requests.get(feeder.plan.name)

@@ -123,6 +123,8 @@ class _Batch:
         partition, plan = self._feeders[key].partition, self._plan
         if not self._live[key] and key not in self._receipts:
             return False
+        if self._job.must_reload(self._feeders[key]) and self._may_replace(key):
+            return False
         old = self._old_feed(key)
         if (
             partition.has_changed_for_sure
@@ -249,6 +251,8 @@ class _Batch:
 
     def _is_published(self, draft: Receipt) -> bool:
         """Some partitions turn out to be unchanged only once they are loaded."""
+        if self._job.must_reload(self._feeders[draft.partition]):
+            return False
         old = self._receipts.get(draft.partition)
         if not old or old.fingerprint != draft.fingerprint or not self._live[draft.partition]:
             return False

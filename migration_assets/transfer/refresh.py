@@ -34,6 +34,8 @@ class Effort:
     imports: bool = True
     # A mistake in the file stops the whole run, not only its table.
     strict: bool = False
+    # With `everything`: trust neither the target's rows nor any earlier export.
+    reload: bool = False
     # Returns the part of the work to do here. The caller sees to the rest.
     divide: Callable[[Sequence[Work]], list[Work]] = list
 
@@ -207,6 +209,7 @@ def _work(
             effort.imports,
             frozenset(key for key, record in records[table].items() if record.is_suspect),
             frozenset(key for key, record in records[table].items() if record.partition),
+            effort.reload and table in scope.tables,
         )
         for table, partitions in due.items()
         if partitions or table in scope.tables

@@ -209,6 +209,8 @@ class _Rebuild:
                 if k not in self._blocked or isinstance(self._blocked[k], ForeignRowsError)
             ],
         )
+        if any(map(job.must_reload, self._change.refresh)):
+            equal &= self._blocked.keys()
         self._blocked = {k: e for k, e in self._blocked.items() if k not in equal} | collapsing
         ready = [key for key in drafts if key not in self._blocked]
         for name, piece in pieces.items():
