@@ -68,7 +68,7 @@ services:
     <<: [*dagster, *after-daemon]
     command: >-
       celery --app dagster_celery.app worker --queues dagster --concurrency 1
-      --max-tasks-per-child 1 --disable-prefetch
+      --max-tasks-per-child 1 --disable-prefetch --loglevel info
     deploy: {replicas: 2}
 
 configs:

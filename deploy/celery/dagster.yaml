@@ -2,6 +2,8 @@
 storage:
   postgres:
     postgres_db:
+      # SQLAlchemy 2.1 would choose psycopg 3, which Dagster does not use.
+      scheme: postgresql+psycopg2
       hostname: {env: DAGSTER_PG_HOST}
       port: {env: DAGSTER_PG_PORT}
       db_name: dagster

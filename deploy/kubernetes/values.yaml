@@ -11,6 +11,8 @@ postgresql:
   postgresqlHost: postgres.example
   postgresqlUsername: dagster
   postgresqlDatabase: dagster
+  # SQLAlchemy 2.1 would choose psycopg 3, which Dagster does not use.
+  postgresqlScheme: postgresql+psycopg2
 
 dagsterWebserver:
   image: &image

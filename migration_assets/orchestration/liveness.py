@@ -13,7 +13,7 @@ import sqlalchemy as db
 from dagster._core.storage.tags import AUTO_RETRY_RUN_ID_TAG, WILL_RETRY_TAG
 
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.keys import Keys, export_key, import_key
+from migration_assets.orchestration.keys import Keys
 
 PROJECT_TAG = "migration/project"
 GONE = "The run's process has gone. Its work will be retried."
@@ -85,11 +85,11 @@ def busy_tables(
     instance: dg.DagsterInstance,
     project_id: str,
     known: Collection[TableName],
-    keys: Keys | None = None,
+    keys: Keys,
 ) -> set[TableName]:
     """Also marks runs that have fallen silent as failed."""
     busy: set[TableName] = set()
-    stages = (keys.export_key, keys.import_key) if keys else (export_key, import_key)
+    stages = keys.export_key, keys.import_key
     by_asset = {key(table): table for table in known for key in stages}
     # Read before and after, so that no run is missed between its failure and its retry.
     working = _awaiting_retry(instance, project_id)

@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import dagster as dg
 from dagster._core.instance.ref import InstanceRef
 from filelock import FileLock
+from sqlalchemy.exc import OperationalError
 
-from migration_assets.model.errors import CancelledError, MigrationError
+from migration_assets.model.errors import CancelledError, MigrationError, UsageError
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.sqlite_log import keep_connections_open
@@ -28,12 +30,29 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     warnings.filterwarnings("ignore", module="dagster")
     # Two first runs would both try to create the database's tables.
     with FileLock(project.snapshot_file.with_name("instance.lock")):
-        instance = dg.DagsterInstance.from_ref(
-            InstanceRef.from_dir(str(project.home), overrides=_NO_CAPTURE)
-        )
+        instance = _load(project.home)
     keep_connections_open(instance)
     with instance:
         yield instance
+
+
+def _load(home: Path) -> dg.DagsterInstance:
+    file = home / "dagster.yaml"
+    try:
+        return dg.DagsterInstance.from_ref(InstanceRef.from_dir(str(home), overrides=_NO_CAPTURE))
+    except dg.DagsterInvalidConfigError as error:
+        raise UsageError(f"{file}: {error.errors[0].message}") from None
+    except Exception as error:
+        if isinstance(cause := error.__cause__ or error.__context__, OperationalError):
+            raise MigrationError(
+                f"Cannot open the storage that {file} names: {cause.orig}".strip()
+            ) from None
+        if missing := next((e for e in (error, cause) if isinstance(e, ImportError)), None):
+            raise UsageError(
+                f"{file} needs the package {missing.name}. Install this project's `deploy` extra; "
+                "PostgreSQL also needs `scheme: postgresql+psycopg2`."
+            ) from None
+        raise
 
 
 def run_job(project: Project, name: str, selection: Selection) -> bool:

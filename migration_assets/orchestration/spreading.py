@@ -1,5 +1,7 @@
 """What a deployment's workers are given, other than by the sensor."""
 
+from collections.abc import Iterator
+
 import dagster as dg
 
 from migration_assets.config.patterns import exact_pattern
@@ -15,25 +17,22 @@ def spread_by_table(project: Project, schedule: dg.ScheduleDefinition) -> dg.Sch
     if not (deployment := project.settings.deployment):
         return schedule
 
-    def requests() -> list[dg.RunRequest]:
+    def requests(_: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
         groups: dict[TableName, Share] = {}
         for name in read_snapshot(project).names:
             groups.setdefault(project.settings.target_of(name), {})[name] = []
         shares = pack([Piece(group, len(group)) for group in groups.values()], deployment.runs)
         # With no list of tables to go by, one run takes them all.
-        selections = [_selection(share) for share in shares] or [Selection()]
-        return [dg.RunRequest(run_config=run_config(schedule.job_name, s)) for s in selections]
+        for share in shares or [{}]:
+            due = {exact_pattern(table): keys for table, keys in sorted(share.items())}
+            yield dg.RunRequest(run_config=run_config(schedule.job_name, Selection(due=due)))
 
     return dg.ScheduleDefinition(
         name=schedule.name,
         job=schedule.job,
         cron_schedule=schedule.cron_schedule,
         execution_timezone=schedule.execution_timezone,
-        execution_fn=lambda _: requests(),
+        execution_fn=requests,
         description=schedule.description,
         default_status=schedule.default_status,
     )
-
-
-def _selection(share: Share) -> Selection:
-    return Selection(due={exact_pattern(table): keys for table, keys in sorted(share.items())})
