@@ -15,6 +15,7 @@ from migration_assets.model.errors import (
 from migration_assets.model.plan import Conversion
 
 OLDEST_VERSION = (23, 8)
+_OLDEST_WITH_SESSION_TOKENS = (24, 1)
 
 _LINES = FileFormat("LineAsString", "txt", "none")
 _IMPATIENT = {"s3_retry_attempts": 1, "s3_connect_timeout_ms": 3000, "s3_truncate_on_insert": 1}
@@ -61,13 +62,34 @@ def read_probe(node: Node, staging: StagingSql, key: str) -> None:
 
 
 def _attempt(node: Node, staging: StagingSql, action: str, sql: str) -> None:
+    if staging.has_temporary_keys and node.version < _OLDEST_WITH_SESSION_TOKENS:
+        raise UsageError(
+            f"The {node} needs ClickHouse 24.1 to take temporary keys. Give it lasting ones, "
+            "or a named_collection, under its own `staging`."
+        )
     try:
         node.execute(sql, _IMPATIENT)
-    except (AccessError, UnreachableError):
+    except UnreachableError:
         raise
     except MigrationError as error:
-        role = str(node).split()[0]
+        # A server that may not use its own credentials says so as if a grant were missing.
+        if isinstance(error, AccessError) and "credentials" not in str(error):
+            raise
         raise type(error)(
-            f"The {node} cannot {action} {staging.url()}. If it needs its own address or keys "
-            f"for the same folder, set {role}.staging. {error}"
+            f"The {node} cannot {action} {staging.url()}. {_advice(node, staging)} {error}"
         ) from None
+
+
+def _advice(node: Node, staging: StagingSql) -> str:
+    if collection := staging.settings.named_collection:
+        return f"It needs a named collection {collection} whose url is the bucket, with no folder."
+    own = (
+        "If it needs its own address or keys for the same folder, set "
+        f"{str(node).split()[0]}.staging."
+    )
+    if staging.settings.sends_keys:
+        return own
+    return (
+        "It was sent no keys: under `staging`, set role_arn, named_collection, or "
+        f"`server_credentials: worker`. {own}"
+    )

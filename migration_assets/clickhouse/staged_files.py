@@ -9,6 +9,7 @@ from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.clickhouse.types import WireColumn, format_settings, same_type, wire_column
+from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field, Route
@@ -96,17 +97,38 @@ class FileLayout:
 
 
 class StagingSql:
-    """The staging folder as one server addresses it. The text holds keys: never log it."""
+    """The staging folder as one server addresses it.
+
+    The text may hold keys, and those may expire: never log it, and make it anew for each try.
+    """
 
     def __init__(self, settings: StagingSettings) -> None:
+        self.settings = settings
         self._location = settings.location
-        keys = (settings.access_key.get_secret_value(), settings.secret_key.get_secret_value())
-        self._keys = [literal(key) for key in keys if key]
+
+    @property
+    def keys(self) -> list[str]:
+        """What the server is sent: nothing, two keys, or two and their session token."""
+        if not self.settings.sends_keys:
+            return []
+        from migration_assets.config.credentials import current_keys
+
+        return [key for key in current_keys(self.settings) if key]
+
+    @property
+    def has_temporary_keys(self) -> bool:
+        return len(self.keys) > 2
+
+    @property
+    def _keys(self) -> list[str]:
+        return [literal(key) for key in self.keys]
 
     def url(self, key: str = "") -> str:
         return self._location.url(key)
 
     def backup(self, prefix: str) -> str:
+        if collection := self.settings.named_collection:
+            return f"S3({identifier(collection)}, {literal(self._location.path(prefix))})"
         return f"S3({', '.join([literal(self.url(prefix)), *self._keys])})"
 
     def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
@@ -115,5 +137,23 @@ class StagingSql:
         if len(keys) > 1:
             folder = posixpath.commonpath(keys) + "/"
             path = folder + "{" + ",".join(key.removeprefix(folder) for key in keys) + "}"
-        layout = map(literal, (file_format.name, structure, file_format.compression))
-        return f"s3({', '.join([literal(self.url(path)), *self._keys, *layout])})"
+        layout = {
+            "format": literal(file_format.name),
+            "structure": literal(structure),
+            "compression_method": literal(file_format.compression),
+        }
+        if collection := self.settings.named_collection:
+            # Unlike `url`, `filename` can be given to a collection that is NOT OVERRIDABLE.
+            named = {"filename": literal(self._location.path(path)), **layout}
+            arguments = [identifier(collection), *map(" = ".join, named.items())]
+        else:
+            arguments = [literal(self.url(path)), *self._keys, *layout.values()]
+        return f"s3({', '.join(arguments)})"
+
+
+def backup_obstacle(settings: MigrationSettings) -> str:
+    """Why BACKUP or RESTORE cannot reach the staging area; empty if both can."""
+    ends = (end for end in (settings.source, settings.target) if end.type == "clickhouse")
+    if any(StagingSql(settings.staging.seen_from(end.staging)).has_temporary_keys for end in ends):
+        return "BACKUP and RESTORE take no temporary keys; staging.named_collection allows them"
+    return ""

@@ -11,21 +11,36 @@ from migration_assets.config.values import OneOrMany, Secret, Section, Settings
 
 class ByteHouseSettings(Section):
     type: Literal["bytehouse"]
-    host: Host
-    port: int = Field(default=19000, ge=1, le=65535)
-    user: str = "bytehouse"
-    # The API key, unless `user` names a database user.
-    password: Secret
-    secure: bool = True
-    verify: bool = True
-    ca_file: FilePath | None = None
-    # Unset: the tenant's default.
-    virtual_warehouse: str = ""
-    # Unset: each scratch table goes beside its live table.
-    scratch_database: str = ""
-    limits: Limits = Limits()
-    query_settings: Settings = {}
-    staging: StagingOverride = StagingOverride()
+    host: Host = Field(description="The tenant's gateway.")
+    port: int = Field(default=19000, ge=1, le=65535, description="Of the native protocol.")
+    user: str = Field(default="bytehouse", description="Or `account::user` for a database user.")
+    password: Secret = Field(description="The API key, or the database user's password.")
+    secure: bool = Field(default=True, description="TLS.")
+    verify: bool = Field(default=True, description="`false` accepts any certificate.")
+    ca_file: FilePath | None = Field(
+        default=None, description="The authority to trust. Unset: the system's."
+    )
+    virtual_warehouse: str = Field(
+        default="", description="Sent with every statement. Unset: the tenant's default."
+    )
+    scratch_database: str = Field(
+        default="",
+        description="Where scratch tables go; created if missing. Unset: beside each live table.",
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
+    query_settings: Settings = Field(
+        default={},
+        description=(
+            "Settings for every statement, over `max_execution_time: 3600` and "
+            "`optimize_unique_table_write: 1`. `dialect_type` is always `CLICKHOUSE`."
+        ),
+    )
+    staging: StagingOverride = Field(
+        default=StagingOverride(),
+        description="The tenant's own way to the same staging folder. It takes only lasting keys.",
+    )
 
     @property
     def connection(self) -> ClickHouseSettings:
@@ -36,7 +51,11 @@ class ByteHouseSettings(Section):
 
 
 class ByteHouseTableOptions(Section):
-    """Keys of a `tables` entry that only a ByteHouse target reads."""
+    """For a further check."""
 
-    # Source columns that `verify` adds up on both sides.
-    sum_columns: Annotated[tuple[str, ...], OneOrMany] = ()
+    sum_columns: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(),
+        description=(
+            "Numeric columns that `verify` also adds up on both sides. Needs a ClickHouse source."
+        ),
+    )

@@ -1,6 +1,6 @@
 """Settings for a MaxCompute source."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
@@ -26,23 +26,40 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")]
 
 class MaxComputeSettings(Section):
     type: Literal["maxcompute"]
-    endpoint: Endpoint
-    # Unset: the service names one.
-    tunnel_endpoint: Endpoint | None = None
-    project: Name
-    # For a project that has schemas.
-    default_schema: Name | None = None
-    access_key: Secret
-    secret_key: Secret
-    security_token: Secret | None = None
-    # An exclusive Tunnel resource group.
-    quota: str | None = None
-    # Of the target's time columns, and of times written in `where`. Unset: UTC, and the project's.
-    time_zone: TimeZone | None = None
-    compress: bool = False
-    # How long a request may be throttled or fail without bringing a row.
-    retry_deadline: Seconds = Field(default=600.0, gt=0)
-    limits: Limits = Limits()
+    endpoint: Endpoint = Field(
+        description="Such as `https://service.cn-hangzhou.maxcompute.aliyun.com/api`."
+    )
+    tunnel_endpoint: Endpoint | None = Field(
+        default=None, description="Unset: the service names one."
+    )
+    project: Name = Field(
+        description=(
+            "Tables are `project.table`, in this or any other project that the account can read."
+        )
+    )
+    default_schema: Name | None = Field(default=None, description="For a project that has schemas.")
+    access_key: Secret = Field(description="The account's AccessKey ID.")
+    secret_key: Secret = Field(description="Its AccessKey secret.")
+    security_token: Secret | None = Field(default=None, description="For temporary keys.")
+    quota: str | None = Field(
+        default=None, description="An exclusive Tunnel resource group. Unset: the public pool."
+    )
+    time_zone: TimeZone | None = Field(
+        default=None,
+        description=(
+            "Of the target's time columns (unset: UTC), and of times written in `where` (unset: "
+            "the project's)."
+        ),
+    )
+    compress: bool = Field(default=False, description="Deflate on the wire.")
+    retry_deadline: Seconds = Field(
+        default=600.0,
+        gt=0,
+        description="How long a request may be throttled or fail without bringing a row.",
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -54,25 +71,47 @@ class MaxComputeSettings(Section):
 
 
 class Constant(Section):
-    value: Template
-    type: str = Field(default="String", pattern=r"^\w+(\([\w ,'/()+-]*\))?$")
+    shorthand = "value"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_bare_value(cls, data: Any) -> Any:
-        return data if isinstance(data, dict) else {"value": data}
+    value: Template = Field(description="Text, which may hold parameters such as `${yyyy-mm-dd}`.")
+    type: str = Field(
+        default="String",
+        pattern=r"^\w+(\([\w ,'/()+-]*\))?$",
+        description="The column's ClickHouse type.",
+    )
 
 
 class MaxComputeTableOptions(Section):
-    """Keys of a `tables` entry that only a MaxCompute source reads."""
+    """From MaxCompute."""
 
-    missing_partitions: Annotated[Literal["error", "ignore"], AnyCase] = "error"
-    # Further columns, by name.
-    constants: dict[Annotated[str, Field(min_length=1)], Constant] = {}
-    # ClickHouse has no NULL array, map or tuple.
-    null_collections: Annotated[NullCollections, AnyCase] = "stop"
-    # TIMESTAMP in microseconds, which reach the years 1 to 9999. Read by SQL.
-    wide_timestamps: bool = False
-    # These two run SQL jobs, which MaxCompute bills.
-    read_by_sql: bool = False
-    compare_by_sql: bool = False
+    missing_partitions: Annotated[Literal["error", "ignore"], AnyCase] = Field(
+        default="error",
+        description=(
+            "For an expression in `partitions` that matches nothing. The other partitions move "
+            "either way."
+        ),
+    )
+    constants: dict[Annotated[str, Field(min_length=1)], Constant] = Field(
+        default={}, description="Further columns, by name: each a value, or a mapping with `value`."
+    )
+    null_collections: Annotated[NullCollections, AnyCase] = Field(
+        default="stop",
+        description=(
+            "For a NULL array, map or struct, which ClickHouse lacks. `flag` stores it empty and "
+            "adds a column `NAME_is_null`; `empty` only counts it."
+        ),
+    )
+    wide_timestamps: bool = Field(
+        default=False,
+        description="TIMESTAMP in microseconds, which reach the years 1 to 9999. Billed.",
+    )
+    read_by_sql: bool = Field(
+        default=False,
+        description="For tables that Tunnel cannot download, such as transactional ones. Billed.",
+    )
+    compare_by_sql: bool = Field(
+        default=False,
+        description=(
+            "Also compare what was received with aggregates that MaxCompute computes. Billed."
+        ),
+    )

@@ -14,15 +14,26 @@ OutOfRangeDates = Literal["keep", "clamp"]
 
 class MySqlSettings(Section):
     type: Literal["mysql"]
-    host: Host
-    port: int = Field(default=3306, ge=1, le=65535)
-    user: str
-    password: Secret = SecretStr("")
-    # Unset: TLS if the server offers it, with no check of its certificate.
-    secure: bool | None = None
-    verify: bool = True
-    ca_file: FilePath | None = None
-    limits: Limits = Limits()
+    host: Host = Field(description="A name, or `name:port`.")
+    port: int = Field(default=3306, ge=1, le=65535, description="Unless `host` has one.")
+    user: str = Field(description="The user's name.")
+    password: Secret = Field(default=SecretStr(""), description='Best given as `"{{ env.NAME }}"`.')
+    secure: bool | None = Field(
+        default=None,
+        description=(
+            "Unset: TLS if the server offers it, with no check of its certificate. `true`: TLS "
+            "only, checked. `false`: no TLS."
+        ),
+    )
+    verify: bool = Field(
+        default=True, description="`false` requires TLS but accepts any certificate."
+    )
+    ca_file: FilePath | None = Field(
+        default=None, description="The authority to trust. Implies `secure: true`."
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -39,9 +50,16 @@ class MySqlSettings(Section):
 
 
 class PartitionBy(Section):
-    column: str
-    every: Annotated[Period, AnyCase] | None = None
-    width: int | None = Field(default=None, ge=1, lt=2**63)
+    column: str = Field(description="A date, time or integer column.")
+    every: Annotated[Period, AnyCase] | None = Field(
+        default=None, description="For a date or time, in UTC. Unset: `month`."
+    )
+    width: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**63,
+        description="For an integer: how many values make a partition.",
+    )
 
     @model_validator(mode="after")
     def _cuts_one_way(self) -> Self:
@@ -51,11 +69,29 @@ class PartitionBy(Section):
 
 
 class MySqlTableOptions(Section):
-    """Keys of a `tables` entry that only a MySQL source reads."""
+    """From MySQL."""
 
-    zero_dates: Annotated[ZeroDates, AnyCase] = "stop"
-    out_of_range_dates: Annotated[OutOfRangeDates, AnyCase] = "keep"
-    # Text columns to copy in their own character set.
-    raw_columns: Annotated[tuple[str, ...], OneOrMany] = ()
-    # Shows changes where the binlog cannot. Unset: the ON UPDATE CURRENT_TIMESTAMP column.
-    updated_at: str | None = None
+    zero_dates: Annotated[ZeroDates, AnyCase] = Field(
+        default="stop",
+        description=(
+            "For `0000-00-00`, `2021-00-09`, `2021-02-30` and the year 0. `epoch` gives "
+            "1970-01-01; `nullify` gives NULL and makes every date column Nullable."
+        ),
+    )
+    out_of_range_dates: Annotated[OutOfRangeDates, AnyCase] = Field(
+        default="keep",
+        description=(
+            "`clamp` moves dates into the years 1900 to 2299. Without it, a target that knows "
+            "only those years stops the table."
+        ),
+    )
+    raw_columns: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Text columns to copy in their own character set."
+    )
+    updated_at: str | None = Field(
+        default=None,
+        description=(
+            "A column that shows changes where the binlog cannot. Unset: the `ON UPDATE "
+            "CURRENT_TIMESTAMP` column."
+        ),
+    )

@@ -14,7 +14,7 @@ from math import prod
 from typing import Annotated
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
 from migration_assets.config.values import Section
 from migration_assets.model.errors import UsageError
@@ -207,11 +207,21 @@ TimeZone = Annotated[str, AfterValidator(_valid_zone)]
 
 
 class ScheduleSettings(Section):
-    cron: str | None = None
-    time_zone: TimeZone = "UTC"
-    # One run's own, from its configuration. With neither, the run counts from when it starts.
-    bizdate: str = ""
-    scheduled_at: str = ""
+    cron: str | None = Field(
+        default=None, description="From MaxCompute: load on this schedule while `up` runs."
+    )
+    time_zone: TimeZone = Field(
+        default="UTC", description="Of `cron`, and of scheduling parameters."
+    )
+    bizdate: str = Field(
+        default="",
+        description=(
+            "The business date, or `FIRST..LAST`. Usually left to `--bizdate`. Unset: yesterday."
+        ),
+    )
+    scheduled_at: str = Field(
+        default="", description="The time that parameters count from. Unset: the start of the run."
+    )
 
     def scheduled_times(self) -> list[datetime]:
         """What this run's parameters count from: one time for each of its business dates."""

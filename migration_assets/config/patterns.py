@@ -62,8 +62,10 @@ def parse_pattern(text: str) -> Pattern:
     return Pattern(_part(match[1]), _part(match[2]))
 
 
+def exact_part(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name) else f"`{name.replace('`', '``')}`"
+
+
 def exact_pattern(name: TableName) -> str:
     """The text that matches this table alone."""
-    return ".".join(
-        part if re.fullmatch(r"[\w-]+", part) else f"`{part.replace('`', '``')}`" for part in name
-    )
+    return ".".join(map(exact_part, name))

@@ -42,27 +42,73 @@ Host = Annotated[str, AfterValidator(_valid_host)]
 class Limits(Section):
     """Caps on what the migration may take from each server."""
 
-    concurrency: int = Field(default=4, ge=1, le=64)
-    threads: int | None = Field(default=None, ge=1)
-    memory: ByteSize | None = Field(default=None, gt=0)
-    bandwidth: ByteSize | None = Field(default=None, gt=0)
+    concurrency: int = Field(
+        default=4,
+        ge=1,
+        le=64,
+        description=(
+            "In one run: heavy statements at a time on each server, connections to MySQL, or row "
+            "ranges open on MaxCompute."
+        ),
+    )
+    threads: int | None = Field(
+        default=None,
+        ge=1,
+        description=(
+            "ClickHouse and ByteHouse: threads for each statement. BACKUP and RESTORE use the "
+            "server's own pools."
+        ),
+    )
+    memory: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        description="ClickHouse and ByteHouse: for each server, shared out among its statements.",
+    )
+    bandwidth: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        description="ClickHouse: bytes a second between each server and the staging area.",
+    )
 
 
 class ClickHouseSettings(Section):
     type: Literal["clickhouse"]
-    host: Host | None = None
-    # Shards, each a host or a list of replicas.
-    hosts: tuple[Annotated[tuple[Host, ...], OneOrMany, Field(min_length=1)], ...] = ()
-    port: int | None = Field(default=None, ge=1, le=65535)
-    user: str = "default"
-    password: Secret = SecretStr("")
-    protocol: Annotated[Literal["http", "native"], AnyCase] | None = None
-    secure: bool | None = None
-    verify: bool = True
-    ca_file: FilePath | None = None
-    limits: Limits = Limits()
-    query_settings: Settings = {}
-    staging: StagingOverride = StagingOverride()
+    host: Host | None = Field(default=None, description="A name, or `name:port`.")
+    hosts: tuple[Annotated[tuple[Host, ...], OneOrMany, Field(min_length=1)], ...] = Field(
+        default=(),
+        description="In place of `host`: a list of shards, each a host or a list of replicas.",
+    )
+    port: int | None = Field(
+        default=None,
+        ge=1,
+        le=65535,
+        description="Unset: 8123, or 8443 with TLS; for the native protocol 9000 or 9440.",
+    )
+    user: str = Field(default="default", description="The user's name.")
+    password: Secret = Field(default=SecretStr(""), description='Best given as `"{{ env.NAME }}"`.')
+    protocol: Annotated[Literal["http", "native"], AnyCase] | None = Field(
+        default=None, description="Unset: `native` on ports 9000 and 9440, otherwise `http`."
+    )
+    secure: bool | None = Field(
+        default=None,
+        description="TLS. Unset: on for ports 443, 8443 and 9440, and when `ca_file` is set.",
+    )
+    verify: bool = Field(default=True, description="Check the certificate and its host name.")
+    ca_file: FilePath | None = Field(
+        default=None, description="The authority to trust. Unset: the system's."
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
+    query_settings: Settings = Field(
+        default={},
+        description=(
+            "Settings for every statement. Those that could cut or alter results are refused."
+        ),
+    )
+    staging: StagingOverride = Field(
+        default=StagingOverride(), description="This server's own way to the same staging folder."
+    )
 
     @model_validator(mode="after")
     def _has_one_way_in(self) -> Self:
@@ -92,9 +138,13 @@ class ClickHouseSettings(Section):
 
 
 class ClickHouseTargetSettings(ClickHouseSettings):
-    cluster: str = ""
-    # Unset: where a shard has several replicas.
-    replicated: bool | None = None
+    cluster: str = Field(
+        default="", description="Create local and Distributed tables on this cluster."
+    )
+    replicated: bool | None = Field(
+        default=None,
+        description="Create Replicated engines. Unset: where a shard has several replicas.",
+    )
 
     @model_validator(mode="after")
     def _shards_have_a_cluster(self) -> Self:

@@ -29,36 +29,79 @@ def codec_named(text: object) -> str | None:
     return None
 
 
+def _one_of(*names: str) -> object:
+    return Literal[names]
+
+
 class StagedSettings(Section):
-    """A source: files that someone else put in the staging folder."""
+    """Files that someone else put in the staging folder."""
 
     type: Literal["staged"]
-    # Of times written as text with no zone, in columns that name none. Unset: the target's.
-    time_zone: str = Field(default="", pattern=r"^[\w/+-]*$")
-    limits: Limits = Limits()
+    time_zone: str = Field(
+        default="",
+        pattern=r"^[\w/+-]*$",
+        description=(
+            "Of times written as text with no zone, in columns that name none. Unset: the target's."
+        ),
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
 
 
 class NoTargetSettings(Section):
-    """A target: the migration ends with the files."""
+    """The migration ends with the files."""
 
     type: Literal["none"]
-    limits: Limits = Limits()
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
 
 
 class FileOptions(Section):
-    """Keys of a `tables` entry that shape an export, or that find staged files."""
+    """To shape an export from ClickHouse, or to find staged files."""
 
-    # A pattern covers only tables with one of these in the name of their engine.
-    engines: Annotated[tuple[str, ...], OneOrMany] = ()
-    split_by_partition: bool = True
-    split_count: int = Field(default=1, ge=1, le=MAX_SPLIT_COUNT)
-    split_columns: Annotated[tuple[str, ...], OneOrMany] = ()
-    limit: int | None = Field(default=None, ge=1, lt=2**63)
-    compression: Annotated[str | None, BeforeValidator(codec_named)] = None
+    engines: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(),
+        description="A pattern covers only tables with one of these in the name of their engine.",
+    )
+    split_by_partition: bool = Field(
+        default=True, description="If false, the table moves as one partition, `all`."
+    )
+    split_count: int = Field(
+        default=1, ge=1, le=MAX_SPLIT_COUNT, description="Files for each partition and host."
+    )
+    split_columns: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Columns by which rows may be dealt to those files."
+    )
+    limit: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**63,
+        description="Only the first rows by sorting key. The table is then one partition.",
+    )
+    compression: Annotated[
+        str | None, BeforeValidator(codec_named, json_schema_input_type=_one_of("auto", *SUFFIXES))
+    ] = Field(
+        default=None,
+        description=(
+            "Of files in the vendor's layout: `none`, `gzip`, `zstd`, `lz4`, `xz` or `bzip2`. "
+            "Unset: none for Parquet, gzip for JSON."
+        ),
+    )
 
-    # For a staged source: the format of files whose names do not tell, and their subfolders.
-    format: Annotated[str, BeforeValidator(file_format)] = "Parquet"
-    path: str = ""
+    format: Annotated[
+        str, BeforeValidator(file_format, json_schema_input_type=_one_of(*FILE_FORMATS))
+    ] = Field(
+        default="Parquet",
+        description=f"Of staged files whose names do not tell: {', '.join(FILE_FORMATS)}.",
+    )
+    path: str = Field(
+        default="",
+        description=(
+            "A pattern for the subfolders of staged files, such as `/day=2024-01-{01..15}/*`."
+        ),
+    )
 
     @property
     def is_whole(self) -> bool:

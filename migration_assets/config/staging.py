@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Self
 from urllib.parse import quote, unquote, urlsplit
 
-from pydantic import AfterValidator, ByteSize, Field, SecretStr, model_validator
+from pydantic import AfterValidator, ByteSize, Field, PrivateAttr, model_validator
 
-from migration_assets.config.values import AnyCase, Secret, Section
+from migration_assets.config.values import AnyCase, Seconds, Secret, Section
 
 # In the vendor's layout, where we keep all but the finished files.
 OWN_FOLDER = "_migration_assets/"
@@ -18,6 +18,14 @@ _VIRTUAL_HOST = re.compile(
 )
 _REGION = re.compile(r"(?:s3|tos-s3|oss|obs|cos)[.-]([a-z]{2}-[a-z0-9-]+?)(?:-internal)?\.")
 
+# A server's own key, and the shared ones that then no longer apply to it.
+_WAYS_IN = ("named_collection", "server_credentials")
+_DISPLACES = {
+    "access_key": ("session_token", "role_arn", "external_id", *_WAYS_IN),
+    "role_arn": ("external_id", *_WAYS_IN),
+    **dict.fromkeys(_WAYS_IN, _WAYS_IN),
+}
+
 
 @dataclass(frozen=True)
 class Location:
@@ -27,8 +35,16 @@ class Location:
     virtual_hosted: bool
     region: str | None
 
+    @property
+    def is_aws(self) -> bool:
+        return not self.endpoint or bool(re.search(r"\.amazonaws\.com(\.cn)?$", self.endpoint))
+
+    def path(self, key: str = "") -> str:
+        """From the root of the bucket, as a URL spells it."""
+        return quote(self.prefix) + key
+
     def url(self, key: str = "") -> str:
-        path = quote(self.prefix) + key
+        path = self.path(key)
         if self.endpoint is None:
             region = f".{self.region}" if self.region else ""
             return f"https://{self.bucket}.s3{region}.amazonaws.com/{path}"
@@ -71,27 +87,102 @@ StagingUrl = Annotated[str, AfterValidator(_valid_url)]
 
 
 class StagingOverride(Section):
-    """A server's own way to the staging folder."""
+    """What it leaves unset is as under the top-level `staging`."""
 
-    url: StagingUrl | None = None
-    access_key: Secret | None = None
-    secret_key: Secret | None = None
+    url: StagingUrl | None = Field(
+        default=None, description="The address by which this server reaches the folder."
+    )
+    access_key: Secret | None = Field(
+        default=None,
+        description="Sent to the servers too. Unset: the worker uses the AWS default chain.",
+    )
+    secret_key: Secret | None = Field(default=None, description="Goes with `access_key`.")
+    session_token: Secret | None = Field(
+        default=None, description="If those keys are temporary. Nothing can renew them."
+    )
+    role_arn: Annotated[str, Field(pattern=r"^arn:\S{16,}$")] | None = Field(
+        default=None,
+        description=(
+            "A role for the worker to assume. Its temporary keys are renewed, and sent to the "
+            "servers."
+        ),
+    )
+    external_id: Secret | None = Field(
+        default=None, description="If the role's trust policy asks for one."
+    )
+    named_collection: Annotated[str, Field(min_length=1)] | None = Field(
+        default=None,
+        description=(
+            "A ClickHouse named collection whose `url` is the bucket. Servers use it, and are "
+            "sent no keys."
+        ),
+    )
+    server_credentials: Annotated[Literal["own", "worker"], AnyCase] | None = Field(
+        default=None,
+        description=(
+            "Whether servers use credentials of their own, or are sent the worker's. Unset: "
+            "`worker` if the file gives keys or a role."
+        ),
+    )
 
     @model_validator(mode="after")
-    def _keys_come_in_pairs(self) -> Self:
+    def _has_whole_credentials(self) -> Self:
         if bool(self.access_key) != bool(self.secret_key):
             raise ValueError("give both access_key and secret_key, or neither")
+        if self.session_token and not self.access_key:
+            raise ValueError("session_token needs access_key and secret_key")
+        if self.external_id and not self.role_arn:
+            raise ValueError("external_id needs role_arn")
+        if self.named_collection and self.server_credentials:
+            raise ValueError("give named_collection or server_credentials, not both")
         return self
 
 
 class StagingSettings(StagingOverride):
-    url: StagingUrl
-    access_key: Secret = SecretStr("")
-    secret_key: Secret = SecretStr("")
-    region: str | None = None
-    ca_file: str | None = None
-    file_size: ByteSize = Field(default=ByteSize(2**30), gt=0)
-    layout: Annotated[Literal["own", "vendor"], AnyCase] = "own"
+    url: StagingUrl = Field(
+        description=(
+            "`s3://bucket/dir`, or an http(s) URL, path-style or virtual-hosted (S3, MinIO, TOS, "
+            "OSS, OBS). Give each migration a folder of its own."
+        )
+    )
+    role_duration: Seconds = Field(
+        default=3600.0,
+        ge=900,
+        le=43200,
+        description=(
+            "How long the role's keys last, from 15m to 12h. A statement has at least half of it."
+        ),
+    )
+    region: str | None = Field(default=None, description="Unset: from the URL.")
+    ca_file: str | None = Field(default=None, description="The authority that the worker trusts.")
+    file_size: ByteSize = Field(
+        default=ByteSize(2**30),
+        gt=0,
+        description="A partition that takes more on the source splits into files, at most 32.",
+    )
+    layout: Annotated[Literal["own", "vendor"], AnyCase] = Field(
+        default="own", description="`vendor` puts files where ByteHouse's scripts do."
+    )
+
+    # `url` may become a server's, which the worker need not be able to reach.
+    _worker_url: str = PrivateAttr()
+
+    def model_post_init(self, _: object) -> None:
+        self._worker_url = self.url
+
+    @property
+    def identity(self) -> "StagingSettings":
+        """What the worker needs to get these credentials. Equal for all who share them."""
+        return self.model_copy(
+            update={"url": self._worker_url, "layout": "own", **dict.fromkeys(_WAYS_IN)}
+        )
+
+    @property
+    def sends_keys(self) -> bool:
+        """Those that the worker merely found may be a person's own, so they go only on request."""
+        if self.named_collection or self.server_credentials:
+            return self.server_credentials == "worker"
+        return bool(self.access_key or self.role_arn)
 
     @property
     def location(self) -> Location:
@@ -105,4 +196,5 @@ class StagingSettings(StagingOverride):
 
     def seen_from(self, override: StagingOverride) -> "StagingSettings":
         given = {name: value for name, value in override if value is not None}
-        return self.model_copy(update=given)
+        displaced = {name: None for key in given for name in _DISPLACES.get(key, ())}
+        return self.model_copy(update=displaced | given)

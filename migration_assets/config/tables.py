@@ -1,8 +1,8 @@
 """Which tables move, and how."""
 
-from typing import Annotated, Any
+from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from migration_assets.config.bytehouse import ByteHouseTableOptions
 from migration_assets.config.maxcompute import MaxComputeTableOptions
@@ -31,8 +31,49 @@ PatternText = Annotated[str, AfterValidator(_valid_pattern)]
 Names = Annotated[tuple[str, ...], OneOrMany]
 # A key may be written as a list of its expressions.
 Key = Annotated[
-    str, BeforeValidator(lambda v: f"({', '.join(map(str, v))})" if isinstance(v, list) else v)
+    str,
+    BeforeValidator(
+        lambda v: f"({', '.join(map(str, v))})" if isinstance(v, list) else v,
+        json_schema_input_type=str | list[str],
+    ),
 ]
+RouteName = Annotated[
+    Route | None, BeforeValidator(_route, json_schema_input_type=Literal["auto", "json"] | Route)
+]
+
+
+class NewTableOptions(Section):
+    """For a table that the migration creates.
+
+    Columns go by their names on the target. A table that exists keeps its own design.
+    """
+
+    engine: str | None = Field(default=None, description="Such as `ReplacingMergeTree(version)`.")
+    partition_by: Key | PartitionBy | None = Field(
+        default=None,
+        description=(
+            "An expression such as `toYYYYMM(day)`, or `none`. From MySQL: a column, a mapping "
+            "with `column`, or `none`."
+        ),
+    )
+    order_by: Key | None = Field(
+        default=None,
+        description=(
+            "Such as `[country, id]`, or `none`. From MySQL the default is the primary key, else "
+            "a unique key with no NULLs."
+        ),
+    )
+    primary_key: Key | None = Field(default=None, description="A prefix of `order_by`.")
+    ttl: str | None = Field(default=None, description="Such as `day + INTERVAL 2 YEAR`, or `none`.")
+    storage_policy: str | None = Field(default=None, description="One of the target's.")
+    table_settings: Settings = Field(default={}, description="Such as `{index_granularity: 4096}`.")
+    shard_by: Key | None = Field(
+        default=None,
+        description=(
+            "On a cluster: an expression such as `cityHash64(user_id)`, or column names. From "
+            "MySQL the default is the primary key."
+        ),
+    )
 
 
 class TableSettings(
@@ -42,34 +83,68 @@ class TableSettings(
     MySqlTableOptions,
     MaxComputeTableOptions,
     ByteHouseTableOptions,
+    NewTableOptions,
 ):
-    name: PatternText
-    exclude: Names = ()
-    to: PatternText | None = None
-    where: str = ""
-    columns: Annotated[Names, Field(min_length=1)] | None = None
-    exclude_columns: Names = ()
-    rename: dict[str, str] = {}
-    partitions: Annotated[Names, Field(min_length=1)] | None = None
-    mode: Annotated[Mode, AnyCase] = Mode.MIRROR
-    route: Annotated[Route | None, BeforeValidator(_route)] = None
-    query_settings: Settings = {}
-    create_external: bool = False
+    """For any source and target."""
 
-    # These shape a target table that the migration creates.
-    engine: str | None = None
-    partition_by: Key | PartitionBy | None = None
-    order_by: Key | None = None
-    primary_key: Key | None = None
-    ttl: str | None = None
-    storage_policy: str | None = None
-    table_settings: Settings = {}
-    shard_by: Key | None = None
+    shorthand = "name"
 
-    @model_validator(mode="before")
-    @classmethod
-    def _from_bare_name(cls, data: Any) -> Any:
-        return {"name": data} if isinstance(data, str) else data
+    name: PatternText = Field(
+        description=(
+            "`database.table`. `*` and `?` are wildcards in both parts, and backticks make a part "
+            "literal."
+        )
+    )
+    exclude: Names = Field(default=(), description="Patterns to leave out of this entry.")
+    to: PatternText | None = Field(
+        default=None,
+        description=(
+            "The name on the target, in which `*` stands for the source's: `archive.*`, "
+            "`*.old_*`. Several tables with the same columns may share one."
+        ),
+    )
+    where: str = Field(
+        default="",
+        description=(
+            "A filter in the source's SQL, applied after the engine's merge rules. MySQL runs it "
+            "in UTC with an empty `sql_mode`. MaxCompute bills it."
+        ),
+    )
+    columns: Annotated[Names, Field(min_length=1)] | None = Field(
+        default=None,
+        description="Copy only these. Indexes and defaults that need the others are left out.",
+    )
+    exclude_columns: Names = Field(default=(), description="Columns to leave out.")
+    rename: dict[str, str] = Field(
+        default={}, description="`{old: new}`, also within keys, TTLs and defaults."
+    )
+    partitions: Annotated[Names, Field(min_length=1)] | None = Field(
+        default=None,
+        description=(
+            "Only these, by value or id. From MaxCompute, expressions such as `ds=${bizdate}`."
+        ),
+    )
+    mode: Annotated[Mode, AnyCase] = Field(
+        default=Mode.MIRROR,
+        description=(
+            "Rows that others wrote stop their partition under `mirror`, are replaced under "
+            "`overwrite`, and stay under `append`."
+        ),
+    )
+    route: RouteName = Field(
+        default=None,
+        description="The form of the staged files. Unset or `auto`: the fastest that is exact.",
+    )
+    query_settings: Settings = Field(
+        default={},
+        description=(
+            "ClickHouse settings for this table's statements, on whichever side knows them."
+        ),
+    )
+    create_external: bool = Field(
+        default=False,
+        description="Create an object that would touch production, such as a Kafka table.",
+    )
 
     @property
     def pattern(self) -> Pattern:
@@ -96,10 +171,20 @@ def is_excluded(name: TableName, excludes: tuple[str, ...]) -> bool:
 
 
 class ConversionSettings(Section):
-    type: str
-    encode: str = Field(pattern=r"\$value")
-    to: str
-    decode: str = Field(default="", pattern=r"^$|\$value")
+    type: str = Field(description="The source's type.")
+    encode: str = Field(
+        pattern=r"\$value",
+        description="SQL for the new value, in which `$value` stands for the column.",
+    )
+    to: str = Field(description="The type that `encode` gives.")
+    decode: str = Field(
+        default="",
+        pattern=r"^$|\$value",
+        description=(
+            "SQL that turns `$value` back. With it, only the staged files have the new type; "
+            "without it, the target has."
+        ),
+    )
 
     @property
     def rule(self) -> Conversion:

@@ -1,13 +1,14 @@
 """The building blocks of settings, forgiving about letter case and stray spaces."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     SecretStr,
     model_validator,
 )
@@ -29,12 +30,14 @@ class Section(BaseModel):
         hide_input_in_errors=True,
         coerce_numbers_to_str=True,
     )
+    # The key that a bare value, written in place of the section, stands for.
+    shorthand: ClassVar[str] = ""
 
     @model_validator(mode="before")
     @classmethod
-    def _ignore_case_of_keys(cls, data: Any) -> Any:
+    def _with_normal_keys(cls, data: Any) -> Any:
         if not isinstance(data, dict):
-            return data
+            return {cls.shorthand: data} if cls.shorthand and not isinstance(data, cls) else data
         normal = {normal_key(key): value for key, value in data.items()}
         if len(normal) < len(data):
             raise ValueError("two keys differ only in letter case; remove one")
@@ -61,7 +64,8 @@ def _setting_name(name: str) -> str:
 
 AnyCase = BeforeValidator(normal_key)
 OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Seconds = Annotated[float, BeforeValidator(_seconds)]
+Duration = Annotated[str, Field(pattern=rf"^[\d.]+\s*({'|'.join(_SECONDS_IN)})$")]
+Seconds = Annotated[float, BeforeValidator(_seconds, json_schema_input_type=float | Duration)]
 # Wrapped before validation, so that spaces at its ends are kept.
 Secret = Annotated[
     SecretStr,

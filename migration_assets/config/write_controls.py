@@ -21,23 +21,55 @@ Texts = Annotated[tuple[Text, ...], OneOrMany]
 
 
 class WriteControls(Section):
-    # ClickHouse SQL for each column, over the copied columns under their names on the target.
-    transform: dict[Text, Text] = {}
-    add_columns: dict[Text, Text] = {}
+    """Transforms and write controls."""
 
-    before_sql: Texts = ()
-    after_sql: Texts = ()
+    transform: dict[Text, Text] = Field(
+        default={}, description="By column: ClickHouse SQL that replaces the copied value."
+    )
+    add_columns: dict[Text, Text] = Field(
+        default={}, description="By name: ClickHouse SQL for a further column."
+    )
 
-    batch_rows: int | None = Field(default=None, ge=1, lt=2**63)
-    batch_bytes: ByteSize | None = Field(default=None, ge=1, lt=2**63)
-    on_failed_batch: Annotated[OnFailedBatch, AnyCase] = OnFailedBatch.STOP
-    # Of one source partition.
-    max_rejected: Annotated[str, AfterValidator(_valid_limit)] = "1000"
+    before_sql: Texts = Field(
+        default=(), description="Statements to run on the target before each due partition."
+    )
+    after_sql: Texts = Field(
+        default=(), description="Statements to run on the target after each due partition."
+    )
 
-    unique_key: Texts = ()
-    on_conflict: Annotated[OnConflict, AnyCase] = OnConflict.ERROR
-    # Which of two rows is the later one. Unset: the columns of the source's sorting key.
-    conflict_order: Texts = ()
+    batch_rows: int | None = Field(
+        default=None,
+        ge=1,
+        lt=2**63,
+        description="The most rows in one written block. Unset: the server's choice.",
+    )
+    batch_bytes: ByteSize | None = Field(
+        default=None,
+        ge=1,
+        lt=2**63,
+        description="The most bytes in one written block. Unset: the server's choice.",
+    )
+    on_failed_batch: Annotated[OnFailedBatch, AnyCase] = Field(
+        default=OnFailedBatch.STOP,
+        description="On a bad row: `stop` its partition, `isolate` the row, or `reject` its batch.",
+    )
+    max_rejected: Annotated[str, AfterValidator(_valid_limit)] = Field(
+        default="1000",
+        description="For each source partition: a number of rows, or a share such as `0.1%`.",
+    )
+
+    unique_key: Texts = Field(default=(), description="Columns whose values no two rows may share.")
+    on_conflict: Annotated[OnConflict, AnyCase] = Field(
+        default=OnConflict.ERROR,
+        description=(
+            "When two rows share the key: stop with an `error`, `replace` the earlier row, or "
+            "`keep` it."
+        ),
+    )
+    conflict_order: Texts = Field(
+        default=(),
+        description="Columns that say which row is the later one. Unset: the source's sorting key.",
+    )
 
     @model_validator(mode="after")
     def _has_no_idle_key(self) -> Self:

@@ -17,14 +17,40 @@ from migration_assets.model.errors import UsageError
 MAX_FILE_BYTES = 4 * 2**20
 MAX_VALUES = 500_000
 
-_VARIABLE = re.compile(r"\{\{\s*env\.(\w+)\s*\}\}", re.IGNORECASE)
+VARIABLE = r"\{\{\s*env\.(\w+)\s*\}\}"
+
+# As in Jinja, a quoted brace between braces stands for itself.
+_BRACE = "{{ '{' }}"
+_EXPRESSION = re.compile(rf"{VARIABLE}|{re.escape(_BRACE)}", re.IGNORECASE)
 
 KeyPath = tuple[str, ...]
 
 
+class BadFileError(UsageError):
+    def __init__(self, path: Path, line: int, problem: str) -> None:
+        super().__init__(f"{path}, line {line}: {problem}")
+        self.problem = problem
+
+
+def as_text(value: str) -> str:
+    """What to write in a file so that this value is read, with no variable taken from it."""
+    return value.replace("{", _BRACE) if "{{" in value else value
+
+
 def read_yaml(path: Path) -> MigrationSettings:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}") from None
+    return parse_yaml(content, path)
+
+
+def parse_yaml(content: bytes, path: Path) -> MigrationSettings:
+    if len(content) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over 4 MiB. Use patterns such as shop.*")
     reader = _Reader(path)
-    data = reader.read()
+    data = reader.read(content)
     try:
         return MigrationSettings.model_validate(data)
     except ValidationError as error:
@@ -41,18 +67,12 @@ class _Reader:
         self._lines: dict[KeyPath, int] = {}
         self._values = 0
 
-    def read(self) -> object:
+    def read(self, content: bytes) -> object:
         try:
-            with self._path.open("rb") as file:
-                content = file.read(MAX_FILE_BYTES + 1)
-            if len(content) > MAX_FILE_BYTES:
-                raise UsageError(f"{self._path} is over 4 MiB. Use patterns such as shop.*")
             root = yaml.compose(content, yaml.SafeLoader)
             if not isinstance(root, yaml.MappingNode):
                 raise self._error(1, "expected the keys source, staging, target and tables")
             return self._value(root, ())
-        except OSError as error:
-            problem = UsageError(f"Cannot read {self._path}: {error.strerror}")
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             cause = re.sub(r"alias .*|tag handle .*", "alias", error.problem or "")
@@ -106,9 +126,11 @@ class _Reader:
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, str(i))) for i, item in enumerate(node.value)]
-        if "{{" in _VARIABLE.sub("", node.value) and "env" in node.value.lower():
+        if "{{" in _EXPRESSION.sub("", node.value) and "env" in node.value.lower():
             raise self._error(line, "write a variable as {{ env.NAME }}")
-        return _VARIABLE.sub(lambda match: self._variable(match[1], line), node.value)
+        return _EXPRESSION.sub(
+            lambda match: self._variable(match[1], line) if match[1] else "{", node.value
+        )
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, object]:
         merged: dict[str, object] = {}
@@ -132,20 +154,20 @@ class _Reader:
         return os.environ[name]
 
     def _error(self, line: int, message: str) -> UsageError:
-        return UsageError(f"{self._path}, line {line}: {message}")
+        return BadFileError(self._path, line, message)
 
 
-def _models_in(annotation: Any) -> list[type[BaseModel]]:
+def models_in(annotation: Any) -> list[type[BaseModel]]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         return [annotation]
-    return [model for argument in get_args(annotation) for model in _models_in(argument)]
+    return [model for argument in get_args(annotation) for model in models_in(argument)]
 
 
 def _models_under(path: KeyPath) -> list[type[BaseModel]]:
     models: list[type[BaseModel]] = [MigrationSettings]
     for key in path:
         fields = [model.model_fields[key] for model in models if key in model.model_fields]
-        inner = [model for field in fields for model in _models_in(field.annotation)]
+        inner = [model for field in fields for model in models_in(field.annotation)]
         of_type = [
             m
             for m in models

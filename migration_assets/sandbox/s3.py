@@ -15,20 +15,24 @@ if TYPE_CHECKING:
 
 
 class S3Server(Server):
-    """One bucket, held in memory, that answers only to requests signed with its random keys."""
+    """One bucket, held in memory, that answers only to its random keys and its role's."""
 
     bucket = "staging"
+    role_arn = "arn:aws:iam::123456789012:role/staging"
 
     def __init__(self) -> None:
         self.port = free_port()
         self.endpoint = f"http://{self.host}:{self.port}"
         self.access_key = secrets.token_hex(10).upper()
         self.secret_key = secrets.token_hex(20)
+        self.external_id = secrets.token_hex(8)
 
     def start(self) -> None:
         environment = {
             "SANDBOX_ACCESS_KEY": self.access_key,
             "SANDBOX_SECRET_KEY": self.secret_key,
+            "SANDBOX_ROLE_ARN": self.role_arn,
+            "SANDBOX_EXTERNAL_ID": self.external_id,
             "MOTO_DISABLE_GLOBAL_CORS": "true",
         }
         self._spawn("moto", [str(self.port)], ports=[self.port], environment=environment)

@@ -119,8 +119,6 @@ class Bucket:
             failure = self._refused(code, error.operation_name)
             if status >= 500 or status in (408, 429):
                 failure = UnreachableError(f"The staging area {url} answered {code}.")
-        except exceptions.NoCredentialsError:
-            failure = AccessError("No keys for staging. Set staging.access_key and secret_key.")
         except exceptions.SSLError:
             failure = AccessError(f"No trusted TLS connection to {url}. Set staging.ca_file.")
         except exceptions.ParamValidationError:
@@ -137,32 +135,31 @@ class Bucket:
             return AccessError(
                 f"The bucket {self._name!r} does not exist. Create it, or correct staging.url."
             )
+        credentials = (
+            "the policy of staging.role_arn"
+            if self._settings.role_arn
+            else "staging.access_key and secret_key"
+            if self._settings.access_key
+            else "the AWS default chain's credentials"
+        )
         return AccessError(
             f"The staging area {self.location.url()} refused {operation} ({code}). Check "
-            "staging.access_key, secret_key and region; the keys must read, write, list and delete."
+            f"{credentials}, and staging.region. The worker must read, write, list and delete."
         )
 
 
 @cache
 def _connect(settings: StagingSettings) -> "S3Client":
-    import boto3
     from botocore.config import Config
 
-    location = settings.location
-    return boto3.Session().client(
-        "s3",
-        endpoint_url=location.endpoint,
-        region_name=location.region or "us-east-1",
-        aws_access_key_id=settings.access_key.get_secret_value() or None,
-        aws_secret_access_key=settings.secret_key.get_secret_value() or None,
-        verify=settings.ca_file,
-        config=Config(
-            s3={"addressing_style": "virtual" if location.virtual_hosted else "path"},
-            max_pool_connections=64,
-            connect_timeout=10,
-            retries={"mode": "standard", "total_max_attempts": 2},
-            # Stores other than AWS reject the newer checksum trailers.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-        ),
+    from migration_assets.config.credentials import open_client
+
+    config = Config(
+        s3={"addressing_style": "virtual" if settings.location.virtual_hosted else "path"},
+        max_pool_connections=64,
+        # Stores other than AWS reject the newer checksum trailers.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
     )
+    client: S3Client = open_client(settings, "s3", config)
+    return client
