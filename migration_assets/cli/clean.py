@@ -1,19 +1,14 @@
 """The `clean` command."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, print_json, print_table, size
-from migration_assets.config.files import read_settings
 from migration_assets.transfer.cleaning import clean
-from migration_assets.transfer.migration import Migration
 
 
-def clean_up(*, files: Sequence[Path], tables: Sequence[str], dry_run: bool, as_json: bool) -> int:
-    settings = read_settings(files)
-    dry_run = dry_run or settings.dry_run
-    results = clean(Migration(settings), tables, dry_run=dry_run)
-    if as_json:
+def clean_up(call: Call, *, dry_run: bool) -> int:
+    dry_run = dry_run or call.project.settings.dry_run
+    results = clean(call.migration, call.tables, dry_run=dry_run)
+    if call.as_json:
         print_json({"ok": True, "dry_run": dry_run, "tables": results})
         return 0
     print_table(

@@ -6,17 +6,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, duration, print_json, print_table, printable
 from migration_assets.cli.progress import Display
-from migration_assets.model.outcome import Outcome
 from migration_assets.model.report import Report, State
 from migration_assets.model.seal import Seal
 from migration_assets.orchestration.cutover import SignOff
-from migration_assets.orchestration.jobs import Selection
 from migration_assets.orchestration.local import open_instance
-from migration_assets.orchestration.project import Listener, Project
 from migration_assets.report.files import check_destination, write_report
-from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.sealing import unseal
 
 _VERDICTS = {
@@ -26,85 +23,55 @@ _VERDICTS = {
 }
 
 
-class _Shown(Listener):
-    def __init__(self, display: Display) -> None:
-        self._display = display
-
-    def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
-        self._display.show(outcomes)
-
-
-def show_report(
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str],
-    partitions: Sequence[str],
-    bizdate: str,
-    as_json: bool,
-    outputs: Sequence[Path],
-    full: bool,
-) -> int:
-    selection = Selection(tables=list(tables), partitions=list(partitions), bizdate=bizdate)
-    project = Project.load(*files).dated(bizdate)
+def show_report(call: Call, *, outputs: Sequence[Path], full: bool) -> int:
     # With --json, what is printed is the report.
-    outputs = _checked(outputs or [_beside(project, "report")] * (not as_json))
-    with _signing_off(project, selection, full=full, as_json=as_json) as sign_off:
+    outputs = _checked(outputs or [_beside(call, "report")] * (not call.as_json))
+    with _signing_off(call, full=full) as sign_off:
         report = sign_off.report()
-    _deliver(report, outputs, _VERDICTS[report.verdict], as_json=as_json)
+    _deliver(report, outputs, _VERDICTS[report.verdict], as_json=call.as_json)
     return int(not report.ok)
 
 
-def cut_over(
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str],
-    bizdate: str,
-    as_json: bool,
-    outputs: Sequence[Path],
-    full: bool,
-    settle: float,
-) -> int:
-    started, project = time.monotonic(), Project.load(*files).dated(bizdate)
-    outputs = _checked(outputs or [_beside(project, "cutover")])
-    selection = Selection(tables=list(tables), bizdate=bizdate)
-    with _signing_off(project, selection, full=full, as_json=as_json) as sign_off:
-        result = sign_off.cut_over(settle, console(stderr=as_json).print)
+def cut_over(call: Call, *, outputs: Sequence[Path], full: bool, settle: float) -> int:
+    started = time.monotonic()
+    outputs = _checked(outputs or [_beside(call, "cutover")])
+    with _signing_off(call, full=full) as sign_off:
+        result = sign_off.cut_over(settle, console(stderr=call.as_json).print)
     if isinstance(result, Seal):
-        _say(f"Already {result.reason}.", {"sealed_at": result.at}, as_json=as_json)
+        _say(f"Already {result.reason}.", {"sealed_at": result.at}, as_json=call.as_json)
         return 0
     verdict = "Not ready, so nothing is sealed. Stop all writes to the source, and mend the above."
     if result.ok:
         took = duration(time.monotonic() - started)
         verdict = f"Verified and sealed in {took}. The application can now write to the target."
-    _deliver(result, outputs, verdict, as_json=as_json)
+    _deliver(result, outputs, verdict, as_json=call.as_json)
     return int(not result.ok)
 
 
-def lift_seal(*, files: Sequence[Path], tables: Sequence[str], as_json: bool) -> int:
-    names = unseal(Migration(Project.load(*files).settings), tables)
+def lift_seal(call: Call) -> int:
+    names = unseal(call.migration, call.tables)
     message = (
         "Unsealed. The next run or sensor makes the target follow the "
         "source again, and undoes what was updated or deleted there."
     )
     document: dict[str, object] = {"unsealed": [str(name) for name in names]}
-    _say(message if names else "Nothing of this file's is sealed.", document, as_json=as_json)
+    _say(message if names else "Nothing of this file's is sealed.", document, as_json=call.as_json)
     return 0
 
 
 @contextmanager
-def _signing_off(
-    project: Project, selection: Selection, *, full: bool, as_json: bool
-) -> Iterator[SignOff]:
-    display = Display(console(stderr=as_json))
+def _signing_off(call: Call, *, full: bool) -> Iterator[SignOff]:
+    display = Display(console(stderr=call.as_json))
+    project = replace(call.project, listener=display)
     try:
         with open_instance(project) as instance:
-            yield SignOff(replace(project, listener=_Shown(display)), instance, selection, full)
+            yield SignOff(project, instance, call.selection, full)
     finally:
         display.close()
 
 
-def _beside(project: Project, kind: str) -> Path:
-    return project.files[0].with_suffix(f".{kind}.html")
+def _beside(call: Call, kind: str) -> Path:
+    return call.project.files[0].with_suffix(f".{kind}.html")
 
 
 def _checked(outputs: Sequence[Path]) -> Sequence[Path]:

@@ -1,48 +1,32 @@
 """The `diff` command."""
 
 import time
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
 from migration_assets.model.difference import RowDifference, TableDifference
 from migration_assets.model.errors import UsageError
-from migration_assets.orchestration.jobs import Selection, locate_selection
-from migration_assets.orchestration.local import open_instance
-from migration_assets.orchestration.memory import DagsterMemory
-from migration_assets.orchestration.project import Project
 from migration_assets.transfer.differences import differences
-from migration_assets.transfer.migration import Migration
 
 _MOST_PARTITIONS_NAMED = 10
 
 
-def show_differences(
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str],
-    partitions: Sequence[str],
-    bizdate: str,
-    as_json: bool,
-    limit: int,
-) -> int:
-    """The last of `files` is the table, unless --table names it."""
-    if len(files) > 1 and not (tables and files[-1].is_file()):
-        files, tables = files[:-1], [*tables, str(files[-1])]
-    if not tables:
+def show_differences(call: Call, limit: int) -> int:
+    """The last of the files is the table, unless --table names it."""
+    *files, last = call.files
+    if files and not (call.tables and last.is_file()):
+        call = replace(call, files=files, tables=[*call.tables, str(last)])
+    if not call.tables:
         raise UsageError("Name the table to compare: diff FILE TABLE.")
-    started, project = time.monotonic(), Project.load(*files).dated(bizdate)
-    migration = Migration(project.settings)
-    selection = Selection(tables=list(tables), partitions=list(partitions))
+    started, migration = time.monotonic(), call.migration
     try:
-        with open_instance(project) as instance:
-            memory = DagsterMemory(instance, imports=project.settings.imports)
-            located = locate_selection(project, selection, migration)
-            results = differences(migration, *located, memory, limit)
+        with call.memory() as memory:
+            results = differences(migration, *call.locate(), memory, limit)
     finally:
         migration.cancel()
     ok, seconds = all(result.is_equal for result in results), time.monotonic() - started
-    if as_json:
+    if call.as_json:
         print_json({"ok": ok, "seconds": round(seconds, 2), "tables": results})
         return int(not ok)
     for result in results:

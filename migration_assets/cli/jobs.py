@@ -3,64 +3,52 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from rich.console import Console
+
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, duration, print_json, print_table, size
 from migration_assets.cli.progress import Display
 from migration_assets.cli.tally import Tally
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
-from migration_assets.orchestration.project import Listener, Project
 
 
-class _Reporter(Listener):
-    def __init__(self, display: Display) -> None:
-        self._display = display
+class _Reporter(Display):
+    def __init__(self, out: Console) -> None:
+        super().__init__(out)
         self.tally = Tally()
         self.error: MigrationError | None = None
 
     def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         self.tally.add(outcomes)
-        self._display.show(outcomes)
+        super().on_outcomes(outcomes)
 
     def on_stop(self, error: MigrationError) -> None:
         self.error = error
 
 
-def run_and_report(
-    job: str,
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str] = (),
-    partitions: Sequence[str] = (),
-    bizdate: str = "",
-    as_json: bool = False,
-) -> int:
-    started, display = time.monotonic(), Display(console(stderr=as_json))
-    reporter = _Reporter(display)
-    project = replace(Project.load(*files).dated(bizdate), listener=reporter)
-    if job == "refresh" and project.settings.dry_run:
+def run_and_report(call: Call, job: str) -> int:
+    started, reporter = time.monotonic(), _Reporter(console(stderr=call.as_json))
+    if job == "refresh" and call.project.settings.dry_run:
         from migration_assets.cli.plan import show_plan
 
         console(stderr=True).print("A dry run: nothing is moved.", style="yellow")
-        return show_plan(files=files, tables=tables, partitions=partitions, as_json=as_json)
+        return show_plan(call)
 
-    from migration_assets.orchestration.jobs import Selection
+    project = replace(call.project, listener=reporter)
+
     from migration_assets.orchestration.local import run_job
 
     try:
-        ok = run_job(
-            project,
-            job,
-            Selection(tables=list(tables), partitions=list(partitions), bizdate=bizdate),
-        )
+        ok = run_job(project, job, call.selection)
     finally:
-        display.close()
+        reporter.close()
     if reporter.error:
         raise reporter.error
     tally, seconds = reporter.tally, time.monotonic() - started
     rows = sorted(tally.tables.values(), key=lambda table: table.table)
-    if as_json:
+    if call.as_json:
         print_json(
             {
                 "ok": ok,

@@ -1,130 +1,146 @@
-"""The commands and their options."""
+"""The commands. Each imports its work late, so that `--help` is quick."""
 
 import atexit
 import gc
 import signal
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from migration_assets.cli import options
 from migration_assets.model.errors import MigrationError, UsageError
 
+if TYPE_CHECKING:
+    from migration_assets.cli.call import Call
+
 _INTERRUPTED = 130
-
-_file = click.argument(
-    "files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path)
+_ORDER = (
+    "demo",
+    "init",
+    "plan",
+    "run",
+    "verify",
+    "up",
+    "status",
+    "diff",
+    "report",
+    "cutover",
+    "clean",
 )
-_port = click.option(
-    "--port", type=click.IntRange(1, 65535), help="The UI's port on 127.0.0.1. [default: 3000]"
-)
 
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-_bizdate = click.option(
-    "--bizdate",
-    default="",
-    metavar="DATE[..DATE]",
-    help="The business date for ${bizdate}. [default: yesterday]",
-)
-_partition = click.option(
-    "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
-)
-_table = click.option(
-    "--table", "tables", multiple=True, help="Only this table or pattern. Repeatable."
-)
-_output = click.option(
-    "--output",
-    "-o",
-    "outputs",
-    multiple=True,
-    type=click.Path(path_type=Path),
-    help="The report's file: .html, .csv or .json. Repeatable. [default: HTML beside FILE]",
-)
-_full = click.option("--full", is_flag=True, help="Rely on no earlier check: scan everything.")
+class _InOrderOfUse(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return [name for name in _ORDER if name in self.commands] + sorted(
+            self.commands.keys() - _ORDER
+        )
 
 
-def _reporting(command: Callable[..., int]) -> Callable[..., int]:
-    for option in (_json, _bizdate, _partition, _table, _file):
-        command = option(command)
-    return command
-
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_InOrderOfUse, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="migration-assets")
 def commands() -> None:
     """Moves tables into ClickHouse through object storage, and proves that they arrived.
 
     FILE is one YAML file, or the vendor's INI files: the export's, the import's, or both.
+    `plan`, `run`, `verify`, `status`, `report` and `up` also take a folder of them.
 
     Exit status: 0 done and equal, 1 a failure or a difference, 2 a bad file or call.
     """
 
 
-def _job_command(name: str, job: str, help_text: str) -> None:
+@commands.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@click.option("--source", metavar="URL", help="Where the tables are.")
+@click.option("--staging", metavar="URL", help="The S3 folder that the files pass through.")
+@click.option("--target", metavar="URL", help="Where the tables go.")
+@options.table
+def init(**own: Any) -> int:
+    """Connect, list what is there, and write a new FILE. Asks for a URL that is left out.
+
+    \b
+      --source   clickhouse://USER@HOST:PORT
+                 mysql://USER@HOST:PORT
+                 maxcompute://PROJECT?endpoint=URL
+      --staging  s3://BUCKET/DIR
+                 http://HOST:PORT/BUCKET/DIR
+      --target   clickhouse://USER@HOST:PORT
+                 bytehouse://HOST
+
+    Further keys may follow a URL, as in ?secure=true&cluster=main. Secrets never do. They come
+    from these environment variables, and FILE refers to them by name:
+
+    \b
+      SOURCE_PASSWORD, TARGET_PASSWORD
+      S3_ACCESS_KEY, S3_SECRET_KEY          (unset: the AWS default chain)
+      SOURCE_ACCESS_KEY, SOURCE_SECRET_KEY  (for MaxCompute)
+    """
+    from migration_assets.cli.init import write_first_file
+
+    return write_first_file(**own)
+
+
+def _job_command(name: str, job: str, help_text: str, *more: str) -> None:
     @commands.command(name, help=help_text)
-    @_reporting
-    def command(**call: Any) -> int:
+    @options.takes_files(*options.USUAL, *more)
+    def command(call: "Call") -> int:
         from migration_assets.cli.jobs import run_and_report
 
-        return run_and_report(job, **call)
+        return run_and_report(call, job)
 
 
-_job_command("run", "refresh", "Bring the target up to date once, and check it.")
+_job_command("run", "refresh", "Bring the target up to date once, and check it.", "reload")
 _job_command("verify", "verify", "Compare source and target as they are now, value by value.")
 _job_command("prune", "prune", "Drop the partitions that have left the source.")
 _job_command("restore", "restore", "Take back a refresh or a prune that removed most rows.")
 
 
 @commands.command()
-@_reporting
-def plan(**call: Any) -> int:
+@options.reporting
+def plan(call: "Call") -> int:
     """Check access and show what a run would do. Changes no table."""
     from migration_assets.cli.plan import show_plan
 
-    return show_plan(**call)
+    return show_plan(call)
 
 
 @commands.command()
-@_reporting
-def status(**call: Any) -> int:
+@options.reporting
+def status(call: "Call") -> int:
     """Show each table's partitions done, stale and failed, and its lag."""
     from migration_assets.cli.status import show_status
 
-    return show_status(**call)
+    return show_status(call)
 
 
 @commands.command()
-@_reporting
+@options.reporting
 @click.option(
     "--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="Rows to show."
 )
-def diff(**call: Any) -> int:
+def diff(call: "Call", **own: Any) -> int:
     """Show the rows that differ: diff FILE TABLE."""
     from migration_assets.cli.diff import show_differences
 
-    return show_differences(**call)
+    return show_differences(call, **own)
 
 
 @commands.command()
-@_reporting
-@_output
-@_full
-def report(**call: Any) -> int:
+@options.reporting
+@options.output
+@options.full
+def report(call: "Call", **own: Any) -> int:
     """Verify what has changed, and write a report with one verdict."""
     from migration_assets.cli.cutover import show_report
 
-    return show_report(**call)
+    return show_report(call, **own)
 
 
 @commands.command()
-@_file
-@_table
-@_bizdate
-@_output
-@_full
+@options.takes_files("tables", "bizdate", "as_json")
+@options.output
+@options.full
 @click.option(
     "--settle",
     type=click.IntRange(0, 3600),
@@ -133,31 +149,35 @@ def report(**call: Any) -> int:
     help="The least number of seconds for which the source must stand still.",
 )
 @click.option("--unseal", is_flag=True, help="Lift the seal instead.")
-@_json
-def cutover(unseal: bool, **call: Any) -> int:
+def cutover(call: "Call", unseal: bool, **own: Any) -> int:
     """Catch up, verify, and seal the target against this migration."""
     from migration_assets.cli.cutover import cut_over, lift_seal
 
-    if unseal:
-        return lift_seal(files=call["files"], tables=call["tables"], as_json=call["as_json"])
-    return cut_over(**call)
+    return lift_seal(call) if unseal else cut_over(call, **own)
 
 
 @commands.command()
-@_file
-@_table
+@options.takes_files("tables", "as_json")
 @click.option("--dry-run", is_flag=True, help="Only count what would go.")
-@_json
-def clean(**call: Any) -> int:
+def clean(call: "Call", **own: Any) -> int:
     """After a cutover, remove our staged files and scratch tables."""
     from migration_assets.cli.clean import clean_up
 
-    return clean_up(**call)
+    return clean_up(call, **own)
 
 
 @commands.command()
-@_file
-@_port
+@options.takes_files("tables")
+def start(call: "Call") -> int:
+    """Check the plan, and hand the first load to the sensor."""
+    from migration_assets.cli.start import start_loading
+
+    return start_loading(call)
+
+
+@commands.command()
+@options.file
+@options.port
 def up(files: tuple[Path, ...], port: int | None) -> int:
     """Serve the Dagster UI, and keep fresh what has been loaded."""
     from migration_assets.cli.up import serve_ui
@@ -166,7 +186,7 @@ def up(files: tuple[Path, ...], port: int | None) -> int:
 
 
 @commands.command()
-@_file
+@options.file
 def convert(files: tuple[Path, ...]) -> int:
     """Print the YAML that does what the INI files, or a DTS dbList, do."""
     from migration_assets.cli.convert import print_yaml
@@ -175,8 +195,17 @@ def convert(files: tuple[Path, ...]) -> int:
 
 
 @commands.command()
+def schema() -> int:
+    """Print the JSON Schema of a YAML file, for editors."""
+    from migration_assets.config.schema import schema_text
+
+    click.echo(schema_text(), nl=False)
+    return 0
+
+
+@commands.command()
 @click.option("--no-ui", is_flag=True, help="Exit when the migration is done.")
-@_port
+@options.port
 def demo(no_ui: bool, port: int | None) -> int:
     """Run a whole migration on local servers."""
     from migration_assets.cli.demo import run_demo

@@ -1,39 +1,21 @@
 """The `plan` command."""
 
 import textwrap
-from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, print_json, printable, size
-from migration_assets.orchestration.jobs import Selection, locate_selection
-from migration_assets.orchestration.local import open_instance
-from migration_assets.orchestration.memory import DagsterMemory
-from migration_assets.orchestration.project import Project
-from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.preview import Preview, TablePreview, preview
 
 _MOST_PARTITIONS_NAMED = 6
 
 
-def show_plan(
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str] = (),
-    partitions: Sequence[str] = (),
-    bizdate: str = "",
-    as_json: bool = False,
-) -> int:
-    project = Project.load(*files).dated(bizdate)
-    migration = Migration(project.settings)
-    selection = Selection(tables=list(tables), partitions=list(partitions))
-    catalogue, scope = locate_selection(project, selection, migration)
-    migration.precheck()
-    with open_instance(project) as instance:
-        plan = preview(
-            migration, catalogue, scope, DagsterMemory(instance, imports=project.settings.imports)
-        )
-    if as_json:
+def show_plan(call: Call) -> int:
+    catalogue, scope = call.locate()
+    call.migration.precheck()
+    with call.memory() as memory:
+        plan = preview(call.migration, catalogue, scope, memory)
+    if call.as_json:
         print_json({"ok": not plan.problems, **asdict(plan)})
     else:
         _print(plan)

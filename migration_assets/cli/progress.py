@@ -14,7 +14,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from migration_assets.cli.output import count, duration, printable, size
+from migration_assets.cli.output import console, count, duration, printable, size
 from migration_assets.model.outcome import (
     Exported,
     Failed,
@@ -27,6 +27,7 @@ from migration_assets.model.outcome import (
 )
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.project import Listener
 
 # With more tables than this, a table's bar shows only while it is under way.
 _MOST_BARS = 12
@@ -49,7 +50,7 @@ class _RateAndTimeLeft(ProgressColumn):
         return Text(f"{rate:,.0f} rows/s{left}")
 
 
-class Display:
+class Display(Listener):
     def __init__(self, console: Console) -> None:
         self._console = console
         self._bars = Progress(
@@ -71,6 +72,12 @@ class Display:
             line, style = _line(outcome)
             if line and (style or not self._console.is_terminal):
                 self._console.print(printable(line), style=style)
+
+    def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
+        self.show(outcomes)
+
+    def on_warning(self, message: str) -> None:
+        console(stderr=True).print(printable(message), style="yellow")
 
     def close(self) -> None:
         if self._tasks:

@@ -1,54 +1,38 @@
 """The `status` command."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
+from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, duration, print_json, print_table, printable, size
 from migration_assets.model.errors import UnreachableError
 from migration_assets.orchestration.freshness import add_rates
-from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import open_instance
-from migration_assets.orchestration.memory import DagsterMemory
-from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot
-from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import choose_tables
 from migration_assets.transfer.status import TableStatus, recorded_status, status
 
 _MOST_FAILURES_NAMED = 10
 
 
-def show_status(
-    *,
-    files: Sequence[Path],
-    tables: Sequence[str] = (),
-    partitions: Sequence[str] = (),
-    bizdate: str = "",
-    as_json: bool = False,
-) -> int:
-    project = Project.load(*files).dated(bizdate)
-    migration = Migration(project.settings)
-    selection = Selection(tables=list(tables), partitions=list(partitions))
-    with open_instance(project) as instance:
-        memory = DagsterMemory(instance, imports=project.settings.imports)
+def show_status(call: Call) -> int:
+    with open_instance(call.project) as instance:
+        memory = call.project.memory(instance)
         try:
-            catalogue, scope = locate_selection(project, selection, migration)
-            statuses, named = (
-                status(migration, catalogue, scope, memory),
-                {str(n): n for n in scope.tables},
-            )
+            catalogue, scope = call.locate()
+            statuses = status(call.migration, catalogue, scope, memory)
+            named = {str(name): name for name in scope.tables}
             for table in (table for table in statuses if table.phase):
-                add_rates(instance, named[table.table], table)
+                add_rates(call.project, instance, named[table.table], table)
         except UnreachableError as error:
-            if not (known := [table.name for table in read_snapshot(project).tables]):
+            if not (known := [table.name for table in read_snapshot(call.project).tables]):
                 raise
             console(stderr=True).print(f"Error: {error}", style="red")
-            names = choose_tables(project.settings, known, tables)
+            names = choose_tables(call.project.settings, known, call.tables)
             statuses = recorded_status(
                 names, memory, "As last recorded; it may have changed since."
             )
     ok = all(table.is_done for table in statuses)
-    if as_json:
+    if call.as_json:
         print_json({"ok": ok, "tables": statuses})
     else:
         _print(statuses)

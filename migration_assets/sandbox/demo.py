@@ -1,31 +1,94 @@
-"""A whole migration, ready to run on local servers."""
+"""Whole migrations, ready to run on local servers, and an application that writes to them."""
 
 import os
+import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
+from migration_assets.sandbox import sample_data, sample_mysql
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.migration_file import write_migration_file
 from migration_assets.sandbox.s3 import S3Server
-from migration_assets.sandbox.sample_data import load_sample_data
 from migration_assets.sandbox.server import running
+
+if TYPE_CHECKING:
+    from migration_assets.sandbox.mariadb import MariaDbServer
+
+_SECONDS_BETWEEN_WRITES = 3
+
+
+@dataclass(frozen=True)
+class Demo:
+    files: list[Path]
+    # The environment that the files need.
+    variables: dict[str, str]
+    source: ClickHouseServer
+    mysql: "MariaDbServer | None"
+
+    def write(self) -> None:
+        """A few seconds' worth of the shop's business."""
+        self.source.execute(sample_data.ACTIVITY)
+        if self.mysql:
+            self.mysql.execute(*sample_mysql.ACTIVITY)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        stop = threading.Event()
+
+        def write_on() -> None:
+            while not stop.is_set():
+                self.write()
+                stop.wait(_SECONDS_BETWEEN_WRITES)
+
+        writer = threading.Thread(target=write_on, daemon=True)
+        writer.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            writer.join()
 
 
 @contextmanager
-def demo_migration(folder: Path) -> Iterator[Path]:
-    """Yields the migration file of a filled source and an empty target, kept in a new `folder`.
+def demo_migrations(folder: Path) -> Iterator[Demo]:
+    """Filled sources and an empty target, kept in `folder`, with a file there for each source.
 
-    Meanwhile, the secrets that the file refers to are in `os.environ`.
+    Meanwhile, the secrets that the files refer to are in `os.environ`.
     """
-    source, target = ClickHouseServer(folder / "source"), ClickHouseServer(folder / "target")
-    staging = S3Server()
-    with running(source, target, staging):
-        file = folder / "demo.yaml"
-        variables = write_migration_file(
-            file, source=source, staging=staging, target=target, tables=load_sample_data(source)
+    data = folder / "servers"
+    source, target = ClickHouseServer(data / "source"), ClickHouseServer(data / "target")
+    staging, mysql = S3Server(), _mariadb(data / "mysql")
+    with running(source, target, staging, *filter(None, [mysql])):
+        files, variables = [folder / "clickhouse.yaml"], dict(LOCAL_ONLY)
+        tables = sample_data.load_sample_data(source)
+        variables |= write_migration_file(
+            files[0], source=source, staging=staging, target=target, tables=tables
         )
-        with patch.dict(os.environ, {**LOCAL_ONLY, **variables}):
-            yield file
+        if mysql:
+            files.append(folder / "mysql.yaml")
+            entries = sample_mysql.load_sample_data(mysql)
+            variables |= write_migration_file(
+                files[1],
+                source=mysql,
+                staging=staging,
+                target=target,
+                tables=entries,
+                directory="mysql",
+            )
+        with patch.dict(os.environ, variables):
+            yield Demo(files, variables, source, mysql)
+
+
+def _mariadb(folder: Path) -> "MariaDbServer | None":
+    if sys.platform != "linux" or not find_spec("pymysql"):
+        return None
+    from migration_assets.sandbox.mariadb import MariaDbServer
+
+    return MariaDbServer(folder) if MariaDbServer.is_installed() else None

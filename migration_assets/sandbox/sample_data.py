@@ -127,6 +127,15 @@ _STATEMENTS = (
     """,
 )
 
+ACTIVITY = """
+INSERT INTO shop.orders
+    (order_id, ordered_at, customer_id, product_id, quantity, unit_price, status)
+SELECT
+    (SELECT max(order_id) FROM shop.orders) + rowNumberInAllBlocks() + 1,
+    now(), 1 + rand() % 20000, product_id, 1, price, 'paid'
+FROM (SELECT product_id, price FROM shop.products ORDER BY rand() LIMIT 25)
+"""
+
 
 def load_sample_data(server: ClickHouseServer) -> list[str]:
     """Creates and fills the tables, and returns patterns that match them all."""

@@ -1,0 +1,66 @@
+"""The options that the commands share, and what each opens with them."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from migration_assets.orchestration.project import Project
+
+# Imported on use, so that a bad file is refused before Dagster has loaded.
+if TYPE_CHECKING:
+    from migration_assets.model.catalogue import Catalogue
+    from migration_assets.orchestration.jobs import Selection
+    from migration_assets.orchestration.memory import DagsterMemory
+    from migration_assets.transfer.migration import Migration
+    from migration_assets.transfer.scope import Scope
+
+
+@dataclass(frozen=True)
+class Call:
+    files: Sequence[Path]
+    tables: Sequence[str] = ()
+    partitions: Sequence[str] = ()
+    bizdate: str = ""
+    as_json: bool = False
+    reload: bool = False
+    # As its folder loaded it.
+    member: Project | None = None
+
+    @cached_property
+    def project(self) -> Project:
+        return (self.member or Project.load(*self.files)).dated(self.bizdate)
+
+    @cached_property
+    def migration(self) -> "Migration":
+        settings = self.project.settings
+        from migration_assets.transfer.migration import Migration
+
+        return Migration(settings)
+
+    @property
+    def selection(self) -> "Selection":
+        from migration_assets.orchestration.jobs import Selection
+
+        return Selection(
+            tables=list(self.tables),
+            partitions=list(self.partitions),
+            bizdate=self.bizdate,
+            reload=self.reload,
+        )
+
+    def locate(self) -> tuple["Catalogue", "Scope"]:
+        migration = self.migration
+        from migration_assets.orchestration.jobs import locate_selection
+
+        return locate_selection(self.project, self.selection, migration)
+
+    @contextmanager
+    def memory(self) -> Iterator["DagsterMemory"]:
+        project = self.project
+        from migration_assets.orchestration.local import open_instance
+
+        with open_instance(project) as instance:
+            yield project.memory(instance)

@@ -1,0 +1,163 @@
+"""The `init` command."""
+
+import os
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from unittest.mock import patch
+
+import click
+
+from migration_assets.cli.output import console, count, print_table, printable, size
+from migration_assets.config.first_file import Findings, first_file
+from migration_assets.config.patterns import parse_pattern
+from migration_assets.config.schema import SCHEMA_FILE, schema_text
+from migration_assets.config.urls import EXAMPLES, Section, read_url
+from migration_assets.config.yaml_file import BadFileError, parse_yaml
+from migration_assets.model.errors import AccessError, MigrationError, UsageError
+from migration_assets.model.table import TableName
+from migration_assets.transfer.first_look import FirstLook, look_around
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.preview import Preview
+
+_MOST_SHOWN = 50
+# Asked for on a terminal. The other secrets are rarely needed.
+_ASKED = ("password", "access_key", "secret_key")
+
+
+def write_first_file(*, file: Path, tables: Sequence[str], **urls: str | None) -> int:
+    _check_is_new(file)
+    patterns = list(dict.fromkeys(map(_pattern, tables)))
+    wanted = {role: read_url(role, urls[role] or _ask_for_url(role)) for role in EXAMPLES}
+    typed = _ask_for_secrets(wanted)
+    with patch.dict(os.environ, typed):
+        sections = {
+            role: Section(
+                values, {k: name for k, name in variables.items() if os.environ.get(name)}
+            )
+            for role, (values, variables) in wanted.items()
+        }
+        try:
+            look = _look(first_file(sections, patterns, Findings()), file, strict=bool(patterns))
+        except (AccessError, BadFileError) as error:
+            raise _in_terms_of_the_call(error, wanted) from None
+    found = _findings(look)
+    _create(file, first_file(sections, patterns, found))
+    with suppress(UsageError):  # One that is there stays, and editors can do without.
+        _create(file.with_name(SCHEMA_FILE), schema_text())
+    _print(found)
+    out, command = console(), f"migration-assets plan {shlex.quote(str(file))}"
+    out.print(printable(f"\nWrote {file}."), style="green")
+    if typed:
+        out.print(f"It holds no secret, so set {', '.join(typed)} in the environment.")
+    if isinstance(look.plan, MigrationError):
+        problem = _in_terms_of_the_call(look.plan, wanted)
+        raise MigrationError(f"{problem}\nCorrect the file, and then: {command}")
+    if look.plan.problems:
+        raise MigrationError(f"Not all of it can move yet. For details: {command}")
+    out.print(printable(f"Take out what should stay behind, and then: {command}"))
+    return 0
+
+
+def _check_is_new(file: Path) -> None:
+    if "://" in str(file) or ":/" in str(file):
+        raise UsageError("FILE is the name of the file to write. Give URLs with their options.")
+    if os.path.lexists(file):
+        raise UsageError(f"{file} exists, and stays as it is. Choose another name.")
+    if file.suffix not in (".yaml", ".yml"):
+        raise UsageError("FILE must end in .yaml or .yml.")
+    if not file.parent.is_dir():
+        raise UsageError(f"There is no folder {file.parent}.")
+
+
+def _pattern(text: str) -> str:
+    try:
+        parse_pattern(text)
+    except ValueError as error:
+        raise UsageError(f"--table: {error}") from None
+    return text
+
+
+def _ask_for_url(role: str) -> str:
+    if not sys.stdin.isatty():
+        raise UsageError(f"Give --{role}: {EXAMPLES[role]}.")
+    return str(click.prompt(f"{role.capitalize()} ({EXAMPLES[role]})"))
+
+
+def _ask_for_secrets(sections: dict[str, Section]) -> dict[str, str]:
+    typed: dict[str, str] = {}
+    for section in sections.values() if sys.stdin.isatty() else ():
+        for key, name in section.variables.items():
+            if key in _ASKED and name not in os.environ:
+                question = f"{name} is not set. Its value, or Enter for none"
+                if not (answer := click.prompt(question, "", hide_input=True, show_default=False)):
+                    break
+                typed[name] = answer
+    return typed
+
+
+def _look(draft: str, file: Path, *, strict: bool) -> FirstLook:
+    migration = Migration(parse_yaml(draft.encode(), file))
+    try:
+        return look_around(migration, strict=strict)
+    finally:
+        migration.cancel()
+
+
+def _in_terms_of_the_call(error: MigrationError, sections: dict[str, Section]) -> MigrationError:
+    text = error.problem + "." if isinstance(error, BadFileError) else str(error)
+    unset = [
+        name
+        for role, section in sections.items()
+        for key, name in section.variables.items()
+        if role in text and key in text and not os.environ.get(name)
+    ]
+    kind = UsageError if isinstance(error, UsageError) else MigrationError
+    return kind(text + (f" Not set: {', '.join(unset)}." if unset else ""))
+
+
+def _findings(look: FirstLook) -> Findings:
+    if not isinstance(look.plan, Preview):
+        return Findings(dict.fromkeys(look.names, ""))
+    plan = look.plan
+    about = {
+        t.table: f"{count(t.rows, 'row')}, {size(t.bytes)}, {count(len(t.partitions), 'partition')}"
+        + (" (the target has this table)" if t.exists else "")
+        for t in sorted(plan.tables, key=lambda table: -table.bytes)
+    }
+    about |= {item.name: item.engine for item in plan.objects if item.name not in about}
+    about |= {name: f"not migrated: {why}" for name, why in plan.not_migrated.items()}
+    order = {name: place for place, name in enumerate(about)}
+    problems = {n: plan.problems[str(n)] for n in look.names if str(n) in plan.problems}
+
+    def largest_first(name: TableName) -> tuple[str, int]:
+        return name.database, order.get(str(name), len(order))
+
+    names = sorted(look.names, key=largest_first)
+    return Findings(
+        {
+            name: "cannot move yet" if name in problems else about.get(str(name), "")
+            for name in names
+        },
+        problems,
+    )
+
+
+def _create(path: Path, text: str) -> None:
+    content = text.encode()
+    try:
+        with path.open("xb") as file:
+            file.write(content)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _print(found: Findings) -> None:
+    rows = list(found.tables.items())
+    print_table(("found", ""), rows[:_MOST_SHOWN], left=2)
+    if more := len(rows[_MOST_SHOWN:]):
+        console().print(f"and {more:,} more")
+    for name, reason in found.problems.items():
+        console().print(printable(f"{name}: {reason}"), style="yellow")

@@ -1,0 +1,85 @@
+"""The options that several commands have."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from migration_assets.model.errors import UsageError
+
+# Those that drop, seal or clean take one migration at a time. `up` reads a folder by itself.
+_OVER_FOLDERS = ("plan", "run", "start", "verify", "status", "report")
+
+file = click.argument(
+    "files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+port = click.option(
+    "--port", type=click.IntRange(1, 65535), help="The UI's port on 127.0.0.1. [default: 3000]"
+)
+
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+_bizdate = click.option(
+    "--bizdate",
+    default="",
+    metavar="DATE[..DATE]",
+    help="The business date for ${bizdate}. [default: yesterday]",
+)
+_partition = click.option(
+    "--partition", "partitions", multiple=True, help="Only this partition. Repeatable."
+)
+table = click.option(
+    "--table", "tables", multiple=True, help="Only this table or pattern. Repeatable."
+)
+output = click.option(
+    "--output",
+    "-o",
+    "outputs",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="The report's file: .html, .csv or .json. Repeatable. [default: HTML beside FILE]",
+)
+full = click.option("--full", is_flag=True, help="Rely on no earlier check: scan everything.")
+
+_reload = click.option("--reload", is_flag=True, help="Load again even what is equal already.")
+
+_SHARED = {
+    "reload": _reload,
+    "tables": table,
+    "partitions": _partition,
+    "bizdate": _bizdate,
+    "as_json": _json,
+}
+USUAL = ("tables", "partitions", "bizdate", "as_json")
+
+Command = Callable[..., int]
+
+
+def takes_files(*options: str) -> Callable[[Command], Command]:
+    """Gives a command FILE and these shared options, which it receives as one `Call`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def gathering(**given: Any) -> int:
+            from migration_assets.cli.call import Call
+
+            call = Call(**{name: given.pop(name) for name in ("files", *options)})
+            if call.files[0].is_dir() and click.get_current_context().command.name in _OVER_FOLDERS:
+                from migration_assets.cli.folders import each_migration
+
+                if given.get("outputs"):
+                    raise UsageError("Each migration has its own report. Leave out --output.")
+                return each_migration(call, lambda own: command(own, **given))
+            return command(call, **given)
+
+        decorated: Command = gathering
+        for option in (*(_SHARED[name] for name in reversed(options)), file):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+reporting = takes_files(*USUAL)
