@@ -4,12 +4,15 @@ Dagster builds a new engine for each event, which costs several times as much as
 The files are the same, so the stock storage reads and writes them too.
 """
 
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import dagster as dg
 import sqlalchemy as db
+from alembic.config import Config
+from alembic.script import ScriptDirectory
 from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
     INDEX_SHARD_NAME,
     SqliteEventLogStorage,
@@ -17,6 +20,8 @@ from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
 from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
 
 _OPEN_SHARDS = 4
+_load_scripts_anew = ScriptDirectory.from_config
+_scripts: dict[str | None, ScriptDirectory] = {}
 
 
 def keep_connections_open(instance: dg.DagsterInstance) -> None:
@@ -25,6 +30,32 @@ def keep_connections_open(instance: dg.DagsterInstance) -> None:
     log = storage.event_log_storage if storage else instance.event_log_storage
     if type(log) is SqliteEventLogStorage:
         log.__class__ = _KeptOpenEventLog
+
+
+@contextmanager
+def quick_set_up() -> Iterator[None]:
+    """Around the opening of an instance, in a process that is ours alone."""
+    # Dagster would run all its migration scripts again for each database that it opens.
+    ScriptDirectory.from_config = _load_scripts  # type: ignore[method-assign, assignment]
+    db.event.listen(db.Engine, "connect", _wait_less_for_the_disk)
+    try:
+        yield
+    finally:
+        db.event.remove(db.Engine, "connect", _wait_less_for_the_disk)
+
+
+def _load_scripts(config: Config) -> ScriptDirectory:
+    folder = config.get_main_option("script_location")
+    return _scripts.get(folder) or _scripts.setdefault(folder, _load_scripts_anew(config))
+
+
+def _wait_less_for_the_disk(link: object, _: object) -> None:
+    """A power cut may then lose the last events, whose work is checked again, but no more."""
+    if isinstance(link, sqlite3.Connection):
+        link.execute("PRAGMA synchronous = NORMAL")
+        # Dagster turns this on too, but only after it has created every table.
+        with suppress(sqlite3.OperationalError):
+            link.execute("PRAGMA journal_mode = WAL")
 
 
 class _KeptOpenEventLog(SqliteEventLogStorage):
@@ -45,10 +76,7 @@ class _KeptOpenEventLog(SqliteEventLogStorage):
     def _open(self, shard: str) -> db.Engine:
         options = {"timeout": SQLITE_BUSY_TIMEOUT_SECONDS, "check_same_thread": False}
         engine = db.create_engine(self.conn_string_for_shard(shard), connect_args=options)
-        # A power cut may then lose the last events, whose work is checked again, but no more.
-        db.event.listen(
-            engine, "connect", lambda link, _: link.execute("PRAGMA synchronous = NORMAL")
-        )
+        db.event.listen(engine, "connect", _wait_less_for_the_disk)
         # The index was set up with the storage, and looking again loads every migration script.
         if shard != INDEX_SHARD_NAME and shard not in self._initialized_dbs:
             self._initdb(engine)
