@@ -19,6 +19,8 @@ from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
 )
 from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
 
+from migration_assets.orchestration.postgres_log import pool_connections
+
 _OPEN_SHARDS = 4
 _load_scripts_anew = ScriptDirectory.from_config
 _scripts: dict[str | None, ScriptDirectory] = {}
@@ -28,6 +30,7 @@ def keep_connections_open(instance: dg.DagsterInstance) -> None:
     """In place, so that it also holds in a run that Dagster launched on a user's own instance."""
     storage = getattr(instance.event_log_storage, "_storage", None)
     log = storage.event_log_storage if storage else instance.event_log_storage
+    pool_connections(log)
     if type(log) is SqliteEventLogStorage:
         log.__class__ = _KeptOpenEventLog
 
