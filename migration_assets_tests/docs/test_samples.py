@@ -1,0 +1,186 @@
+"""Every sample of the README and the manual is run, or checked as far as this machine allows."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+from jsonschema import validate
+
+from migration_assets.cli.main import commands
+from migration_assets.config.schema import schema_text
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.yaml_file import VARIABLE, parse_yaml
+from migration_assets.sandbox.clickhouse import ClickHouseServer
+from migration_assets.sandbox.server import running
+from migration_assets_tests.docs.samples import PAGES, ROOT, anchors, inline, samples
+from migration_assets_tests.docs.world import World, documented_grants
+
+# Pages whose samples another test finds and runs. Here they are only validated.
+OWN_TESTS = {"dagster.md": "test_embedding.py", "deployment.md": "deployment/test_files.py"}
+# A migration with one of these needs a service that cannot run here.
+ELSEWHERE = re.compile("type: (maxcompute|bytehouse)|hosts:|create_external")
+
+
+def is_migration(sample):
+    document = yaml.safe_load(sample.text) if sample.language == "yaml" else None
+    return isinstance(document, dict) and not document.keys().isdisjoint(
+        MigrationSettings.model_fields
+    )
+
+
+def is_ours(sample):
+    return sample.page.name not in OWN_TESTS
+
+
+MIGRATIONS = list(filter(is_migration, samples("yaml")))
+SCRIPTS = list(filter(is_ours, samples("sh")))
+
+
+def completed(sample):
+    """A fragment takes what it lacks from the first whole migration of its source's guide."""
+    guide = "mysql.md" if sample.page.name.startswith("mysql") else "README.md"
+    whole = next(other for other in MIGRATIONS if other.page.name == guide)
+    return yaml.safe_load(whole.text) | yaml.safe_load(sample.text)
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, mariadb, s3):
+    grants, password = documented_grants(), "the-manuals-password"
+    old, new = (
+        ClickHouseServer(
+            tmp_path_factory.mktemp(user), users={user: grants[user]}, password=password
+        )
+        for user in ("reader", "writer")
+    )
+    with running(old, new):
+        world = World(old=old, new=new, mariadb=mariadb, s3=s3)
+        for sql in (sql for sample in filter(is_ours, samples("sql")) for sql in sample.statements):
+            if not re.fullmatch(r"GRANT .* TO [\w, ]+", sql):
+                for server in (old, new):
+                    server.execute(world.localised(sql))
+        yield world
+        world.close()
+
+
+@pytest.fixture
+def world(servers, tmp_path, blank_home, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DAGSTER_HOME", str(shutil.copytree(blank_home, tmp_path / "home")))
+    for name, value in servers.variables.items():
+        monkeypatch.setenv(name, value)
+    servers.start_afresh()
+    return servers
+
+
+def test_no_sample_escapes_these_tests():
+    for page, test in OWN_TESTS.items():
+        assert page in (ROOT / "migration_assets_tests" / test).read_text()
+    for sample in filter(is_ours, samples()):
+        if sample.language == "json":
+            json.loads(sample.text)
+        elif sample.language in ("", "text"):
+            is_command = re.search(r"^(\$ |migration-assets |make |\w+:\s)", sample.text)
+            assert not is_command, f"{sample} needs its language after the backticks"
+        else:
+            assert sample.language in ("sh", "sql") or is_migration(sample), (
+                f"nothing runs {sample}"
+            )
+
+
+@pytest.mark.parametrize("sample", MIGRATIONS, ids=str)
+def test_a_migration_is_valid_and_runs_where_it_can(sample, request, monkeypatch):
+    document = completed(sample)
+    validate(document, json.loads(schema_text()))
+    text = yaml.safe_dump(document)
+    with monkeypatch.context() as patch:
+        for name in re.findall(VARIABLE, text):
+            patch.setenv(name, "http://127.0.0.1/placeholder")
+        parse_yaml(text.encode(), sample.page)
+    if is_ours(sample) and not ELSEWHERE.search(sample.text):
+        world = request.getfixturevalue("world")
+        world.write(document, Path("sample.yaml"))
+        assert "Done: " in world.run("run", "sample.yaml")
+
+
+@pytest.mark.parametrize("page", dict.fromkeys(s.page for s in SCRIPTS), ids=lambda page: page.name)
+def test_a_pages_commands_succeed_in_their_order(page, world, monkeypatch):
+    # The UI and the demo have tests of their own.
+    monkeypatch.setattr("migration_assets.cli.up.serve", lambda *_: None)
+    monkeypatch.setattr("migration_assets.cli.demo.run_demo", lambda **_: 0)
+    lines = [words for sample in SCRIPTS if sample.page == page for words in sample.commands]
+    if not any("init" in words for words in lines):
+        world.write(completed(MIGRATIONS[0]), Path("shop.yaml"))
+        world.run("run", "shop.yaml")
+    for words in lines:
+        run_line(words, world, monkeypatch)
+
+
+def run_line(words, world, monkeypatch):
+    match words:
+        case ["migration-assets", *arguments, ">", file]:
+            Path(file).write_text(world.run(*arguments))
+        case ["migration-assets", "restore", *arguments]:
+            with world.most_orders_lost():
+                world.run("run", "shop.yaml")
+                world.run("restore", *arguments)
+        case ["migration-assets", *arguments]:
+            world.run(*map(world.localised, arguments))
+        case ["make", *arguments]:
+            subprocess.run(
+                ["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True
+            )
+        case ["pip", "install", extra]:
+            project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+            assert extra in [f".[{name}]" for name in project["optional-dependencies"]]
+        case ["export", *settings]:
+            assert {setting.removesuffix("=...") for setting in settings} <= world.variables.keys()
+        case [*settings, "dagster", "dev"]:
+            from migration_assets.definitions import defs
+
+            with monkeypatch.context() as patch:
+                for setting in settings:
+                    patch.setenv(*setting.replace("$PWD", str(Path.cwd())).split("=", 1))
+                assert defs().resolve_all_asset_keys()
+        case _:
+            pytest.fail(f"nothing runs `{shlex.join(words)}`")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_commands_options_and_targets_that_a_page_names_exist(page):
+    spans = [span.content.split() for span in inline(page, "code_inline")]
+    blocks = [words for s in samples("sh") if s.page == page for words in s.commands]
+    targets = re.findall(r"[\w-]+", re.sub(r"(?m)^[\t#].*", "", (ROOT / "Makefile").read_text()))
+    for words in (*spans, *blocks):
+        match words:
+            case ["make", target, *_]:
+                assert target in targets
+            case ["migration-assets", name, *rest] if name != "…":
+                assert_takes(name, rest)
+            case [name, *rest] if name in commands.commands:
+                assert_takes(name, rest)
+
+
+def assert_takes(name, words):
+    options = {"--help", *(option for p in commands.commands[name].params for option in p.opts)}
+    assert set(re.findall(r"(?<![\w-])--[\w-]+", " ".join(words))) <= options
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    for link in inline(page, "link_open", "image"):
+        path, _, anchor = (link.attrs.get("href") or link.attrs["src"]).partition("#")
+        if "://" not in path:
+            target = page.parent / path if path else page
+            assert target.exists()
+            assert not anchor or anchor in anchors(target)
+
+
+def test_the_readme_links_every_page():
+    linked = {ROOT / link.attrs["href"] for link in inline(PAGES[0], "link_open")}
+    assert set(PAGES[1:]) <= linked
