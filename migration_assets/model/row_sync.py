@@ -8,6 +8,9 @@ from migration_assets.model.table import TableName
 SIGN, VERSION = "_sign", "_version"
 # Of a row as the source has it. Stored only where transforms or added columns hide that.
 DIGEST = "_digest"
+# Tells rows apart where no key does.
+ROW_ID = "_migration_row"
+OWN_COLUMNS = frozenset({SIGN, VERSION, DIGEST, ROW_ID})
 IS_LIVE = f"{SIGN} > 0"
 VIEW_SUFFIX = "_live"
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from itertools import chain
 
 import dagster as dg
 from dagster._core.definitions.run_request import InstigatorType
@@ -16,14 +17,14 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import Effort, refresh
+from migration_assets.transfer.repairs import Repairs
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.sealed import Seals
 from migration_assets.transfer.survey import Survey
-from migration_assets.transfer.watch import Due
 
 SENSOR_NAME = "keep_fresh"
 
-BATCH_SECONDS, IDLE_SECONDS = 4.0, 60.0
+BATCH_SECONDS, IDLE_SECONDS = 4.0, 300.0
 # Keeps a run's event log small enough to open.
 _LONGEST_SECONDS = 1800
 
@@ -36,38 +37,47 @@ def follow(
     scope: Scope,
     memory: Memory,
 ) -> Iterator[list[Outcome]]:
-    """Ends at anything out of the ordinary, and leaves that to the sensor."""
+    """Ends when the tables are idle, gone, sealed or taken over, and leaves that to the sensor."""
     started = changed = time.monotonic()
-    stamps = project.stamps
-    while True:
-        began, has_failed = time.monotonic(), False
-        for outcomes in refresh(migration, catalogue, scope, memory, Effort()):
-            yield outcomes
-            has_failed |= any(isinstance(outcome, Failed) for outcome in outcomes)
-            if any(isinstance(outcome, Imported) for outcome in outcomes):
-                changed = time.monotonic()
-        if has_failed or began > min(changed + IDLE_SECONDS, started + _LONGEST_SECONDS):
-            return
-        time.sleep(max(0, began + BATCH_SECONDS - time.monotonic()))
-        if (
-            _is_paused(context, project)
-            or is_awaited(project, context.instance)
-            or project.stamps != stamps
-        ):
-            return
-        catalogue = migration.retrying(lambda: describe_known(project, migration, scope.tables))
-        if not scope.tables <= catalogue.tables.keys() or Seals(migration).on_sources(scope.tables):
-            return
+    stamps, is_superseded = project.stamps, False
+    with Repairs(migration) as repairs:
+        while True:
+            began, awake = time.monotonic(), Scope(scope.tables - repairs.resting_tables)
+            repairs.takes_more = began < started + _LONGEST_SECONDS
+            batch = refresh(migration, catalogue, awake, memory, Effort(divide=repairs.divide))
+            for outcomes in chain(repairs.finished(), batch):
+                yield outcomes
+                repairs.note(outcomes)
+                is_superseded |= any(
+                    isinstance(outcome, Failed) and outcome.cause == "newer run"
+                    for outcome in outcomes
+                )
+                if any(isinstance(outcome, Imported) for outcome in outcomes):
+                    changed = time.monotonic()
+            is_over = began > changed + IDLE_SECONDS or not repairs.takes_more
+            if is_superseded or (is_over and not repairs.is_busy):
+                break
+            time.sleep(max(0, began + BATCH_SECONDS - time.monotonic()))
+            if (
+                _is_paused(context, project)
+                or is_awaited(project, context.instance)
+                or project.stamps != stamps
+            ):
+                break
+            catalogue = migration.retrying(lambda: describe_known(project, migration, scope.tables))
+            if not scope.tables <= {*catalogue.names} or Seals(migration).on_sources(scope.tables):
+                break
+        yield from repairs.finish()
 
 
-def tables_to_follow(
-    project: Project, due: Due, found: Survey, idle: set[TableName]
-) -> set[TableName]:
-    """If one is due, all that are sound share its run, and so its reading of the log."""
-    names = {state.plan.name for state in found.targets if project.syncs_rows(state.plan.name)}
-    if names.isdisjoint(due.whole):
-        return set()
-    return names & {*due.whole, *(name for name in idle if str(name) not in due.timers.tables)}
+def hot_tables(found: Survey) -> set[TableName]:
+    """Under `sync: rows`, but for those that only a comparison can show to be fresh."""
+    return {
+        state.plan.name
+        for state in found.targets
+        if state.plan.source.syncs_rows
+        and all(partition.is_versioned for partition in state.partitions[state.plan.name].values())
+    }
 
 
 def unwanted_tables(project: Project, found: Survey) -> set[TableName]:

@@ -61,9 +61,8 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         notify_of_new_failures(project, context, findings.checks)
         due = findings.due
         cursor = _TIMERS.dump_json(due.timers).decode()
-        chosen: dict[TableName, list[str]] = {**{table: [] for table in due.whole}, **due.keys}
         requests = []
-        hot = {table: chosen.get(table, []) for table in findings.hot}
+        hot = {table: list[str]() for table in findings.hot}
         for share in (*findings.shares, hot):
             if keys := {exact_pattern(table): share[table] for table in sorted(share)}:
                 config = run_config(job.name, Selection(due=keys, follow=share is hot))
@@ -101,8 +100,8 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
     Scope(frozenset(catalogue.names)).narrow(found, memory)
     interval = project.settings.refresh.min_interval
     followed -= following.unwanted_tables(project, found)
-    now = int(time.time())
-    watch = Watch(records, followed.__contains__, busy, timers, interval, now, project.syncs_rows)
+    now, hot = int(time.time()), following.hot_tables(found)
+    watch = Watch(records, followed.__contains__, busy, timers, interval, now, hot.__contains__)
     others = due_objects(migration, catalogue, found, records, watch.is_followed)
     departed = [departure.table for departure in due_departures(migration, catalogue, memory)]
     due = watch.due(found, [*others, *departed])
@@ -113,6 +112,8 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
     }
     statuses = statuses_of(found, Scope(frozenset(watched.values())), records, {})
     pairs = [(watched[own.table], own) for own in statuses if own.table in watched]
-    hot = following.tables_to_follow(project, due, found, followed - busy)
+    # If one is due, all share its run, and so its reading of the log.
+    hot &= followed - busy
+    hot = set() if hot.isdisjoint({*due.whole, *due.keys}) else hot
     shares = share_out(migration, catalogue, found, watch, due, without=hot)
     return _Findings(due, shares, hot, freshness_news(project, instance, pairs))

@@ -47,5 +47,9 @@ class ChangeLog(ABC):
         """Of the tables that were synchronized row by row and are no longer there."""
 
     @abstractmethod
+    def bequeath(self, table: TableName, heir: TableName) -> None:
+        """The heir lists that table's partitions too, so that those now empty are emptied."""
+
+    @abstractmethod
     def dismiss(self, table: TableName) -> None:
         """Its departure has been dealt with."""

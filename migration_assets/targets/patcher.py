@@ -6,18 +6,34 @@ from collections.abc import Collection
 from migration_assets.model.partition import Slot
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.row_sync import ChangedKeys, Sums
-from migration_assets.model.table import Table
+from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import Scratch
 
 
 class Patcher(ABC):
     @abstractmethod
-    def view_statements(self, table: Table, *, is_versioned: bool) -> tuple[str, ...]:
+    def view_statements(self, table: Table) -> tuple[str, ...]:
         """DDL for the view of its live rows, if that is missing or out of date."""
 
     @abstractmethod
     def drop(self, table: Table) -> None:
         """With its view. Safe to repeat."""
+
+    @abstractmethod
+    def can_rename(self, table: Table) -> bool:
+        """Whether it can change its name in one step, and keep its UUID."""
+
+    @abstractmethod
+    def rename(self, table: Table, name: TableName) -> None:
+        """Drops its view."""
+
+    @abstractmethod
+    def copy(self, plan: TablePlan, scratch: Scratch) -> Table:
+        """Makes the scratch table as the plan's target will be, with the live table's rows."""
+
+    @abstractmethod
+    def exchange(self, plan: TablePlan, scratch: Scratch) -> None:
+        """Puts that copy in the live table's place."""
 
     @abstractmethod
     def sums(
@@ -26,17 +42,16 @@ class Patcher(ABC):
         """Of the live rows."""
 
     @abstractmethod
-    def outrank(self, plan: TablePlan, scratch: Scratch, ids: Collection[str]) -> int:
-        """Gives what the scratch table loads a version above any in these partitions."""
+    def newest_version(self, plan: TablePlan, ids: Collection[str] | None) -> int:
+        """In these partitions, or with None in all. Tombstones count."""
+
+    @abstractmethod
+    def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
+        """Gives this version to the rows that it will load, and one less to its tombstones."""
 
     @abstractmethod
     def supersede(
-        self,
-        plan: TablePlan,
-        scratch: Scratch,
-        ids: Collection[str],
-        keys: ChangedKeys,
-        version: int,
+        self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
     ) -> dict[Slot, Sums]:
         """Adds a tombstone for each live row that has one of these keys, or a loaded row's."""
 

@@ -62,6 +62,13 @@ def sort_out(job: TableJob, feeders: Sequence[Feeder]) -> tuple[list[list[Feeder
     return batches, whole
 
 
+def is_quick(job: TableJob, feeder: Feeder) -> bool:
+    """Whether it can be patched with no scan of the whole partition."""
+    slots = job.state.watched(feeder.partition.id)
+    start = _start(job, feeder, has_rows=bool(slots))
+    return start is not None and (start.receipt is None or start.receipt.describes(slots))
+
+
 def patch(job: TableJob, feeders: Sequence[Feeder]) -> Results:
     prefix, bucket = patches_folder(job) + folder(new_attempt()), job.migration.bucket
     try:
@@ -223,12 +230,11 @@ class _Patching:
             return manifests, {}, comparisons, {}
         keys, snapshots = job.migration.source.change_log().export(plan, positions, self._prefix)
         manifests |= {key: self._manifest(key, snapshot) for key, snapshot in snapshots.items()}
-        version = self._patcher.outrank(plan, scratch, positions)
         loaded = Loaded(job, plan, scratch, [manifests[key] for key in positions])
         if {slot.partition for slot in loaded.slots} - positions.keys():
             raise BadExportError("Some rows belong to another partition.")
         comparisons |= {key: loaded.check_partition(manifests[key]) for key in positions}
-        superseded = self._patcher.supersede(plan, scratch, positions, keys, version)
+        superseded = self._patcher.supersede(plan, scratch, positions, keys)
         return manifests, loaded.slots, comparisons, superseded
 
     def _manifest(self, key: str, snapshot: Snapshot) -> Manifest:

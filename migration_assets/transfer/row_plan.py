@@ -2,35 +2,46 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from migration_assets.clickhouse.checksum import digest_sql
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in, key_items, same_expressions
+from migration_assets.clickhouse.sql_text import (
+    columns_in,
+    key_items,
+    rename_columns,
+    same_expressions,
+)
 from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.model.plan import CopiedColumn, Mode, TablePlan
-from migration_assets.model.row_sync import DIGEST, SIGN, VERSION
+from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
+from migration_assets.model.row_sync import DIGEST, OWN_COLUMNS, ROW_ID, SIGN, VERSION
 from migration_assets.model.table import Column, Engine, Table
 from migration_assets.targets.base import ColumnChanges
 from migration_assets.transfer.migration import Migration
 
 _ENGINE = Engine("ReplacingMergeTree", (VERSION,))
-_COLUMNS = (
-    Column(SIGN, "Int8", "DEFAULT", "1"),
-    Column(VERSION, "UInt64", "DEFAULT", "toUnixTimestamp64Micro(now64(6))"),
+_COLUMNS = (Column(SIGN, "Int8", "DEFAULT", "1"), Column(VERSION, "UInt64"))
+# The count keeps the rows in their order. Two that still met would fail the checksum.
+_ROW_ID = Column(
+    ROW_ID,
+    "UInt128",
+    "MATERIALIZED",
+    "bitShiftLeft(toUInt128(rowNumberInAllBlocks()), 64) + rand64()",
 )
+_KEYS = ("partition_by", "order_by", "primary_key", "sample_by", "shard_by")
 
 
 def with_digest(
     entry: TableSettings, source: Table, columns: Sequence[CopiedColumn], scheme: Callable[[], str]
 ) -> TableSettings:
     """Only a stored digest can tell what a superseded row was before its transforms."""
-    if not source.row_key:
+    if not source.syncs_rows:
         return entry
-    for name in {SIGN, VERSION, DIGEST} & {*(c.target_name for c in columns), *entry.add_columns}:
+    for name in OWN_COLUMNS & {*(c.target_name for c in columns), *entry.add_columns}:
         raise UsageError(f"`sync: rows` needs the column name {name}. Rename {source.name}'s.")
-    if not entry.shapes_rows:
+    if not (entry.shapes_rows and source.row_key):
         return entry
     values = {c.target_name: (identifier(c.target_name), c.type, c.type) for c in columns}
     added = entry.add_columns | {DIGEST: digest_sql(scheme(), values)}
@@ -39,15 +50,15 @@ def with_digest(
 
 def versioned(table: Table, entry: TableSettings) -> Table:
     """The sorting key tells rows apart, and partitions too, so that FINAL never mixes those."""
-    if not table.row_key:
+    if not table.syncs_rows:
         return table
-    items = key_items(table.order_by)
-    items += [identifier(entry.rename.get(name, name)) for name in table.row_key]
+    columns = (*table.columns, *_COLUMNS, *[_ROW_ID] * (not table.row_key))
+    key = [entry.rename.get(name, name) for name in table.row_key] or [ROW_ID]
+    items = [*key_items(table.order_by), *map(identifier, key)]
     items = [item for n, item in enumerate(items) if not _is_among(item, items[:n])]
     if not _tells_partitions_apart(table, items):
         items.append(table.partition_by)
-    order_by = f"({', '.join(items)})"
-    return replace(table, columns=(*table.columns, *_COLUMNS), engine=_ENGINE, order_by=order_by)
+    return replace(table, columns=columns, engine=_ENGINE, order_by=f"({', '.join(items)})")
 
 
 def unwanted_columns(
@@ -85,6 +96,25 @@ def follow_ddl(
                 changes.comments[column.name] = column.comment
 
 
+def with_new_keys(design: Design, source: Table, existing: Table, changes: ColumnChanges) -> Design:
+    """ClickHouse cannot rename or widen a key's column, so that takes a new table."""
+    names = {changes.renamed.get(c.name, c.name): c.name for c in existing.stored_columns}
+    altered = {*changes.renamed, *(names[name] for name in changes.widened)}
+    used = columns_in(", ".join(getattr(existing, key) for key in _KEYS), altered)
+    if not (source.syncs_rows and used):
+        return design
+    keys: dict[str, Any] = {k: rename_columns(getattr(existing, k), changes.renamed) for k in _KEYS}
+    table = replace(
+        design.table,
+        elements=tuple(rename_columns(text, changes.renamed) for text in existing.elements),
+        settings=source.settings | existing.settings,
+        **keys,
+    )
+    note = f"Column {min(used)} is in a key, so the table is made anew in place of its ALTER."
+    origins = tuple(pair for pair in names.items() if table.column(pair[0]))
+    return replace(design, table=table, notes=(*design.notes, note), origins=origins)
+
+
 def finished(
     migration: Migration, plans: Sequence[TablePlan], entries: Sequence[TableSettings]
 ) -> list[TablePlan]:
@@ -95,14 +125,8 @@ def finished(
     for obstacle, applies in _obstacles(plan, entry).items():
         if applies:
             raise UsageError(f"{plan.name}: `sync: rows` {obstacle}.")
-    if plan.row_key:
-        _check_target(plan)
-    elif plan.target.engine.merges_rows:
-        raise MigrationError(
-            f"{plan.name} has no key that is copied, so {plan.target.name} must be a MergeTree. "
-            "Drop it on the target, and the next run creates one."
-        )
-    view = migration.target.patcher().view_statements(plan.target, is_versioned=bool(plan.row_key))
+    _check_target(plan)
+    view = migration.target.patcher().view_statements(plan.target)
     return [replace(plan, statements=(*plan.statements, *view))]
 
 
@@ -129,15 +153,14 @@ def _obstacles(plan: TablePlan, entry: TableSettings) -> dict[str, object]:
 def _check_target(plan: TablePlan) -> None:
     table, items = plan.target, key_items(plan.target.order_by)
     sign, version = table.column(SIGN), table.column(VERSION)
+    key = plan.row_key or (ROW_ID,)
     needs = {
         f"the engine {_ENGINE}": str(table.engine) == str(_ENGINE),
         f"the columns {SIGN} Int8 DEFAULT 1 and {VERSION} UInt64": (
             sign and version and (sign.type, sign.default, version.type) == ("Int8", "1", "UInt64")
         ),
-        f"{', '.join(plan.row_key)} in ORDER BY": all(
-            _is_among(identifier(name), items) for name in plan.row_key
-        ),
-        f"PARTITION BY {plan.source.partition_by or 'tuple()'}": plan.aligned,
+        f"{', '.join(key)} in ORDER BY": all(_is_among(identifier(name), items) for name in key),
+        f"PARTITION BY {plan.source.partition_by or 'tuple()'}": plan.aligned or plan.origins,
         "its partition key in ORDER BY": _tells_partitions_apart(table, items),
     }
     if missing := [need for need, is_met in needs.items() if not is_met]:

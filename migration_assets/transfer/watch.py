@@ -10,7 +10,12 @@ from migration_assets.transfer.survey import Record, Survey
 _FIRST_RETRY_SECONDS = 15
 _LONGEST_RETRY_SECONDS = 3600
 # Stands for work on the table itself: creating it, altering it, or reporting its problem.
-_TABLE_ITSELF = ""
+TABLE_ITSELF = ""
+
+
+def retry_pause(tries: int) -> float:
+    """In seconds, after so many failures in a row."""
+    return min(_FIRST_RETRY_SECONDS * 2.0 ** min(tries - 1, 20), _LONGEST_RETRY_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -50,16 +55,16 @@ class Watch:
     is_eager: Callable[[TableName], bool] = lambda _: False
 
     def due(self, found: Survey, objects: Collection[TableName] = ()) -> Due:
-        wanted = {table: [_TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
+        wanted = {table: [TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
         for state in found.targets:
             for plan in state.plans:
                 records, is_followed = self.records[plan.name], self.is_followed(plan.name)
                 keys = [partition.key for partition in state.stale(plan, self.records)]
                 keys = [key for key in keys if is_followed or records.get(key, Record()).partition]
-                wanted[plan.name] = keys or [_TABLE_ITSELF] * bool(plan.statements and is_followed)
+                wanted[plan.name] = keys or [TABLE_ITSELF] * bool(plan.statements and is_followed)
                 if any(other.name in self.busy for other in state.plans):
                     wanted[plan.name] = []
-        wanted |= {name: [_TABLE_ITSELF] for name in objects if not wanted.get(name)}
+        wanted |= {name: [TABLE_ITSELF] for name in objects if not wanted.get(name)}
         due = Due()
         for table, keys in wanted.items():
             timers = self.timers.tables.get(str(table), {})
@@ -77,8 +82,8 @@ class Watch:
             loaded_at = self.records.get(table, {}).get(key, Record()).loaded_at
             last = old.get(key)
             tries = last.tries if last and last.loaded_at == loaded_at else 0
-            pause = min(_FIRST_RETRY_SECONDS * 2 ** min(tries - 1, 20), _LONGEST_RETRY_SECONDS)
-            if last and tries and self.now < last.asked_at + max(pause, self.min_interval):
+            pause = max(retry_pause(tries), self.min_interval)
+            if last and tries and self.now < last.asked_at + pause:
                 timers[key] = last
             elif self.now >= loaded_at + self.min_interval or self.is_eager(table):
                 timers[key] = Timer(self.now, tries + 1, loaded_at)

@@ -1,7 +1,18 @@
 """Faults that other tools have had, through both kinds of sync."""
 
+from dataclasses import replace
+
+import psutil
 import pytest
 
+from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.sources.mysql import tracking
+from migration_assets.sources.mysql.binlog.events import HEADER, Kind
+from migration_assets.sources.mysql.binlog.rows import ROWS_KINDS
+from migration_assets.sources.mysql.binlog.stream import LogReader
+from migration_assets.sources.mysql.log_access import visible_end
+from migration_assets_tests.mysql.scenario import numbers
+from migration_assets_tests.mysql.test_decoding import packet
 from migration_assets_tests.mysql.test_values import (
     CASES,
     MARIADB_CASES,
@@ -9,6 +20,8 @@ from migration_assets_tests.mysql.test_values import (
     ROWS,
     insert_every_value,
 )
+from migration_assets_tests.mysql_rows.scenario import RowScenario
+from migration_assets_tests.waiting import wait_for
 
 # By table: its columns after the id, its first rows, what happens, and the rows that result.
 CHANGES = {
@@ -160,6 +173,101 @@ def test_events_that_hide_their_rows(either, sync):
     either.on_source("DELETE FROM t WHERE id = 3", "FLUSH BINARY LOGS")
     newest = either.source_rows("SHOW BINARY LOGS")[-1][0]
     assert len(after(f"PURGE BINARY LOGS TO '{newest}'")) == 2
+
+
+def tamper(monkeypatch, edit):
+    """Between the server and our reader. `edit` gives the packets that stand for one."""
+    framed = LogReader.framed
+
+    def edited(reader, packets):
+        return framed(reader, (new for old in packets for new in edit(old)))
+
+    monkeypatch.setattr(LogReader, "framed", edited)
+
+
+def end_of(sent):
+    return HEADER.unpack_from(sent, 1)[4]
+
+
+# What becomes of a row event, or of its table map.
+DAMAGE = {
+    "a wrong CRC": (ROWS_KINDS, lambda sent: sent[:-1] + bytes([sent[-1] ^ 1])),
+    "no table map": ([Kind.TABLE_MAP], lambda sent: packet(28, end=end_of(sent))),
+    "an unknown kind": (ROWS_KINDS, lambda sent: packet(172, end=end_of(sent))),
+    "an incident": (ROWS_KINDS, lambda sent: packet(26, end=end_of(sent))),
+}
+
+
+def test_a_change_that_cannot_be_read_is_repaired_or_stops_its_table(scenario, monkeypatch):
+    for table in ("by_partition", "by_row", "by_image"):
+        create = f"CREATE TABLE {table} (id int PRIMARY KEY, v int)"
+        scenario.on_source(create, f"INSERT {table} VALUES (1, 0)")
+    by_partition = {"name": "$db.by_partition", "sync": "partitions"}
+    scenario.sync(by_partition, {"name": "$db.by_image", "dml": "update"})
+    scenario.run()
+    position = scenario.last_import("by_image")["position"]
+    for value, (kinds, spoil) in enumerate(DAMAGE.values(), 1):
+        scenario.on_source(*(f"UPDATE by_{t} SET v = v + 1" for t in ("partition", "row", "image")))
+        with monkeypatch.context() as patch:
+            tamper(patch, lambda sent, k=kinds, s=spoil: [s(sent) if sent[5] in k else sent])
+            assert "cannot carry this partition on" in scenario.run(expect=1).text
+        assert rows_of(scenario, "by_partition", "partitions") == [(1, value)]
+        assert scenario.live(table="by_row") == [(1, value)]
+    assert scenario.live(table="by_image") == [(1, 0)]
+    assert scenario.last_import("by_image")["position"] == position
+
+
+@both_kinds
+def test_changes_past_four_gibibytes_of_one_file_arrive_in_order(scenario, sync, monkeypatch):
+    def padded(sent):
+        """Four gibibytes of nothing come just before the first event past the gap."""
+        is_next = end_of(sent) - (len(sent) - 1) <= gap < end_of(sent)
+        return [*(packet(28, end=end) for end in (4_294_967_000, gap) if is_next), sent]
+
+    def true_end(server):
+        end, is_settled = visible_end(server)
+        return replace(end, offset=end.offset + 2**32), is_settled
+
+    scenario.on_source("FLUSH BINARY LOGS")
+    scenario.create(sync=sync)
+    scenario.on_source("UPDATE t SET v = 1 WHERE id IN (1, 11)")
+    [(_, gap, *_)] = scenario.source_rows("SHOW MASTER STATUS")
+    tamper(monkeypatch, padded)
+    monkeypatch.setattr(tracking, "visible_end", true_end)
+    for value, partitions in ((2, 2), (3, 1)):
+        scenario.on_source(f"UPDATE t SET v = {value} WHERE id = 1")
+        result = scenario.run()
+        assert result.total("rows") == partitions * (1 if sync == "rows" else 10)
+        assert result.total("equal") == 0
+        assert rows_of(scenario, "t", sync, "v")[1:12:10] == [(value,), (1,)]
+
+
+@pytest.mark.soak
+def test_one_transaction_of_over_four_gibibytes_takes_little_memory(make_scenario, tmp_path):
+    def has_ended():
+        sizes.append(psutil.Process(process.pid).memory_info().rss)
+        return process.poll() is not None
+
+    tables = ("by_partition", "by_row", "by_image")
+    with MariaDbServer(tmp_path / "server") as server:
+        scenario, sizes = make_scenario(RowScenario, source=server), []
+        for table in tables:
+            scenario.on_source(
+                f"CREATE TABLE {table} (id int PRIMARY KEY, v int, s mediumtext)",
+                f"INSERT {table} SELECT n, 0, REPEAT(MD5(n), 1000) FROM {numbers(200)}",
+            )
+        by_partition = {"name": "$db.by_partition", "sync": "partitions"}
+        scenario.sync(by_partition, {"name": "$db.by_image", "dml": "update"})
+        scenario.run()
+        scenario.on_source("BEGIN", *[f"UPDATE {t} SET v = v + 1" for t in tables] * 120, "COMMIT")
+        assert max(size for _, size in scenario.source_rows("SHOW BINARY LOGS")) > 2**32
+        scenario.on_source(*(f"UPDATE {table} SET v = 0 WHERE id = 0" for table in tables))
+        with scenario.spawn("run") as process:
+            wait_for(has_ended, 1200)
+            assert process.returncode == 0, process.stdout.read()
+        assert max(sizes) < 600e6
+        for table in ("by_partition", "by_row_live", "by_image_live"):
+            assert scenario.target_value(f"SELECT sum(v) FROM $db.{table}") == 199 * 120
 
 
 def test_every_type_is_the_same_by_load_by_key_and_by_image(either):

@@ -1,5 +1,7 @@
 """Changed rows reach the target without a reload, and leave nothing behind."""
 
+import tracemalloc
+
 import pytest
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
@@ -49,8 +51,11 @@ def test_a_change_of_any_key_leaves_no_ghost_on_any_shard(make_scenario, tmp_pat
             "CREATE TABLE t (id int PRIMARY KEY, sort int, shard int NOT NULL, day date NOT NULL)",
             f"INSERT t SELECT n, n, n, '2024-01-15' + INTERVAL n % 2 MONTH FROM {numbers(20)}",
         )
+        scenario.on_source("CREATE TABLE keyless SELECT id % 7 AS a FROM t")
         entry = scenario.entry(partition_by="day", order_by="sort", shard_by="shard")
-        scenario.configure(entry, target={"cluster": "new"})
+        scenario.configure(
+            entry, {"name": "$db.keyless", "sync": "rows"}, target={"cluster": "new"}
+        )
         scenario.run()
         for change in (
             "id = id + 100",
@@ -62,6 +67,12 @@ def test_a_change_of_any_key_leaves_no_ghost_on_any_shard(make_scenario, tmp_pat
         for node in nodes:
             node.execute(f"OPTIMIZE TABLE {scenario.db}.t_local FINAL")
         scenario.assert_live()
+        scenario.on_source(
+            "ALTER TABLE t MODIFY shard bigint NOT NULL", "ALTER TABLE keyless CHANGE a b bigint"
+        )
+        scenario.run()
+        scenario.assert_live()
+        scenario.assert_live("keyless")
         scenario.verify()
 
 
@@ -110,6 +121,16 @@ def test_a_table_whose_rows_cannot_be_looked_up_moves_by_partition(scenario):
     scenario.on_source("UPDATE t SET a = 5 LIMIT 1", "DELETE FROM u WHERE k = '山'")
     scenario.run()
     assert (scenario.live(), scenario.live(table="u")) == ([(4,), (5,), (9,)], [("水",)])
+    scenario.on_source(
+        "INSERT t VALUES (9), (9), (NULL), (NULL)", "DELETE FROM t WHERE a = 9 LIMIT 1"
+    )
+    scenario.run()
+    scenario.on_target("OPTIMIZE TABLE $db.t FINAL")
+    scenario.assert_same("SELECT a FROM t", "SELECT a FROM $db.t FINAL WHERE _sign > 0")
+    scenario.on_target(
+        "ALTER TABLE $db.t UPDATE _sign = -1 WHERE a = 5 SETTINGS mutations_sync = 1"
+    )
+    scenario.verify(expect=1)
 
 
 def test_filters_names_transforms_and_added_columns_apply_to_changes(scenario):
@@ -182,6 +203,22 @@ def test_a_transaction_is_staged_in_bounded_pieces_and_a_huge_one_reloads(scenar
     scenario.assert_live()
 
 
+def test_reading_a_transaction_takes_far_less_memory_than_its_size(scenario):
+    scenario.on_source("CREATE TABLE t (id int PRIMARY KEY, v int, s mediumtext)")
+    scenario.on_source(f"INSERT t SELECT n, 0, REPEAT('x', 50000) FROM {numbers(10)}")
+    scenario.sync()
+    scenario.run()
+    scenario.on_source("BEGIN", *["UPDATE t SET v = v + 1"] * 100, "COMMIT")  # 100 MB
+    tracemalloc.start()
+    try:
+        scenario.look()
+        assert tracemalloc.get_traced_memory()[1] < 30e6
+    finally:
+        tracemalloc.stop()
+    assert scenario.apply() == 10
+    assert scenario.live("sum(v)") == [(1000,)]
+
+
 def test_a_lost_or_damaged_batch_costs_a_reload_and_no_change(scenario):
     scenario.create()
     for spoil in (scenario.delete_staged, lambda key: scenario.write_staged(key, b"PAR1")):
@@ -192,21 +229,34 @@ def test_a_lost_or_damaged_batch_costs_a_reload_and_no_change(scenario):
         scenario.assert_live()
 
 
-def test_versions_rise_through_a_fail_over(make_scenario, tmp_path, mariadb):
+def test_versions_count_up_through_rotation_reloads_lost_records_and_a_fail_over(
+    make_scenario, tmp_path, mariadb
+):
+    def step(*statements):
+        scenario.on_source(*statements)
+        scenario.run()
+        scenario.assert_live()
+        newest = "SELECT max(_version) FROM $db.t WHERE s = 's1' AND _sign > 0"
+        versions.append(scenario.target_value(newest))
+
     first, second = type(mariadb)(tmp_path / "a"), type(mariadb)(tmp_path / "b", "--server-id=2")
-    second.port = first.port
-    newest = "SELECT max(_version) FROM $db.t WHERE id = 1"
+    second.port, versions = first.port, []
     with first:
         scenario = make_scenario(RowScenario, source=first)
         scenario.create()
-        scenario.apply(*["UPDATE t SET v = v + 1 WHERE id = 1"] * 50)
-    version, scenario.source = scenario.target_value(newest), second
+        step(*["UPDATE t SET v = v + 1 WHERE id = 1"] * 50)
+        step("FLUSH BINARY LOGS", "SET timestamp = 1", "UPDATE t SET id = -99 WHERE id = 1")
+        step("TRUNCATE t", "INSERT t VALUES (15, 0, 's1')")
+        scenario.delete_staged(*(key for key in scenario.staged() if "version" in key))
+        step("UPDATE t SET id = 25")
+    scenario.source = second
     with second:
         second.execute(f"CREATE DATABASE {scenario.db}")
         scenario.create()
-        scenario.apply("UPDATE t SET v = 99 WHERE id = 1")
-        scenario.assert_live()
-    assert scenario.target_value(newest) > version
+        step()
+        step("UPDATE t SET v = 99 WHERE id = 1")
+    # No clock could give these.
+    assert versions == [4, 6, 8, 10, 12, 14]
 
 
 @pytest.mark.parametrize(
@@ -219,7 +269,11 @@ def test_versions_rise_through_a_fail_over(make_scenario, tmp_path, mariadb):
         ({"dml": "insert", "ddl": "truncate_table"}, 2, "all three kinds"),
         ({"to": "$db.plain"}, 1, "needs the engine ReplacingMergeTree(_version)"),
         ({"to": "$db.wrong"}, 1, "needs id in ORDER BY"),
-        ({"to": "$db.wrong", "columns": "v", "partition_by": "none"}, 1, "must be a MergeTree"),
+        (
+            {"to": "$db.wrong", "columns": "v", "partition_by": "none"},
+            1,
+            "needs _migration_row in ORDER BY",
+        ),
         ({"to": "$db.taken"}, 1, "the target has another of that name"),
         ({"dml": "insert", "partition_by": "v"}, 1, "partition it by its key"),
     ],

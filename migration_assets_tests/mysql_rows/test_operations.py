@@ -8,6 +8,8 @@ import pytest
 from migration_assets.config.row_sync import Ddl
 from migration_assets.orchestration import following
 from migration_assets.orchestration.freshness import FRESHNESS
+from migration_assets.sources.mysql.rows import batches
+from migration_assets_tests.faults.worker import Trap, Worker
 from migration_assets_tests.test_dagster import Sensor, definitions
 
 HISTORY = (
@@ -25,7 +27,12 @@ LEFT = {
 }
 
 
-def test_only_the_chosen_kinds_of_change_are_applied_and_the_checks_allow_for_it(scenario):
+def test_only_the_chosen_kinds_of_change_are_applied_and_the_checks_allow_for_it(
+    scenario, monkeypatch
+):
+    # A batch for each event, so that a later one must win.
+    monkeypatch.setattr(batches, "_SCANNED_BYTES", 0)
+    monkeypatch.setattr(batches, "_BATCH_BYTES", 0)
     for name in LEFT:
         create = f"CREATE TABLE `{name}` (id int PRIMARY KEY, v int)"
         scenario.on_source(create, f"INSERT `{name}` VALUES (1, 1), (2, 2)")
@@ -94,20 +101,67 @@ def sensor(scenario, monkeypatch):
     return Sensor(scenario)
 
 
+def test_a_key_column_that_is_renamed_or_widened_needs_no_reload(scenario):
+    scenario.create(order_by="v")
+    scenario.on_target("INSERT INTO $db.t (id, v) VALUES (25, 1)")
+    scenario.on_source("ALTER TABLE t MODIFY id bigint, ADD n int", "DELETE FROM t WHERE id = 1")
+    assert Worker(scenario.file, Trap(0, "EXCHANGE TABLES", victim=0)).wait() == -9
+    result = scenario.run(expect=1)
+    assert ("did not write" in result.text, result.total("rows")) == (True, 9)
+    assert scenario.live("v")[-1] == (1,)
+    scenario.on_target("ALTER TABLE $db.t DROP PARTITION 2")
+    scenario.run()
+
+    scenario.on_source("ALTER TABLE t RENAME COLUMN id TO k")
+    scenario.configure(scenario.entry(partition_by={"column": "k", "width": 10}))
+    scenario.run()
+    scenario.apply("UPDATE t SET k = -1, v = 2 WHERE k = 2")
+    scenario.assert_live(columns="k, v, s, n")
+    assert not scenario.scratch_tables()
+
+
+def test_a_key_that_changes_its_partitions_is_loaded_anew_if_all_rows_are_ours(scenario):
+    scenario.create(partition_by="id")
+    scenario.on_target("INSERT INTO $db.t (id) VALUES (5000000)")
+    scenario.on_source("ALTER TABLE t MODIFY id bigint", "INSERT t VALUES (5000000000, 1, '')")
+    assert "it has rows that this migration did not write" in scenario.run(expect=1).text
+    scenario.on_target("ALTER TABLE $db.t DROP PARTITION 1")
+    scenario.run()
+    scenario.assert_live()
+
+
+def test_a_renamed_table_keeps_its_target_even_if_the_run_is_killed(scenario):
+    scenario.create(name="$db.*")
+    uuid = "SELECT uuid FROM system.tables WHERE database = '$db' AND engine != 'View'"
+    before = scenario.target_value(uuid)
+    scenario.on_source(
+        "DELETE FROM t WHERE id >= 20", "RENAME TABLE t TO u", "UPDATE u SET v = 1 WHERE id = 1"
+    )
+    assert Worker(scenario.file, Trap(0, "published/", victim=0)).wait() == -9
+    assert scenario.run().total("rows") == 10
+    assert (scenario.tables(), scenario.target_value(uuid)) == ({"u", "u_live"}, before)
+    scenario.apply("UPDATE u SET v = 2 WHERE id = 11")
+    scenario.assert_live("u")
+
+
 def test_tables_follow_and_dropping_one_is_opt_in(scenario, sensor):
-    for name in ("moved", "kept", "dropped", "unlisted"):
+    for name in ("moved", "kept", "dropped", "disturbed", "unlisted"):
         scenario.on_source(f"CREATE TABLE {name} (id int PRIMARY KEY)", f"INSERT {name} VALUES (1)")
     dropping = {"name": "$db.d*", "ddl": [kind.value for kind in Ddl]}
-    scenario.sync(dropping, {"name": "$db.un*", "ddl": "drop_table"})
+    entries = (dropping, {"name": "$db.un*", "ddl": "drop_table"})
+    scenario.sync(*entries)
     scenario.run()
+    # Under other partitions, a renamed table cannot keep its target.
+    scenario.sync(*entries, {"name": "$db.arrived", "partition_by": "none"})
+    scenario.on_target("INSERT INTO $db.disturbed (id) VALUES (2)")
     scenario.on_source(
         "RENAME TABLE moved TO arrived",
         "INSERT arrived VALUES (2)",
-        "DROP TABLE kept, dropped",
+        "DROP TABLE kept, dropped, disturbed",
         "CREATE TABLE unwanted (id int PRIMARY KEY)",
     )
     assert all(sensor.tick() + sensor.tick())
-    names = ("arrived", "kept", "unlisted")
+    names = ("arrived", "kept", "disturbed", "unlisted")
     assert scenario.tables() == {name + suffix for name in names for suffix in ("", "_live")}
     assert scenario.live(table="arrived") == [(1,), (2,)]
     assert not sensor.requests()
@@ -132,21 +186,6 @@ def test_a_table_that_a_lost_grant_hides_is_not_dropped(scenario):
     scenario.on_source(f"REVOKE SELECT ON t FROM {user}")
     scenario.run()
     assert "t" in scenario.tables()
-
-
-def test_one_run_applies_batches_until_the_sensor_is_switched_off(scenario, sensor, monkeypatch):
-    scenario.create()
-    monkeypatch.setattr(following, "IDLE_SECONDS", 60)
-    changes = ["UPDATE t SET v = 3 WHERE id = 3", "DELETE FROM t WHERE id = 2"]
-
-    def is_paused(_):
-        scenario.on_source(changes.pop() if changes else "DO 1")
-        return scenario.live("sum(v)") == [(4,)]
-
-    monkeypatch.setattr(following, "_is_paused", is_paused)
-    scenario.on_source("UPDATE t SET v = 1 WHERE id = 1")
-    assert sensor.tick() == [True]
-    scenario.assert_live()
 
 
 def test_freshness_fails_on_a_change_that_waits_and_not_on_an_idle_source(scenario, monkeypatch):

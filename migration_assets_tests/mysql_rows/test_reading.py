@@ -3,15 +3,26 @@
 import json
 import random
 from contextlib import suppress
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import yaml
 
 from migration_assets.cli.main import invoke
-from migration_assets.sources.mysql.binlog.events import BODY, UnreadableEventError
-from migration_assets.sources.mysql.binlog.rows import Cell, RowReader, opened
+from migration_assets.config.tables import TableSettings
+from migration_assets.sources.mysql.binlog.events import BODY, Kind, UnreadableEventError
+from migration_assets.sources.mysql.binlog.rows import Cell, RowReader, decoder, opened
+from migration_assets.sources.mysql.catalogue import Layout
+from migration_assets.sources.mysql.marking import Marker, Marks
+from migration_assets.sources.mysql.partitioning import ByRange
+from migration_assets.sources.mysql.rows.batches import Collector
 from migration_assets.sources.mysql.rows.definitions import definition_in
 from migration_assets.sources.mysql.rows.scanning import scan
+from migration_assets.sources.mysql.rows.values import value_sql
+from migration_assets.sources.mysql.schema import MySqlTable
+from migration_assets.sources.mysql.tracking import _thinned
+from migration_assets_tests.mysql.test_decoding import NAME, RECORDED, column
 
 
 def random_event(rng, cells, present):
@@ -50,6 +61,54 @@ def test_the_scanner_agrees_with_the_plain_reader_on_sound_and_damaged_rows():
             ]
         assert found == expected, seed
         assert found or seed % 2
+
+
+@pytest.mark.parametrize("dml", [["insert", "update", "delete"], ["insert", "update"]])
+def test_no_damage_to_any_event_crashes_the_reader_or_loses_a_change_in_silence(dml):
+    rng, key, cut = random.Random(0), replace(column("int"), name="id"), column("int", 3)
+    columns = (key, column("blob", 1), column("blob", 2), cut)
+    table = MySqlTable(NAME, "BASE TABLE", "InnoDB", "", columns, key=("id",))
+    layout = Layout(table, TableSettings(name="d.t", sync="rows", dml=dml), ByRange(cut, 10), ())
+    for _ in range(1500):
+        events = list(RECORDED[rng.choice(["insert", "compressed", "tagged GTID", "truncate"])])
+        at = rng.randrange(len(events))
+        damaged = bytearray(events[at])
+        for _ in range(rng.randint(1, 3)):
+            damaged[rng.randrange(BODY, len(damaged))] = rng.choice([0, 255, rng.randrange(256)])
+        events[at] = bytes(damaged[: rng.choice([None, rng.randrange(BODY, len(damaged))])])
+        marks = Marks(collector=Collector(layout, Mock()))
+        Marker([layout], {NAME: marks}, folds_case=False).read(events)
+        has_noticed = marks.batches() or marks.rewritten
+        # Damage to a name makes it another table's event, which only the CRC can tell.
+        may_name = events[at][4] in (Kind.TABLE_MAP, Kind.QUERY, Kind.PAYLOAD)
+        assert has_noticed or may_name or "delete" not in dml
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "raw", "sql"),
+    [
+        ("time", "(3)", "7efdfbf63c", "CAST('-16:08:04.250' AS TIME(3))"),
+        ("year", "", "00", "0"),
+        ("binary", "(3)", "61", "_binary X'610000'"),
+        ("timestamp", "", "f4865700", "CAST('2100-01-01 00:00:00' AS DATETIME(0))"),
+        ("set", "('a')", "00", "''"),
+    ],
+)
+def test_values_that_other_decoders_misread(kind, sizes, raw, sql):
+    assert value_sql(column(kind + sizes), bytes.fromhex(raw)) == sql
+
+
+def test_a_timestamp_past_2038_finds_its_partition():
+    assert decoder(Cell(17, 4), is_unsigned=False)(bytes.fromhex("f4865700")) == "2100-01-01"
+
+
+def test_a_long_wait_keeps_few_times_and_its_length():
+    times = []
+    for now in range(1, 20_000, 4):
+        times = _thinned(times, now)
+    assert len(times) < 100
+    for loaded in range(0, now, 97):
+        assert now - min(t for t in times if t >= loaded) >= 0.8 * (now - loaded) - 4
 
 
 def test_random_values_are_the_same_by_image_as_by_load(either):

@@ -21,6 +21,7 @@ KILLS = (
     "changes.json",
     "published/",
     "ALTER",
+    "EXCHANGE",
 )
 
 
@@ -65,12 +66,13 @@ class Writer(threading.Thread):
 def definitions(rng):
     column = "x"
     for step in range(3):
-        kind = rng.choice(["none", "none", "add", "rename", "widen", "index", "truncate"])
+        kind = rng.choice(["none", "none", "add", "rename", "widen", "index", "truncate", "key"])
         yield {
             "none": "DO 1",
             "add": f"ALTER TABLE t ADD a{step} int DEFAULT {step}",
             "rename": f"ALTER TABLE t RENAME COLUMN {column} TO x{step}",
             "widen": f"ALTER TABLE t MODIFY {column} bigint",
+            "key": f"ALTER TABLE t MODIFY {rng.choice(['id', 'v'])} bigint NOT NULL",
             "index": f"CREATE INDEX i{step} ON t (v)",
             "truncate": "TRUNCATE t",
         }[kind]

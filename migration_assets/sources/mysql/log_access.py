@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 
 from migration_assets.model.errors import AccessError
+from migration_assets.model.hashing import short_hash
 from migration_assets.sources.mysql.binlog.stream import LogReader, Position
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.connection import Server, Session
@@ -26,6 +27,8 @@ class LogAccess:
     # The server's own filters.
     only: tuple[str, ...] = ()
     ignored: tuple[str, ...] = ()
+    # The server's lock that a reader holds, if any.
+    lock: str = ""
 
     @property
     def is_filtered(self) -> bool:
@@ -49,13 +52,15 @@ class LogAccess:
         return ""
 
 
-def check_access(server: Server) -> LogAccess:
+def check_access(server: Server, migration: str = "") -> LogAccess:
+    """All who name the same migration share one binlog connection, by taking turns."""
+    lock = migration and f"migration-assets/{short_hash(migration)}"
     if server.variables["log_bin"] != "ON":
         return LogAccess("it is off. Restart the server with --log-bin --binlog-format=ROW.")
     try:
         [(file, offset, only, ignored, *_)] = server.rows(_status_sql(server))
         with server.session() as session:
-            list(LogReader(Position(file, offset), Position(file, offset)).read(session))
+            list(LogReader(Position(file, offset), Position(file, offset)).read(session, lock))
         if _hides_replicated_changes(server):
             return LogAccess(
                 "this replica leaves its primary's changes out of it. Restart it with "
@@ -68,7 +73,8 @@ def check_access(server: Server) -> LogAccess:
             "our user may not read it. Run: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO "
             f"{account};"
         )
-    return LogAccess("", *(tuple(filter(None, names.split(","))) for names in (only, ignored)))
+    only, ignored = (tuple(filter(None, names.split(","))) for names in (only, ignored))
+    return LogAccess("", only, ignored, lock)
 
 
 def advice(server: Server) -> list[str]:

@@ -1,12 +1,14 @@
 """Brings the change index up to the present."""
 
 import logging
+import math
 import secrets
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from itertools import pairwise
 
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.row_sync import Departure
@@ -70,9 +72,16 @@ class Tracker:
                 state.is_missing = True
                 if start and state.server == self._server.identity:
                     with suppress(LogGoneError), self._server.session() as session:
-                        state.departure = departure_in(LogReader(start, end).read(session), name)
+                        log = LogReader(start, end).read(session, self._access.lock)
+                        state.departure = departure_in(log, name)
             self._bucket.write(INDEX_KEY, self._index)
         return [found for name in sorted(gone) if (found := states[name].departure)]
+
+    def bequeath(self, table: TableName, heir: TableName) -> None:
+        tables = self._load().tables
+        # With no basis it starts over, from the partitions that it knows.
+        tables[folder(*heir)] = replace(tables[folder(*table)], table=heir, basis="", batches=[])
+        self._bucket.write(INDEX_KEY, self._index)
 
     def dismiss(self, table: TableName) -> None:
         self._load().tables.pop(folder(*table), None)
@@ -126,7 +135,8 @@ class Tracker:
         folds_case = self._server.variables["lower_case_table_names"] != "0"
         reader = LogReader(start, end)
         with self._server.session() as session:
-            Marker(layouts, marks, folds_case=folds_case).read(reader.read(session))
+            log = reader.read(session, self._access.lock)
+            Marker(layouts, marks, folds_case=folds_case).read(log)
         return reader.position
 
     def _advance(
@@ -142,7 +152,12 @@ class Tracker:
         state.table = layout.name if layout.entry.syncs_rows else None
         state.is_missing, state.departure = False, None
         batches = marks.batches()
-        token, now = short_hash(state.epoch, end.order), int(time.time())
+        now, may_miss_ddl = int(time.time()), self._access.is_filtered and layout.entry.syncs_rows
+        if may_miss_ddl and now >= state.doubted_at + layout.entry.max_lag / 2:
+            # The freshness check must not vouch for what only a comparison can show.
+            state.doubted_at = now
+            marks.rewritten.add(EVERY)
+        token = short_hash(state.epoch, end.order, state.doubted_at)
         unsettled = {k: e.unsettled_since for k, e in state.partitions.items() if e.unsettled_since}
         for key, since in unsettled.items():
             entry = state.partitions[key]
@@ -153,8 +168,12 @@ class Tracker:
         if EVERY in marks.rewritten:
             found = list_partitions(self._server, layout.table, layout.partitioning)
             for key in state.partitions.keys() | found.keys():
+                old = state.partitions.get(key)
                 state.partitions[key] = Entry(
-                    changed=token, rewritten=token, rows=found.get(key, 0)
+                    changed=token,
+                    rewritten=token,
+                    rows=found.get(key, 0),
+                    unkeyed_times=old.unkeyed_times if old else [],
                 )
             changed = set(state.partitions)
         else:
@@ -167,8 +186,9 @@ class Tracker:
         # An image does not wait to be visible.
         for key in () if is_settled else unkeyed if layout.entry.skipped_changes else changed:
             state.partitions[key].unsettled_since = now
-        for key in (*unkeyed, *unsettled) if layout.locator else ():
-            state.partitions[key].keyed_from, state.partitions[key].unkeyed_at = end.order, now
+        for key in {*unkeyed, *marks.inserted, *unsettled} if layout.entry.syncs_rows else ():
+            entry = state.partitions[key]
+            entry.keyed_from, entry.unkeyed_times = end.order, _thinned(entry.unkeyed_times, now)
         self._keep_batches(layout, state, batches, end)
 
     def _keep_batches(
@@ -177,9 +197,9 @@ class Tracker:
         """One whose file is gone has been applied. If not, its partitions are compared."""
         if state.batches:
             files = [file.key for file in self._bucket.files(batches_folder(layout.name))]
-            state.drop_batches(
-                {*(files if layout.entry.skipped_changes else files[-_BATCHES_KEPT:])}
-            )
+            surplus = [] if layout.entry.skipped_changes else files[:-_BATCHES_KEPT]
+            self._bucket.delete(surplus)
+            state.drop_batches({*files} - {*surplus})
         state.batches += [replace(batch, end=end.order) for batch in new]
 
     def _poll(self, layout: Layout) -> None:
@@ -217,3 +237,12 @@ class Tracker:
         )
         rows = [(skipped, logged)] if layout.entry.syncs_rows else []
         return short_hash(columns, layout.partitioning.key(), policies, cascades, *rows)
+
+
+def _thinned(times: list[int], now: int) -> list[int]:
+    """With `now`. Those left out make a lag seem at most a fifth shorter than it is."""
+    kept = [now]
+    for moment, earlier in pairwise([*reversed(times), -math.inf]):
+        if kept[-1] - earlier > (now - earlier) / 5 or earlier == -math.inf:
+            kept.append(int(moment))
+    return sorted(set(kept))

@@ -4,9 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
+from migration_assets.clickhouse.definition import create_sql
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.staged_files import FORMATS
+from migration_assets.clickhouse.system_tables import read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import Fingerprint
@@ -16,6 +18,7 @@ from migration_assets.model.plan import TablePlan
 from migration_assets.model.row_sync import (
     DIGEST,
     IS_LIVE,
+    OWN_COLUMNS,
     SIGN,
     VERSION,
     ChangedKeys,
@@ -24,7 +27,7 @@ from migration_assets.model.row_sync import (
 )
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import Scratch
-from migration_assets.targets.clickhouse.parcel import drop_table
+from migration_assets.targets.clickhouse.parcel import drop_table, rename_table
 from migration_assets.targets.clickhouse.placement import Placement
 from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
 from migration_assets.targets.patcher import Patcher
@@ -38,9 +41,9 @@ class ClickHousePatcher(Patcher):
     ) -> None:
         self._place, self._shards = place, shards
 
-    def view_statements(self, table: Table, *, is_versioned: bool) -> tuple[str, ...]:
-        view, hidden = view_of(table.name), (SIGN, VERSION, DIGEST) if is_versioned else ()
-        shown = [(c.name, c.type) for c in table.stored_columns if c.name not in hidden]
+    def view_statements(self, table: Table) -> tuple[str, ...]:
+        view = view_of(table.name)
+        shown = [(c.name, c.type) for c in table.stored_columns if c.name not in OWN_COLUMNS]
         node = self._shards(table.cluster)[0].replicas[0]
         if _comment(node, view) not in (None, _VIEW_COMMENT):
             raise MigrationError(
@@ -53,7 +56,7 @@ class ClickHousePatcher(Patcher):
         )
         if table.uuid and list(map(tuple, found)) == shown:
             return ()
-        rows = f"{identifier(*table.name)}{f' FINAL WHERE {IS_LIVE}' * is_versioned}"
+        rows = f"{identifier(*table.name)} FINAL WHERE {IS_LIVE}"
         names = ", ".join(identifier(name) for name, _ in shown)
         create = f"CREATE OR REPLACE VIEW {identifier(*view)} AS (SELECT {names} FROM {rows})"
         return (f"{create} COMMENT {literal(_VIEW_COMMENT)}",)
@@ -62,9 +65,37 @@ class ClickHousePatcher(Patcher):
         nodes = [node for shard in self._shards(table.cluster) for node in shard.replicas]
         # `describe` looks at the first node, so an interrupted drop still shows as due.
         for node in reversed(nodes):
-            views = [view_of(table.name)] * (_comment(node, view_of(table.name)) == _VIEW_COMMENT)
-            for name in dict.fromkeys((*views, table.name, table.stored_in)):
+            _drop_view(node, table)
+            for name in dict.fromkeys((table.name, table.stored_in)):
                 drop_table(node, name)
+
+    def can_rename(self, table: Table) -> bool:
+        # A replica would keep the path that its old name leads to. Outside an Atomic database, a
+        # table has only its name for a UUID.
+        return not (table.cluster or table.engine.replicated or table.uuid.startswith("`"))
+
+    def rename(self, table: Table, name: TableName) -> None:
+        node = self._shards("")[0].replicas[0]
+        if name.database != table.name.database:
+            node.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.database)}")
+        _drop_view(node, table)
+        rename_table(node, table.name, name)
+
+    def copy(self, plan: TablePlan, scratch: Scratch) -> Table:
+        [node], name, table = self._place(plan).nodes, _own(scratch).name, plan.target
+        create = create_sql(replace(table, stored_in=name), str(table.engine))
+        # REPLACE fails if a newer run has dropped it, and so taken the claim away.
+        node.execute(create.replace("CREATE TABLE IF NOT EXISTS", "REPLACE TABLE", 1))
+        new, old = (", ".join(map(identifier, names)) for names in zip(*plan.origins, strict=True))
+        sql = f"INSERT INTO {identifier(*name)} ({new}) SELECT {old} FROM {identifier(*table.name)}"
+        for slot in self._place(plan).slots(table.name):
+            one = f"{sql} WHERE _partition_id = {literal(slot.partition)}"
+            node.execute(one, LOAD_SETTINGS, heavy=True, displacing=scratch.token)
+        return read_entries(node, [name])[name].as_table()
+
+    def exchange(self, plan: TablePlan, scratch: Scratch) -> None:
+        names = f"{identifier(*_own(scratch).name)} AND {identifier(*plan.target.name)}"
+        self._place(plan).nodes[0].execute(f"EXCHANGE TABLES {names}", displacing=scratch.token)
 
     def sums(
         self, plan: TablePlan, ids: Collection[str], without: ChangedKeys | None = None
@@ -76,25 +107,20 @@ class ClickHousePatcher(Patcher):
             live = replace(live, conditions=(*live.conditions, others))
         return _sums(placement, live, ids)
 
-    def outrank(self, plan: TablePlan, scratch: Scratch, ids: Collection[str]) -> int:
-        # The clock only keeps versions rising across a reload, whose rows take theirs from it.
-        sql = (
-            f"SELECT greatest(max({VERSION}) + 2, toUInt64(toUnixTimestamp64Micro(now64(6)))) "
-            f"FROM {identifier(*plan.target.stored_in)} WHERE _partition_id IN {literals(ids)}"
-        )
-        nodes, name = self._place(plan).nodes, identifier(*_own(scratch).name)
-        version: int = max(on_each(nodes, lambda _, node: node.rows(sql, heavy=True)[0][0]))
-        alter = f"ALTER TABLE {name} MODIFY COLUMN {VERSION} DEFAULT {version}"
-        on_each(nodes, lambda _, node: node.execute(alter, displacing=scratch.token))
-        return version
+    def newest_version(self, plan: TablePlan, ids: Collection[str] | None) -> int:
+        sql = f"SELECT max({VERSION}) FROM {identifier(*plan.target.stored_in)}"
+        sql += "" if ids is None else f" WHERE _partition_id IN {literals(ids)}"
+        nodes = self._place(plan).nodes
+        return max(on_each(nodes, lambda _, node: int(node.rows(sql, heavy=True)[0][0])))
+
+    def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
+        default = f"toUInt64(if({IS_LIVE}, {version}, {version - 1}))"
+        name = identifier(*_own(scratch).name)
+        sql = f"ALTER TABLE {name} MODIFY COLUMN {VERSION} DEFAULT {default}"
+        on_each(self._place(plan).nodes, lambda _, n: n.execute(sql, displacing=scratch.token))
 
     def supersede(
-        self,
-        plan: TablePlan,
-        scratch: Scratch,
-        ids: Collection[str],
-        keys: ChangedKeys,
-        version: int,
+        self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
     ) -> dict[Slot, Sums]:
         placement, name = self._place(plan), _own(scratch).name
         key = ", ".join(map(identifier, plan.row_key))
@@ -107,8 +133,8 @@ class ClickHousePatcher(Patcher):
         kept = [c.name for c in plan.target.stored_columns if c.name not in (SIGN, VERSION)]
         names = ", ".join(map(identifier, kept))
         sql = (
-            f"INSERT INTO {identifier(*name)} ({names}, {SIGN}, {VERSION}) "
-            f"SELECT {names}, -1, {version - 1} {old.rows_sql(ids)}"
+            f"INSERT INTO {identifier(*name)} ({names}, {SIGN}) "
+            f"SELECT {names}, -1 {old.rows_sql(ids)}"
         )
         settings = {**FINAL_SETTINGS, **LOAD_SETTINGS}
         on_each(
@@ -132,6 +158,11 @@ def _comment(node: Node, name: TableName) -> str | None:
     where = f"database = {literal(name.database)} AND name = {literal(name.table)}"
     found = node.rows(f"SELECT comment FROM system.tables WHERE {where}")
     return str(found[0][0]) if found else None
+
+
+def _drop_view(node: Node, table: Table) -> None:
+    if _comment(node, view_of(table.name)) == _VIEW_COMMENT:
+        drop_table(node, view_of(table.name))
 
 
 def _reading(placement: Placement, name: TableName) -> Reading:

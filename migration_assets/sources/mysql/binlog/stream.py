@@ -13,6 +13,7 @@ from migration_assets.sources.mysql.binlog.events import BODY, HEADER, Kind
 from migration_assets.sources.mysql.connection import Session
 from migration_assets.sources.mysql.failures import LogGoneError
 from migration_assets.sources.mysql.packets import Packets
+from migration_assets.sources.mysql.quoting import literal
 
 FIRST_OFFSET = 4
 
@@ -20,9 +21,12 @@ _CHECKSUM_BYTES, _CHECKSUM_RESIDUE = 4, 0x2144DF1C
 _ARTIFICIAL_FLAG = 0x20
 # With no server id we displace no replica, and the stream ends where the log does.
 _SERVER_ID, _DO_NOT_WAIT = 0, 1
+# The server ends a reader that has stalled for so long, and with it that reader's turn.
+_SILENT_SECONDS = 300
 _GREETING = (
     "SET @master_binlog_checksum = 'NONE', @source_binlog_checksum = 'NONE', "
-    "@mariadb_slave_capability = 4"
+    f"@mariadb_slave_capability = 4, SESSION net_write_timeout = {_SILENT_SECONDS}, "
+    f"SESSION wait_timeout = {_SILENT_SECONDS}"
 )
 
 
@@ -56,10 +60,17 @@ class LogReader:
     def position(self) -> Position:
         return Position(self._file, self._offset, self._begun_at)
 
-    def read(self, session: Session) -> Iterator[bytes]:
+    def read(self, session: Session, lock: str = "") -> Iterator[bytes]:
+        """Readers that name one lock take turns. The server frees it as the connection ends."""
         if self._start.order > self._end.order:
             raise LogGoneError(f"The binlog ends at {self._end}, before {self._start}.")
+        session.is_reusable = False
         session.rows(_GREETING)
+        if lock and not session.value(f"SELECT GET_LOCK({literal(lock)}, {2 * _SILENT_SECONDS})"):
+            holder = session.value(f"SELECT IS_USED_LOCK({literal(lock)})")
+            raise TransientError(
+                f"Connection {holder} on the source is still reading the binlog for this migration."
+            )
         request = struct.pack("<IHI", self._offset, _DO_NOT_WAIT, _SERVER_ID) + self._file.encode()
         session.send(request, COMMAND.COM_BINLOG_DUMP)
         return self.framed(Packets(session).each())

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -52,8 +53,8 @@ class MySqlChangeLog(ChangeLog):
     def export(
         self, plan: TablePlan, positions: Mapping[str, str], prefix: str
     ) -> tuple[ChangedKeys, Mapping[str, Snapshot]]:
-        reading, changes = self._reading(plan), self._changes(self._states[plan.name], positions)
-        keys = self._keys(reading, changes)
+        reading, state = self._reading(plan), self._states[plan.name]
+        keys = self._keys(reading, state, positions)
         staged = self._stage_keys(reading, keys, prefix)
         pyarrow.default_memory_pool().release_unused()
         orders = {
@@ -65,7 +66,8 @@ class MySqlChangeLog(ChangeLog):
             session.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
             if reading.layout.entry.skipped_changes:
                 for key, order in orders.items():
-                    images = changes.filter(compute.equal(changes[PARTITION], key))
+                    batches = reversed(state.batches_past(key, positions[key]) or [])
+                    images = (self._read(batch, [key]) for batch in batches)
                     export = Export(reading, self._engine, [order])
                     snapshots |= export.run_over(session, from_images(reading, images))
             else:
@@ -95,7 +97,7 @@ class MySqlChangeLog(ChangeLog):
             [state] = self._tracker().look([reading.layout])
             if not state.batches_past(partition, position):
                 return None
-            keys = self._keys(reading, self._changes(state, {partition: position}))
+            keys = self._keys(reading, state, {partition: position})
             found = on_target(self._stage_keys(reading, keys, prefix))
             whole, *changed = (
                 reading.fingerprints(session, [partition], condition).get(partition, EMPTY)
@@ -116,31 +118,34 @@ class MySqlChangeLog(ChangeLog):
     def departures(self) -> Sequence[Departure]:
         return self._tracker().departures()
 
+    def bequeath(self, table: TableName, heir: TableName) -> None:
+        self._tracker().bequeath(table, heir)
+
     def dismiss(self, table: TableName) -> None:
         self._bucket.delete(file.key for file in self._bucket.files(batches_folder(table)))
         self._tracker().dismiss(table)
 
-    def _changes(self, state: TableIndex, positions: Mapping[str, str]) -> Any:
-        """In log order."""
-        due = {key: state.batches_past(key, at) or [] for key, at in positions.items()}
-        wanted = {b.file: [key for key in due if b in due[key]] for b in state.batches}
-        return pyarrow.concat_tables(
-            self._read(batch, wanted[batch.file]) for batch in state.batches if wanted[batch.file]
-        )
-
-    def _read(self, batch: Batch, ids: Iterable[str]) -> Any:
+    def _read(self, batch: Batch, ids: Iterable[str], names: list[str] | None = None) -> Any:
         body = pyarrow.BufferReader(self._bucket.get(batch.file) or b"")
         try:
             table = parquet.ParquetFile(body, page_checksum_verification=True).read(
-                use_threads=False
+                names, use_threads=False
             )
         except (pyarrow.ArrowException, OSError):
             url = self._bucket.location.url(batch.file)
             raise BadExportError(f"The batch {url} is missing or damaged.") from None
         return table.filter(compute.is_in(table[PARTITION], pyarrow.array(ids)))
 
-    def _keys(self, reading: Reading, changes: Any) -> Any:
-        names = list(map(field, reading.layout.locator))
+    def _keys(self, reading: Reading, state: TableIndex, positions: Mapping[str, str]) -> Any:
+        names, wanted = list(map(field, reading.layout.locator)), defaultdict(list)
+        for key, position in positions.items():
+            for batch in state.batches_past(key, position) or ():
+                wanted[batch.file].append(key)
+        changes = pyarrow.concat_tables(
+            self._read(batch, wanted[batch.file], [PARTITION, *names])
+            for batch in state.batches
+            if batch.file in wanted
+        )
         if len(names) == 1:
             return pyarrow.table({names[0]: changes[names[0]].unique()})
         return changes.group_by(names, use_threads=False).aggregate([])

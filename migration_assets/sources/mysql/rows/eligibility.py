@@ -13,7 +13,7 @@ def row_notes(layout: Layout) -> list[str]:
     return [f"{reason}, so changes move by partition, as under `sync: partitions`."]
 
 
-def unfitness(layout: Layout, obstacle: str) -> str:
+def unfitness(layout: Layout, obstacle: str, *, is_filtered: bool = False) -> str:
     """Empty if it is fit. `obstacle` is why the binlog is of no use, if it is not."""
     if layout.entry.syncs_rows and obstacle:
         return f"`sync: rows` needs the binlog, but {obstacle}"
@@ -27,6 +27,7 @@ def unfitness(layout: Layout, obstacle: str) -> str:
         ),
         f"the binlog's values of {opaque} cannot be replayed; use exclude_columns": opaque,
         "foreign keys cascade into it, which the binlog does not show": layout.cascades,
+        "binlog-do-db or binlog-ignore-db can hide changes; remove the filter": is_filtered,
         "it is system-versioned": layout.table.kind != "BASE TABLE",
         "a skipped update could move a row to another partition; partition it by its key": (
             "update" in skipped and cut and cut not in layout.row_key

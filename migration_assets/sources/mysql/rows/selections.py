@@ -1,6 +1,6 @@
 """FROM and WHERE clauses that give the rows of a batch, a few at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
@@ -45,13 +45,20 @@ def _integer_conditions(name: str, keys: Any, gap: int) -> Iterator[str]:
         yield f"{name} IN ({', '.join(terms)})"
 
 
-def from_images(reading: Reading, images: Any) -> Iterator[str]:
-    """The last image of each key, if that left a row, as a table of the real one's name."""
+def from_images(reading: Reading, batches: Iterable[Any]) -> Iterator[str]:
+    """The last image of each key, if that left a row. The newest batch comes first."""
+    layout, seen = reading.layout, set[tuple[Any, ...]]()
+    for images in batches:
+        keys = [images[field(column)].to_pylist() for column in layout.locator]
+        last = {key: n for n, key in enumerate(zip(*keys, strict=True)) if key not in seen}
+        seen.update(last)
+        latest = images.take(np.fromiter(last.values(), np.int64))
+        yield from _as_tables(reading, latest.filter(latest[IS_LIVE]))
+
+
+def _as_tables(reading: Reading, images: Any) -> Iterator[str]:
+    """Each has the real table's name."""
     layout = reading.layout
-    keys = [images[field(column)].to_pylist() for column in layout.locator]
-    last = {key: number for number, key in enumerate(zip(*keys, strict=True))}
-    images = images.take(np.fromiter(last.values(), np.int64))
-    images = images.filter(images[IS_LIVE])
     columns = layout.copied
     # A first branch with no rows lends the names, and each text column's collation.
     head = ", ".join(

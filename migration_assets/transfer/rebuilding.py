@@ -1,0 +1,92 @@
+"""Follows a key column that is renamed or widened, which ClickHouse cannot alter in place."""
+
+from dataclasses import replace
+
+from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.plan import Mode
+from migration_assets.model.receipt import Receipt, WrittenColumns
+from migration_assets.model.row_sync import OWN_COLUMNS
+from migration_assets.model.table import Table
+from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.base import Claim
+from migration_assets.transfer.job import TableJob
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.ownership import Ownership
+from migration_assets.transfer.planner import Planner
+from migration_assets.transfer.settling import settle_intents
+from migration_assets.transfer.survey import TargetState, slots_by_partition
+
+
+def rebuilt(migration: Migration, state: TargetState) -> TargetState:
+    """With plans for what is there afterwards. Safe to repeat."""
+    plan, name = state.plan, state.plan.target.name
+    if not plan.origins:
+        return state
+    old = _described(migration, state)
+    if old and old.uuid == plan.target.uuid:
+        settle_intents(migration, plan)
+        before = replace(state, plans=[replace(plan, target=old)])
+        job = TableJob(migration, before, {}, lambda _: None)
+        with job.claim(None) as claim:
+            if plan.aligned and migration.target.patcher().can_rename(old):
+                _copy(job, claim, state)
+            else:
+                _drop(job)
+    table = _described(migration, state)
+    slots = migration.target.slots([table])[name] if table else {}
+    return replace(state, plans=Planner(migration).plan([plan.source], table), slots=slots)
+
+
+def _described(migration: Migration, state: TargetState) -> Table | None:
+    table = migration.target.describe([state.plan.target.name]).get(state.plan.target.name)
+    if isinstance(table, str):
+        raise MigrationError(table)
+    return table
+
+
+def _own_partitions(job: TableJob) -> dict[str, Receipt | None]:
+    """Of those that hold rows. None for one that holds any that we did not write."""
+    ownership, receipts = Ownership(job), job.receipts.read_for(None)
+    return {
+        key: receipts.get(key) if ownership.may_replace(slots, receipts.get(key)) else None
+        for key, slots in slots_by_partition(job.live.slots()).items()
+    }
+
+
+def _copy(job: TableJob, claim: Claim, state: TargetState) -> None:
+    """Readers see the old table until the exchange. Its partitions are compared afterwards."""
+    migration, plan, patcher = job.migration, state.plan, job.migration.target.patcher()
+    before, own = job.live.slots(), _own_partitions(job)
+    copy = patcher.copy(plan, claim.scratch)
+    receipts = Receipts(migration.bucket, copy)
+    receipts.record_columns(WrittenColumns(fields=plan.written))
+    for slot, now in claim.scratch.slots().items():
+        if (receipt := own.get(slot.partition)) and (share := receipt.shares.get(slot.shard)):
+            share = replace(share, blocks=now.blocks, rows=now.rows, version="", replaced=None)
+            receipts.write(replace(receipt, shares={slot.shard: share}, position=""))
+    if {s: v.version for s, v in job.live.slots().items()} != {
+        s: v.version for s, v in before.items()
+    }:
+        raise TransientError(f"Others keep inserting into {plan.target.name}.")
+    patcher.exchange(plan, claim.scratch)
+
+
+def _drop(job: TableJob) -> None:
+    plan, table = job.plan, job.plan.target
+    recorded = job.receipts.written_columns()
+    written = {field.name for field in recorded.fields} if recorded else set()
+    obstacles = {
+        "rows that this migration did not write": not all(_own_partitions(job).values()),
+        "rows that a reload would not bring back": plan.source.skipped_changes,
+        "columns or indexes that this migration did not make": (
+            table.elements or {column.name for column in table.columns} - written - OWN_COLUMNS
+        ),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies and plan.mode is not Mode.OVERWRITE:
+            raise MigrationError(
+                f"A key column of {plan.name} was renamed or widened, so {table.name} must be "
+                f"loaded anew, but it has {obstacle}. Move those away, or run once with `mode: "
+                "overwrite`."
+            )
+    job.migration.target.patcher().drop(table)

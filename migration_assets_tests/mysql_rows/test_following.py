@@ -1,0 +1,173 @@
+"""The run that stays with hot tables: its switch, its repairs, and its one binlog connection."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import dagster as dg
+import pytest
+from dagster._core.remote_origin import InProcessCodeLocationOrigin
+from dagster._core.test_utils import (
+    InProcessTestWorkspaceLoadTarget,
+    create_test_daemon_workspace_context,
+)
+from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
+
+from migration_assets.orchestration import following
+from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.sources.mysql.marking import Marker
+from migration_assets.sources.mysql.source import MySqlSource
+from migration_assets_tests.mysql.scenario import numbers
+from migration_assets_tests.mysql_rows.scenario import RowScenario
+from migration_assets_tests.test_dagster import Sensor, definitions
+from migration_assets_tests.waiting import wait_for
+
+
+class Switch:
+    """The sensor's, as the UI works it."""
+
+    def __init__(self, scenario):
+        self.scenario = scenario
+
+    def turn(self, *, on):
+        origin = LoadableTargetOrigin(module_name="migration_assets.definitions")
+        target = InProcessTestWorkspaceLoadTarget(InProcessCodeLocationOrigin(origin))
+        with (
+            self.scenario.instance() as instance,
+            create_test_daemon_workspace_context(target, instance) as workspace,
+        ):
+            [location] = workspace.create_request_context().code_locations
+            [repository] = location.get_repositories().values()
+            sensor = repository.get_sensor(following.SENSOR_NAME)
+            if on:
+                instance.start_sensor(sensor)
+            else:
+                instance.stop_sensor(sensor.get_remote_origin_id(), sensor.selector_id, sensor)
+
+
+@pytest.fixture
+def switch(scenario, monkeypatch):
+    monkeypatch.setenv("MIGRATION_CONFIG", str(scenario.file))
+    monkeypatch.setattr(following, "BATCH_SECONDS", 0.3)
+    return Switch(scenario)
+
+
+def test_batches_go_on_beside_a_repair_and_a_failure_until_the_switch_is_off(
+    scenario, switch, monkeypatch
+):
+    def value(row):
+        return dict(scenario.live("id, v"))[row]
+
+    def arrives(row, new):
+        scenario.on_source(f"UPDATE t SET v = {new} WHERE id = {row}")
+        wait_for(lambda: value(row) == new)
+
+    def held_export(*arguments, **options):
+        repairing.set()
+        released.wait(60)
+        return export(*arguments, **options)
+
+    def work():
+        try:
+            arrives(1, 1)
+            assert repairing.wait(60)
+            scenario.on_source("UPDATE t SET v = 1 WHERE id IN (11, 21)")
+            arrives(1, 2)
+            arrives(1, 3)
+            assert value(12) == 0
+            released.set()
+            wait_for(lambda: (value(11), value(12)) == (1, 9))
+            arrives(11, 2)
+        finally:
+            released.set()
+            switch.turn(on=False)
+
+    scenario.create(25)
+    scenario.on_source("SET sql_log_bin = 0", "UPDATE t SET v = 9 WHERE id = 12")
+    scenario.on_target("INSERT INTO $db.t (id) VALUES (25)")
+    scenario.verify(expect=1)
+    export, repairing, released = MySqlSource.export, threading.Event(), threading.Event()
+    monkeypatch.setattr(MySqlSource, "export", held_export)
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(work)
+        assert Sensor(scenario).tick() == [False]
+        working.result()
+    assert scenario.checks("t") == {"0": "SUCCEEDED", "1": "SUCCEEDED", "2": "FAILED"}
+
+    def resumed():
+        try:
+            wait_for(lambda: value(1) == 4)
+            arrives(1, 5)
+        finally:
+            switch.turn(on=False)
+
+    scenario.on_source("UPDATE t SET v = 4 WHERE id = 1")
+    scenario.configure(scenario.entry(mode="overwrite"))
+    switch.turn(on=True)
+    with ThreadPoolExecutor() as pool:
+        working = pool.submit(resumed)
+        assert Sensor(scenario).tick() == [True]
+        working.result()
+    scenario.assert_live()
+
+
+def test_readers_of_the_log_take_turns_and_one_serves_all_tables(either, monkeypatch):
+    def doing(what):
+        listed = either.source_rows("SHOW PROCESSLIST")
+        return sum(what in (command, state) for _, _, _, _, command, _, state, *_ in listed)
+
+    def held_read(marker, log):
+        reads.append(marker)
+        released.wait(60)
+        read(marker, log)
+
+    either.on_source(*(f"CREATE TABLE {t} (id int PRIMARY KEY, s mediumtext)" for t in "tu"))
+    either.sync(partition_by="none")
+    either.look()
+    # More than the sockets hold, so that the server is still sending.
+    rows = f"SELECT n, REPEAT('x', 1000000) FROM {numbers(10)}"
+    either.on_source(f"INSERT t {rows}", f"INSERT u {rows}")
+    read, reads, released = Marker.read, [], threading.Event()
+    monkeypatch.setattr(Marker, "read", held_read)
+    with ThreadPoolExecutor() as pool:
+        try:
+            looks = [pool.submit(either.look)]
+            wait_for(lambda: reads and doing("Binlog Dump"))
+            looks.append(pool.submit(either.look))
+            wait_for(lambda: doing("User lock"))
+            assert doing("Binlog Dump") == 1
+        finally:
+            released.set()
+    assert all(look.result().keys() == {"t", "u"} for look in looks)
+    assert len(reads) == len(looks)
+
+
+def test_a_truncate_that_a_filter_hides_turns_freshness_red_and_is_repaired(
+    make_scenario, tmp_path, monkeypatch
+):
+    def is_fresh():
+        with scenario.instance() as instance:
+            defs = definitions(scenario)
+            checks = dg.AssetSelection.checks(*defs.asset_checks)
+            assets = [*defs.assets, *defs.asset_checks]
+            result = dg.materialize(assets, selection=checks, instance=instance)
+        return result.get_asset_check_evaluations()[0].passed
+
+    with MariaDbServer(
+        tmp_path / "filtered", "--binlog-do-db=other", "--binlog-do-db=kept"
+    ) as server:
+        scenario = make_scenario(RowScenario, source=server)
+        scenario.on_source("CREATE TABLE t (id int PRIMARY KEY)")
+        scenario.sync()
+        assert "keeps test_" in scenario.run(expect=1).text
+        scenario.db = "kept"
+        server.execute("CREATE DATABASE kept")
+        scenario.create(max_lag="1m")
+        scenario.on_source("USE mysql", "TRUNCATE $db.t")
+        later = time.time() + 61
+        monkeypatch.setattr(time, "time", lambda: later)
+        assert not is_fresh()
+        assert Sensor(scenario).tick() == [True]
+        assert (scenario.live(), is_fresh()) == ([], True)
+        scenario.configure(scenario.entry(dml="insert"))
+        assert "can hide changes" in scenario.run(expect=1).text
