@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,29 +24,65 @@ from migration_assets.sandbox.server import running
 
 _LOADS = {"inserts": inserts, "mixed": mixed}
 _ENTRIES = [{"name": TABLE, "sync": "rows"}]
+_CHANGES = _ROWS = 600_000
+_SIZE = 100
+
+
+@dataclass(frozen=True)
+class Race:
+    """Seconds and peak resident bytes: ours, and the rival's."""
+
+    ours: float
+    our_peak: int
+    theirs: float
+    their_peak: int
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+    def __str__(self) -> str:
+        return (
+            f"{self.ours:.1f} s and {self.our_peak / 1e6:.0f} MB; {rival.NAME} {self.theirs:.1f} s "
+            f"and {self.their_peak / 1e6:.0f} MB; {self.ratio:.1f} times as fast, both equal to "
+            "MySQL"
+        )
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--changes", type=click.IntRange(10), default=600_000)
-@click.option("--rows", type=click.IntRange(1000), default=600_000, help="Loaded beforehand.")
-@click.option("--size", type=click.IntRange(10), default=100, help="Changes in a transaction.")
+@click.option("--changes", type=click.IntRange(10), default=_CHANGES)
+@click.option("--rows", type=click.IntRange(1000), default=_ROWS, help="Loaded beforehand.")
+@click.option("--size", type=click.IntRange(10), default=_SIZE, help="Changes in a transaction.")
 @click.option("--seconds", type=click.IntRange(10), default=120, help="Of 1,000 changes each.")
 @click.option("--only", type=click.Choice([*_LOADS, "lag"]), multiple=True, help="Repeatable.")
 def main(changes: int, rows: int, size: int, seconds: int, only: tuple[str, ...]) -> None:
     click.echo(f"{os.cpu_count()} {platform.machine()} cores, which the servers share.")
     for name in only or (*_LOADS, "lag"):
-        with _loaded(rows) as rig:
-            if name == "lag":
-                first, steady = lags(rig, rows, seconds)
-                _refuse_difference(rig, f"{TABLE}_live")
-                median, high = (steady[len(steady) * share // 100] for share in (50, 95))
-                click.echo(
-                    f"lag: median {median:.1f} s, 95th percentile {high:.1f} s, most "
-                    f"{steady[-1]:.1f} s; {first:.1f} s for the first change after a pause"
-                )
-            else:
-                _prepare(rig, rows, islice(_LOADS[name](rows, size), changes // size))
-                click.echo(f"{name}: {_race(rig, changes // size)}")
+        figures = lag(rows, seconds) if name == "lag" else catch_up(name, changes, rows, size)
+        click.echo(f"{name}: {figures}")
+
+
+def ratios() -> dict[str, float]:
+    """How many times as fast as the rival we catch up, by kind of load."""
+    return {name: catch_up(name).ratio for name in _LOADS}
+
+
+def catch_up(load: str, changes: int = _CHANGES, rows: int = _ROWS, size: int = _SIZE) -> Race:
+    with _loaded(rows) as rig:
+        _prepare(rig, rows, islice(_LOADS[load](rows, size), changes // size))
+        return _race(rig, changes // size)
+
+
+def lag(rows: int, seconds: int) -> str:
+    with _loaded(rows) as rig:
+        first, *others = lags(rig, rows, seconds)
+        _refuse_difference(rig, f"{TABLE}_live")
+    every = sorted([first, *others])
+    median, high = (every[len(every) * share // 100] for share in (50, 95))
+    return (
+        f"median {median:.1f} s, 95th percentile {high:.1f} s, most {every[-1]:.1f} s; "
+        f"{first:.1f} s for the first change, which waits for a run to start"
+    )
 
 
 @contextmanager
@@ -69,7 +106,7 @@ def _prepare(rig: Rig, rows: int, transactions: Iterator[list[str]]) -> None:
     os.sync()
 
 
-def _race(rig: Rig, last_tick: int) -> str:
+def _race(rig: Rig, last_tick: int) -> Race:
     """Each starts cold, with the same backlog, and must end equal to MySQL."""
     started = time.perf_counter()
     our_peak = run_migration(rig, _ENTRIES)
@@ -82,11 +119,7 @@ def _race(rig: Rig, last_tick: int) -> str:
         newest = rig.target.rows(f"SELECT max(tick) FROM {rival.TABLE}")
         return newest == [(last_tick,)] and rig.target.rows(SUMMARY.format(final)) == expected
 
-    theirs, their_peak = rival.replicate_until(rig, is_done)
-    return (
-        f"{ours:.1f} s and {our_peak / 1e6:.0f} MB; {rival.NAME} {theirs:.1f} s and "
-        f"{their_peak / 1e6:.0f} MB; {theirs / ours:.1f} times as fast, both equal to MySQL"
-    )
+    return Race(ours, our_peak, *rival.replicate_until(rig, is_done))
 
 
 def _refuse_difference(rig: Rig, table: str) -> None:

@@ -15,11 +15,13 @@ from migration_assets.sandbox.ports import free_port
 
 _SIZE, _PER_SECOND = 100, 10
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.25, 120
+# The UI answers before the daemon has started.
+_SETTLING_SECONDS = 15
 _SHOWN = f"SELECT min(tick) FROM (SELECT max(tick) AS tick FROM {TABLE} GROUP BY _partition_id)"
 
 
-def lags(rig: Rig, rows: int, seconds: int) -> tuple[float, list[float]]:
-    """Of the first change, which waits for a run to start; and, sorted, of those after it came."""
+def lags(rig: Rig, rows: int, seconds: int) -> list[float]:
+    """Of each transaction in turn. The first finds the sensor idle, and no run under way."""
     environment = environment_for(rig)
     command = [MIGRATION_ASSETS, "up", environment["MIGRATION_CONFIG"], f"--port={free_port()}"]
     committed: list[float] = []
@@ -29,6 +31,7 @@ def lags(rig: Rig, rows: int, seconds: int) -> tuple[float, list[float]]:
         try:
             if not (up.stdout and up.stdout.readline()):
                 raise click.ClickException("`up` did not start.")
+            time.sleep(_SETTLING_SECONDS)
             with ThreadPoolExecutor() as pool:
                 writing = pool.submit(_write, rig, rows, seconds, committed)
                 deadline = time.monotonic() + seconds + _PATIENCE_SECONDS
@@ -41,8 +44,7 @@ def lags(rig: Rig, rows: int, seconds: int) -> tuple[float, list[float]]:
                 writing.result()
         finally:
             up.send_signal(signal.SIGINT)
-    pairs = zip(committed, shown, strict=True)
-    return shown[0] - committed[0], sorted(end - start for start, end in pairs if start > shown[0])
+    return [end - start for start, end in zip(committed, shown, strict=True)]
 
 
 def _write(rig: Rig, rows: int, seconds: int, committed: list[float]) -> None:
