@@ -26,7 +26,7 @@ EVENTS = "SELECT * FROM $db.events"
 def _no_page(monkeypatch):
     """The page has tests of its own, and is slow to draw."""
     monkeypatch.setattr(
-        "migration_assets.cli.cutover._beside", lambda project, _: project.home / "report.json"
+        "migration_assets.cli.cutover._beside", lambda call, _: call.project.home / "report.json"
     )
 
 

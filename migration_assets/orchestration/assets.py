@@ -11,6 +11,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
 from migration_assets.orchestration.events import Event
+from migration_assets.orchestration.jobs import RELOAD
 from migration_assets.orchestration.keys import CHECKS
 from migration_assets.orchestration.metadata import as_text, column_schema
 from migration_assets.orchestration.pools import op_pool
@@ -24,6 +25,8 @@ from migration_assets.transfer.verification import verify
 
 # Checks by partition are the product's core, and the pinned Dagster has them.
 warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec")
+
+_CONFIG = {"reload": dg.Field(bool, default_value=False, description=RELOAD)}
 
 
 def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
@@ -58,6 +61,7 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
             if settings.imports
         ],
         can_subset=True,
+        config_schema=_CONFIG,
         backfill_policy=dg.BackfillPolicy.multi_run(most)
         if most
         else dg.BackfillPolicy.single_run(),
@@ -73,7 +77,9 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
                 f"them. Set the keys under `dagster` in {project.files[0].name}."
             )
         scope = Scope(frozenset([name]), keys={name: context.partition_keys})
-        operation = partial(_materialize, imports=imported in selected) if selected else verify
+        reload = op.op_config["reload"]
+        effort = Effort(everything=True, imports=imported in selected, reload=reload)
+        operation = partial(_materialize, effort=effort) if selected else verify
         locate = partial(_locate, project, scope)
         yield from step(op, project, locate, operation, verifies=not selected)
         yield from _outputs(op)
@@ -124,7 +130,7 @@ def _locate(project: Project, scope: Scope, migration: Migration) -> tuple[Catal
 
 
 def _materialize(
-    migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, *, imports: bool
+    migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, *, effort: Effort
 ) -> Iterator[list[Outcome]]:
     migration.precheck()
-    return refresh(migration, catalogue, scope, memory, Effort(everything=True, imports=imports))
+    return refresh(migration, catalogue, scope, memory, effort)

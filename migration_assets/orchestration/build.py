@@ -26,7 +26,8 @@ def build_definitions(project: Project) -> dg.Definitions:
     moved = [table_assets(project, table) for table in tables]
     sensors = [] if project.settings.dry_run else [freshness_sensor(project, jobs["refresh"])]
     if project.settings.notify.webhook:
-        sensors.append(failure_sensor(project, frozenset(k for own in moved for k in own.keys)))
+        assets = {key for own in moved for key in own.keys}
+        sensors.append(failure_sensor(project, {job.name for job in jobs.values()}, assets))
     return dg.Definitions(
         assets=[*(source_asset(project, table) for table in tables), *moved],
         asset_checks=[

@@ -48,7 +48,8 @@ class Selection(dg.Config):
 
 
 def run_config(job: str, selection: Selection) -> dg.RunConfig:
-    return dg.RunConfig(ops={job + OP_NAME_SUFFIX: selection})
+    """With or without its migration's name in front."""
+    return dg.RunConfig(ops={job.rpartition("_")[2] + OP_NAME_SUFFIX: selection})
 
 
 def build_job(project: Project, name: str) -> dg.JobDefinition:
@@ -70,7 +71,7 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
 
     @dg.job(name=own_name, description=description, executor_def=dg.in_process_executor)
     def job() -> None:
-        work()
+        work.alias(name + OP_NAME_SUFFIX)()
 
     return job
 
@@ -118,5 +119,6 @@ def _refresh(
         migration.precheck()
         if not selection.partitions:
             follow_whole(project, selection, scope, intentions)
-    everything = is_by_hand and not project.settings.resume
-    return refresh(migration, catalogue, scope, memory, Effort(everything, strict=is_by_hand))
+    everything = selection.reload or (is_by_hand and not project.settings.resume)
+    effort = Effort(everything, strict=is_by_hand, reload=selection.reload)
+    return refresh(migration, catalogue, scope, memory, effort)

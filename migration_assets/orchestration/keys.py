@@ -73,21 +73,3 @@ class Keys:
     def _filled(self, template: str, table: TableName) -> str:
         names = (*table, *(self.settings.target_of(table) if "{target" in template else ()))
         return template.format_map(dict(zip(PLACEHOLDERS, map(plain, names), strict=False)))
-
-
-# Going: see Project.keys.
-def source_key(table: TableName) -> dg.AssetKey:
-    return dg.AssetKey(["source", *map(plain, table)])
-
-
-def export_key(table: TableName) -> dg.AssetKey:
-    return dg.AssetKey(["export", *map(plain, table)])
-
-
-def import_key(table: TableName) -> dg.AssetKey:
-    return dg.AssetKey(["import", *map(plain, table)])
-
-
-def table_id(table: TableName) -> str:
-    unique = short_hash(*export_key(table).path)[:6]
-    return f"{plain(table.database)}_{plain(table.table)}_{unique}"

@@ -13,7 +13,7 @@ from migration_assets.model.outcome import Exported, Imported
 from migration_assets.model.secrets import redact
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Column
-from migration_assets.orchestration.keys import Keys, export_key, source_key
+from migration_assets.orchestration.keys import Keys
 
 Metadata = dict[str, Any]
 
@@ -39,7 +39,7 @@ def column_lineage(
     return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
 
 
-def export_metadata(exported: Exported, keys: Keys | None = None) -> Metadata:
+def export_metadata(exported: Exported, keys: Keys) -> Metadata:
     plan, manifest = exported.plan, exported.manifest
     names = [(column.target_name, column.source_name) for column in plan.columns]
     return {
@@ -48,13 +48,11 @@ def export_metadata(exported: Exported, keys: Keys | None = None) -> Metadata:
         "dagster/uri": exported.url,
         **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
         "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
-        "dagster/column_lineage": column_lineage(
-            (keys.source_key if keys else source_key)(plan.name), names
-        ),
+        "dagster/column_lineage": column_lineage(keys.source_key(plan.name), names),
     }
 
 
-def import_metadata(imported: Imported, keys: Keys | None = None) -> Metadata:
+def import_metadata(imported: Imported, keys: Keys) -> Metadata:
     plan, rows = imported.plan, imported.comparison.found.rows
     unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
     moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
@@ -70,7 +68,7 @@ def import_metadata(imported: Imported, keys: Keys | None = None) -> Metadata:
         **_row_sync(imported),
         "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
         "dagster/column_lineage": column_lineage(
-            (keys.export_key if keys else export_key)(plan.name),
+            keys.export_key(plan.name),
             ((f.name, f.name) for f in plan.fields),
         ),
     }

@@ -38,7 +38,9 @@ def notifying(
         raise
 
 
-def failure_sensor(project: Project, assets: frozenset[dg.AssetKey]) -> dg.SensorDefinition:
+def failure_sensor(
+    project: Project, jobs: set[str], assets: set[dg.AssetKey]
+) -> dg.SensorDefinition:
     @dg.run_failure_sensor(
         name=project.named("notify_of_failures"),
         description="Tells the webhook of runs that died, or that could not reach it themselves.",
@@ -50,8 +52,9 @@ def failure_sensor(project: Project, assets: frozenset[dg.AssetKey]) -> dg.Senso
         run = context.dagster_run
         if _NOTIFIED_TAG in run.tags:
             return
-        # A run from the UI carries our tags only once it has begun.
-        if run.tags.get(PROJECT_TAG) == project.id or assets & {*(run.asset_selection or ())}:
+        # A run carries our tags only once it has begun its work.
+        looks_ours = run.job_name in jobs or not assets.isdisjoint(run.asset_selection or ())
+        if run.tags.get(PROJECT_TAG, looks_ours and project.id) == project.id:
             errors = (event.step_failure_data.error for event in context.get_step_failure_events())
             reason = "\n".join(error.message for error in errors if error)
             _post(project, context.log, reason or context.failure_event.message or "", [], run)

@@ -103,7 +103,7 @@ class Differ:
         with ExitStack() as exports:
             sides = self._sides(feeders, held, exports, result)
             self._fill(result, sides, limit)
-        if result.is_equal and plan.keeps_unmerged and plan.source.engine.sign:
+        if plan.keeps_unmerged and plan.source.engine.sign and (state.aligned or result.is_equal):
             self._compare_cancels(feeders, held, result)
         if not result.is_equal and plan.rows_may_combine:
             result.notes.append(
@@ -213,10 +213,15 @@ class Differ:
         self, feeders: list[Feeder], held: set[str], result: TableDifference
     ) -> None:
         """Checksums also cover the cancel rows that FINAL hides."""
+        named = {partition.partition for partition in result.partitions}
+        feeders = [feeder for feeder in feeders if feeder.partition.key not in named]
+        held = {key for key in held if self._name(key) not in named}
         equal = self._equal_already(feeders, held, replace(result))
-        if others := sorted(({feeder.partition.id for feeder in feeders} | held) - equal):
-            result.partitions = [DifferingPartition(self._name(key), 0, 0) for key in others]
-            result.notes.append("The difference is in cancel rows that match no state row.")
+        if others := [*map(self._name, sorted(({f.partition.id for f in feeders} | held) - equal))]:
+            result.partitions += [DifferingPartition(key, 0, 0) for key in others]
+            result.notes.append(
+                f"In {', '.join(others)}, the difference is in cancel rows that match no state row."
+            )
 
     def _name(self, key: str) -> str:
         own = (listed[key] for listed in self._state.partitions.values() if key in listed)

@@ -8,6 +8,7 @@ from migration_assets.model.outcome import Failed
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.report import Obstacle, PartitionReport, Report, State, TableReport
 from migration_assets.model.table import TableName
+from migration_assets.transfer.dwindling import without_spent_partitions
 from migration_assets.transfer.objects import preview_objects
 from migration_assets.transfer.preview import conversions_of, described_server
 from migration_assets.transfer.readiness import Evidence, Look, Standing
@@ -121,7 +122,8 @@ def _of_tables(look: Look) -> Iterator[Obstacle]:
         if look.scope.partitions:
             continue
         if state.aligned:
-            yield from (Obstacle(str(n.table), n.message) for n in leftovers(state, look.records))
+            extra = leftovers(without_spent_partitions(look.migration, state), look.records)
+            yield from (Obstacle(str(notice.table), notice.message) for notice in extra)
         elif state.slots and not any(state.partitions.values()) and plan.mode is not Mode.APPEND:
             yield Obstacle(str(plan.name), "The source is empty, and the target is not.")
 
