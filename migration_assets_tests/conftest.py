@@ -1,7 +1,6 @@
 import gc
 import os
 import shutil
-from unittest.mock import patch
 
 import pytest
 
@@ -23,21 +22,6 @@ gc.set_threshold(50_000)  # as the command does
 def secrets_of_this_test_alone(monkeypatch):
     """One test's password may be an ordinary word in another's message."""
     monkeypatch.setattr("migration_assets.model.secrets._spellings", set())
-
-
-@pytest.fixture(scope="session", autouse=True)
-def migration_scripts_loaded_once():
-    """Dagster loads them for each database that it opens, which is half the cost of a command."""
-    from alembic.script import ScriptDirectory
-
-    load, loaded = ScriptDirectory.from_config, {}
-
-    def load_once(config):
-        folder = config.get_main_option("script_location")
-        return loaded.get(folder) or loaded.setdefault(folder, load(config))
-
-    with patch.object(ScriptDirectory, "from_config", load_once):
-        yield
 
 
 @pytest.fixture(scope="session")
@@ -87,9 +71,11 @@ def blank_home(tmp_path_factory):
     """Copying an empty Dagster instance is far quicker than creating one."""
     import dagster as dg
 
+    from migration_assets.orchestration.sqlite_log import quick_set_up
+
     home = tmp_path_factory.mktemp("blank-home")
     (home / "dagster.yaml").write_text("telemetry:\n  enabled: false\n")
-    with dg.DagsterInstance.from_config(str(home)):
+    with quick_set_up(), dg.DagsterInstance.from_config(str(home)):
         return home
 
 

@@ -30,9 +30,14 @@ dagsterDaemon:
       configMap: {name: migration}
   volumeMounts: &mounts
     - {name: migration, mountPath: /etc/migration}
+  # The usual queue. The chart's own form of it may set a limit that Dagster refuses beside pools.
   runCoordinator:
+    type: CustomRunCoordinator
     config:
-      queuedRunCoordinator: {maxConcurrentRuns: 8}
+      customRunCoordinator:
+        module: dagster.core.run_coordinator
+        class: QueuedRunCoordinator
+        config: {dequeue_use_threads: true}
   runMonitoring:
     enabled: true
     pollIntervalSeconds: 15
@@ -76,6 +81,7 @@ runLauncher:
 concurrency:
   enabled: true
   pools: {defaultLimit: 4}
+  runs: {maxConcurrentRuns: 8}
 
 computeLogManager:
   type: NoOpComputeLogManager

@@ -20,6 +20,14 @@ class CeleryLauncher(CeleryRunLauncher):  # type: ignore[misc]
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
         return _health(self._instance, run, super().check_run_worker_health)
 
+    def terminate(self, run_id: str) -> bool:
+        """Unless it is marked first, a stopped run ends as failed, and may be retried."""
+        run = self._instance.get_run_by_id(run_id)
+        if not run or run.is_finished or not run.job_code_origin:
+            return False
+        self._instance.report_run_canceling(run)
+        return bool(super().terminate(run_id))
+
 
 class KubernetesLauncher(K8sRunLauncher):  # type: ignore[misc]
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:

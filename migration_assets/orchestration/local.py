@@ -13,7 +13,7 @@ from sqlalchemy.exc import OperationalError
 from migration_assets.model.errors import CancelledError, MigrationError, UsageError
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.sqlite_log import keep_connections_open
+from migration_assets.orchestration.sqlite_log import keep_connections_open, quick_set_up
 
 # Capturing this process's output would take the terminal away from the progress bars.
 _NO_CAPTURE = {
@@ -29,7 +29,7 @@ def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
     project.make_home()
     warnings.filterwarnings("ignore", module="dagster")
     # Two first runs would both try to create the database's tables.
-    with FileLock(project.snapshot_file.with_name("instance.lock")):
+    with FileLock(project.snapshot_file.with_name("instance.lock")), quick_set_up():
         instance = _load(project.home)
     keep_connections_open(instance)
     with instance:
