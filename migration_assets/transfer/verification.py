@@ -10,6 +10,7 @@ from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, Started, Verified
 from migration_assets.model.plan import Mode
 from migration_assets.transfer.differences import Sampler
+from migration_assets.transfer.dwindling import without_spent_partitions
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import batches, failure, set_aside_notices
@@ -57,7 +58,8 @@ def verify(
         for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
             tasks.submit(partial(_run, migration, tasks, sampler, compare, feeders))
         if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
-            yield [*leftovers(state, memory.records(list(state.partitions)))]
+            records = memory.records(list(state.partitions))
+            yield [*leftovers(without_spent_partitions(migration, state), records)]
     yield from tasks.outcomes()
 
 
