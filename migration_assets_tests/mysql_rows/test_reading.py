@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from unittest.mock import Mock
 
+import pyarrow
 import pytest
 import yaml
 
@@ -16,6 +17,7 @@ from migration_assets.sources.mysql.binlog.rows import Cell, RowReader, decoder,
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.marking import Marker, Marks
 from migration_assets.sources.mysql.partitioning import ByRange
+from migration_assets.sources.mysql.rows import selections
 from migration_assets.sources.mysql.rows.batches import Collector
 from migration_assets.sources.mysql.rows.definitions import definition_in
 from migration_assets.sources.mysql.rows.scanning import scan
@@ -100,6 +102,22 @@ def test_values_that_other_decoders_misread(kind, sizes, raw, sql):
 
 def test_a_timestamp_past_2038_finds_its_partition():
     assert decoder(Cell(17, 4), is_unsigned=False)(bytes.fromhex("f4865700")) == "2100-01-01"
+
+
+@pytest.mark.parametrize(("kind", "low"), [("bigint", -(2**63)), ("bigint unsigned", 0)])
+def test_conditions_find_each_integer_key_once_and_no_other(either, kind, low, monkeypatch):
+    monkeypatch.setattr(selections, "_LONGEST_MASK", 1024)
+    rng, ends = random.Random(0), (low, low + 2**63 - 1000, low + 2**64 - 2000)
+    every = [start + n for start in ends for n in range(2000)]
+    values = ", ".join(f"({key})" for key in every)
+    either.on_source(f"CREATE TABLE t (c {kind} PRIMARY KEY)", f"INSERT t VALUES {values}")
+    for share in (0.01, 0.2, 0.5, 1):
+        wanted = [key for key in every if rng.random() < share or key in (every[0], every[-1])]
+        keys = pyarrow.table({"c0": pyarrow.array(wanted, "int64" if low else "uint64")})
+        queries = (
+            f"SELECT c FROM t WHERE {c}" for c in selections.key_conditions([column(kind)], keys)
+        )
+        assert sorted(key for sql in queries for (key,) in either.source_rows(sql)) == wanted
 
 
 def test_a_long_wait_keeps_few_times_and_its_length():

@@ -123,13 +123,13 @@ class ClickHousePatcher(Patcher):
         self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
     ) -> dict[Slot, Sums]:
         placement, name = self._place(plan), _own(scratch).name
-        key = ", ".join(map(identifier, plan.row_key))
-        # A collation, or a range of keys, can bring rows that no listed key names.
-        is_loaded = f"({key}) IN (SELECT {key} FROM {identifier(*name)})"
+        is_changed, types = _has_key(placement, keys), dict(plan.fields)
+        if any("Int" not in types[column] for column in keys.columns):
+            # A collation can bring rows that no listed key names.
+            key = ", ".join(map(identifier, plan.row_key))
+            is_changed += f" OR ({key}) IN (SELECT {key} FROM {identifier(*name)})"
         live = _reading(placement, plan.target.stored_in)
-        old = replace(
-            live, conditions=(*live.conditions, f"{_has_key(placement, keys)} OR {is_loaded}")
-        )
+        old = replace(live, conditions=(*live.conditions, is_changed))
         kept = [c.name for c in plan.target.stored_columns if c.name not in (SIGN, VERSION)]
         names = ", ".join(map(identifier, kept))
         sql = (

@@ -71,7 +71,7 @@ class MySqlChangeLog(ChangeLog):
                     export = Export(reading, self._engine, [order])
                     snapshots |= export.run_over(session, from_images(reading, images))
             else:
-                conditions = key_conditions(reading.layout.locator, keys, exact=False)
+                conditions = key_conditions(reading.layout.locator, keys)
                 export = Export(reading, self._engine, list(orders.values()))
                 snapshots = export.run_over(
                     session, (reading.rows_sql(orders, c) for c in conditions)
@@ -101,7 +101,7 @@ class MySqlChangeLog(ChangeLog):
             found = on_target(self._stage_keys(reading, keys, prefix))
             whole, *changed = (
                 reading.fingerprints(session, [partition], condition).get(partition, EMPTY)
-                for condition in ("", *key_conditions(reading.layout.locator, keys, exact=True))
+                for condition in ("", *key_conditions(reading.layout.locator, keys))
             )
         return Comparison(whole - sum(changed, EMPTY), found)
 

@@ -16,30 +16,40 @@ from migration_assets.sources.mysql.rows.values import key_sql, value_sql
 _TERMS = 900
 # Well under the smallest default of max_allowed_packet.
 _STATEMENT_BYTES = 2**20
-# Reading a row between two changed ones costs less than looking up the second.
-_WIDEST_GAP, _SHORTEST_RUN = 3, 4
+# Passing over this many rows costs what one look-up does, and this many look-ups a statement.
+_WIDEST_GAP, _SHORTEST_RUN = 16, 200
+_LONGEST_MASK = _STATEMENT_BYTES // 2
 
 
-def key_conditions(columns: Sequence[MySqlColumn], keys: Any, *, exact: bool) -> Iterator[str]:
-    """Together they hold for each key once. Unless `exact`, for some of their neighbours too."""
+def key_conditions(columns: Sequence[MySqlColumn], keys: Any) -> Iterator[str]:
+    """Together they hold for each key once."""
     names = ", ".join(identifier(column.name) for column in columns)
     if len(columns) == 1 and columns[0].is_integer:
-        yield from _integer_conditions(names, keys[0].to_numpy(), 1 if exact else _WIDEST_GAP)
+        yield from _integer_conditions(names, keys[0].to_numpy())
         return
     rows = zip(*(keys[field(column)].to_pylist() for column in columns), strict=True)
     for terms in _chunks(f"({', '.join(map(key_sql, columns, row))})" for row in rows):
         yield f"({names}) IN ({', '.join(terms)})"
 
 
-def _integer_conditions(name: str, keys: Any, gap: int) -> Iterator[str]:
+def _integer_conditions(name: str, keys: Any) -> Iterator[str]:
+    """Keys that lie close together are read as a range, with a character for each number in it."""
     keys = np.sort(keys)
-    is_apart = np.diff(keys.view(np.uint64)) > gap
+    distances = (keys - keys[:1]).view(np.uint64)
+    is_apart = (np.diff(distances) > _WIDEST_GAP) | (np.diff(distances // _LONGEST_MASK) > 0)
     starts = np.concatenate(([0], np.flatnonzero(is_apart) + 1))
     sizes = np.diff(starts, append=len(keys))
     is_run = sizes >= _SHORTEST_RUN
-    ends = (keys[starts[is_run]].tolist(), keys[(starts + sizes - 1)[is_run]].tolist())
-    runs = (f"{name} BETWEEN {low} AND {high}" for low, high in zip(*ends, strict=True))
-    yield from map(" OR ".join, _chunks(runs))
+    for start, size in zip(starts[is_run], sizes[is_run], strict=True):
+        run = keys[start : start + size]
+        mask = np.full(int(run[-1] - run[0]) + 1, ord("0"), np.uint8)
+        mask[run - run[0]] = ord("1")
+        is_marked = (
+            f"SUBSTRING(_binary '{mask.tobytes().decode()}', {name} - ({run[0]}) + 1, 1) = '1'"
+        )
+        between = f"{name} BETWEEN {run[0]} AND {run[-1]}"
+        # Outside the range, the subtraction could overflow.
+        yield between if len(mask) == size else f"{between} AND IF({between}, {is_marked}, FALSE)"
     singles = map(str, keys[np.repeat(~is_run, sizes)].tolist())
     while terms := list(islice(singles, _TERMS)):
         yield f"{name} IN ({', '.join(terms)})"
