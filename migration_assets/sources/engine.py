@@ -4,28 +4,23 @@ It touches only a private folder. The bucket's own client uploads the files, so 
 holds no keys and opens no connection.
 """
 
-import atexit
 import json
 import os
 import secrets
-import shutil
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
-from importlib import import_module
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
-
-from filelock import FileLock, Timeout
 
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.clickhouse.types import TYPE_SETTINGS
 from migration_assets.model.errors import CancelledError, MigrationError
+from migration_assets.sources.engine_process import connect, private_folder
 from migration_assets.staging.bucket import Bucket
 
 if TYPE_CHECKING:
@@ -33,7 +28,6 @@ if TYPE_CHECKING:
 
 # Bounds the disk that one export needs, and stays under the size of a single upload.
 _LARGEST_SPOOL = 2**30
-_FOLDER_PREFIX = "migration-assets-engine-"
 _BLOCK_ROWS, _BLOCK_BYTES = 16_384, 2 * 2**20
 _LEAST_BLOCK_BYTES = 2**20
 _NARROW_ROW, _WIDEST_BLOCK = 2**11, 6 * 2**20
@@ -61,14 +55,16 @@ _SETTINGS: QuerySettings = {
     "engine_file_empty_if_not_exists": 1,
     "storage_file_read_method": "pread",
 }
-# Each block costs a part, or a fresh start of the views of a pipe.
-_JOINED: QuerySettings = {"min_insert_block_size_bytes": 8 * 2**20}
+_FEWER_PARTS: QuerySettings = {"min_insert_block_size_bytes": 8 * 2**20}
+# Each block starts a pipe's views afresh, which takes as long as parsing half a megabyte.
+_PIPED_BLOCK, _WIDEST_PIPED_BLOCK = 6 * 2**20, 36 * 2**20
+# More would be no faster, and each takes some 80 MB.
+_pipes = threading.BoundedSemaphore(max(2, os.cpu_count() or 0))
 _SORTED = (
     "MergeTree ORDER BY {} SETTINGS index_granularity = 1024, min_bytes_for_wide_part = '1Ti', "
     "max_bytes_to_merge_at_max_space_in_pool = 0, parts_to_delay_insert = 1000000, "
     "parts_to_throw_insert = 1000000, max_compress_block_size = 65536"
 )
-_starting = threading.Lock()
 _Kind = TypeVar("_Kind", bound="Intake")
 
 
@@ -89,7 +85,9 @@ class Engine:
         `widest_row` is the most bytes that a row can take, if that is known.
         """
         kind = _SORTED.format(sorted_by) if sorted_by else "File(Native)"
-        with self._open(Spool, {**_blocks(widest_row), **(_JOINED if sorted_by else {})}) as spool:
+        with self._open(
+            Spool, {**_blocks(widest_row), **(_FEWER_PARTS if sorted_by else {})}
+        ) as spool:
             spool.execute(f"CREATE TABLE {spool.table} ({structure}) ENGINE = {kind}")
             yield spool
 
@@ -103,15 +101,15 @@ class Engine:
         widest_row: int,
     ) -> Iterator["Pipe"]:
         """`values` has an expression for each field of the layout. `summary` has aggregates."""
-        with self._open(Pipe, {**layout.settings, **_blocks(widest_row), **_JOINED}) as pipe:
+        with _pipes, self._open(Pipe, layout.settings) as pipe:
             pipe.lay(structure, layout, values, summary)
+            pipe.widest_row = widest_row
             yield pipe
 
     @contextmanager
     def _open(self, kind: type[_Kind], settings: QuerySettings) -> Iterator[_Kind]:
-        with _starting:
-            folder = _folder()
-        connection = _connect(folder)
+        folder = private_folder()
+        connection = connect(folder)
         intake = kind(self, connection, folder)
         self._connections.add(connection)
         try:
@@ -166,8 +164,7 @@ class Intake:
         if first is None:
             return False
         sql = f"INSERT INTO {self.table}"
-        # A file table joins blocks until they have this many rows, however wide those are.
-        self.execute("SET max_block_size = 1")
+        self.execute(f"SET {_assignments(self._settings_for(first))}")
         with self._engine.guarded(), self._connection.send_insert(sql, input_format) as inserter:
             for chunk in chain([first], chunks):
                 self._engine.check_not_cancelled()
@@ -176,8 +173,6 @@ class Intake:
                 if self.is_full:
                     break
             self._rows += inserter.finish().rows_written
-        rows = _LEAST_BLOCK_BYTES * self._rows // max(self._bytes, 1)
-        self.execute(f"SET max_block_size = {max(1, min(rows, _BLOCK_ROWS))}")
         return self.is_full
 
     def rows(self, sql: str) -> list[list[Any]]:
@@ -188,6 +183,10 @@ class Intake:
     def execute(self, sql: str) -> bytes:
         with self._engine.guarded():
             return bytes(self._connection.query(sql, "JSONCompactEachRow").bytes())
+
+    def _settings_for(self, first_chunk: bytes) -> QuerySettings:
+        # A file table joins blocks until they have this many rows, however wide those are.
+        return {"max_block_size": 1}
 
     def _upload(self, name: str, layout: FileLayout) -> None:
         self._engine.bucket.upload(f"{name}.{layout.format.extension}", self.file)
@@ -200,6 +199,12 @@ class Intake:
 
 class Spool(Intake):
     """Keeps the rows on the worker's disk. Add, query, write, clear, repeat."""
+
+    def fill(self, chunks: Iterator[bytes], input_format: str) -> bool:
+        has_more = super().fill(chunks, input_format)
+        rows = _LEAST_BLOCK_BYTES * self._rows // max(self._bytes, 1)
+        self.execute(f"SET max_block_size = {max(1, min(rows, _BLOCK_ROWS))}")
+        return has_more
 
     def fill_from_arrow(self, batches: Iterator["pyarrow.RecordBatch"]) -> bool:
         """As `fill`. Columns are matched by name and cast to the spool's types."""
@@ -229,6 +234,8 @@ class Spool(Intake):
 class Pipe(Intake):
     """Encodes rows into one file as they come, which saves a spool's trip to the disk and back."""
 
+    widest_row = 0
+
     def lay(self, structure: str, layout: FileLayout, values: Sequence[str], summary: str) -> None:
         self._layout, kind, rows = layout, layout.format, self.table
         file = ", ".join(map(literal, (kind.name, str(self.file), kind.compression)))
@@ -250,6 +257,11 @@ class Pipe(Intake):
         self._upload(name, self._layout)
         self._empty(f"{self.table}_summed")
 
+    def _settings_for(self, first_chunk: bytes) -> QuerySettings:
+        rows = _PIPED_BLOCK * first_chunk.count(b"\n") // len(first_chunk)
+        blocks = _blocks(self.widest_row, max(rows, 1), _WIDEST_PIPED_BLOCK, _PIPED_BLOCK)
+        return {**super()._settings_for(first_chunk), **blocks}
+
 
 def _arrow_stream(batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[bytes]:
     for number, batch in enumerate(batches):
@@ -257,52 +269,19 @@ def _arrow_stream(batches: Iterable["pyarrow.RecordBatch"]) -> Iterator[bytes]:
         yield schema + batch.serialize().to_pybytes()
 
 
-def _blocks(widest_row: int) -> QuerySettings:
+def _blocks(
+    widest_row: int,
+    rows: int = _BLOCK_ROWS,
+    widest: int = _WIDEST_BLOCK,
+    weight: int = _BLOCK_BYTES,
+) -> QuerySettings:
     """Weighing a block after each row slows the parser, so narrow rows are only counted."""
     is_narrow = 0 < widest_row <= _NARROW_ROW
-    rows = min(_BLOCK_ROWS, _WIDEST_BLOCK // widest_row) if is_narrow else _BLOCK_ROWS
     return {
-        "max_insert_block_size": rows,
-        "input_format_max_block_size_bytes": 0 if is_narrow else _BLOCK_BYTES,
+        "max_insert_block_size": min(rows, widest // widest_row) if is_narrow else rows,
+        "input_format_max_block_size_bytes": 0 if is_narrow else weight,
     }
 
 
 def _assignments(settings: QuerySettings) -> str:
     return ", ".join(f"{name} = {literal(value)}" for name, value in settings.items())
-
-
-def _connect(folder: Path) -> Any:
-    import chdb
-
-    return chdb.connect(str(folder / "data"))
-
-
-@cache
-def _folder() -> Path:
-    """chdb allows a process one folder, and shuts down whenever its last connection closes."""
-    _remove_abandoned_folders()
-    folder = Path(tempfile.mkdtemp(prefix=_FOLDER_PREFIX))
-    lock = FileLock(folder / "lock", thread_local=False)
-    lock.acquire()
-    (folder / "locked").touch()
-    import_module("chdb._chdb").set_signal_handlers_enabled(False)  # Ctrl-C is the command's.
-    keeper = _connect(folder)
-
-    def stop() -> None:
-        keeper.close()
-        lock.release()
-        shutil.rmtree(folder, ignore_errors=True)
-
-    atexit.register(stop)
-    return folder
-
-
-def _remove_abandoned_folders() -> None:
-    """A killed worker leaves rows behind."""
-    for marker in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/locked"):
-        try:
-            if os.access(marker, os.W_OK):
-                with FileLock(marker.with_name("lock"), timeout=0):
-                    shutil.rmtree(marker.parent, ignore_errors=True)
-        except (Timeout, FileNotFoundError):
-            continue

@@ -105,4 +105,4 @@ def test_columns_may_have_the_names_that_the_export_uses(scenario):
     )
     scenario.configure("$db.t")
     scenario.run()
-    scenario.assert_equal("t")
+    scenario.assert_same("SELECT field1, field0, digest, filler FROM $db.t")
