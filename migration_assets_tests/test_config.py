@@ -76,6 +76,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, saved):
         ("  - shop.*", "  - shop", "write shop.* for a whole database"),
         ("  - shop.*", "  - logs.events", "lists logs.events 2 times"),
         ("  - shop.*", "\t- shop.*", "line 8: not valid YAML"),
+        ("  type: click", "  type:\u00a0click", "line 4 has a no-break space"),
         ("/bucket/dir", "", "names no bucket"),
         ("port: 8123", "port: http", "line 1: source.port: Input should be a valid integer"),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,11 +36,12 @@ def url_of(server):
 def init(monkeypatch):
     """Runs `init` for a scenario, whose file it writes."""
 
-    def init(scenario, *options, expect=0, **urls):
+    def init(scenario, *options, expect=0, unset="", **urls):
         ends = {"source": scenario.source, "s3": scenario.s3, "target": scenario.target}
         for role, server in ends.items():
             for key in server.config().keys() & {"password", "access_key", "secret_key"}:
                 monkeypatch.setenv(f"{role}_{key}".upper(), server.config()[key])
+        monkeypatch.delenv(unset, raising=False)
         urls = {
             "source": url_of(scenario.source),
             "staging": scenario.s3.config(scenario.db)["url"],
@@ -70,6 +72,8 @@ def test_init_lists_clickhouse_and_writes_a_file_that_runs(scenario, init):
     scenario.run()
     scenario.assert_same(f"SELECT * FROM {odd}")
 
+    assert f"Did you mean {scenario.db}.events?" in scenario.plan("--table=event", expect=2).err
+
     assert "exists, and stays" in scenario.cli("init", expect=2).err
     assert scenario.file.read_text() == text
     schema.write_text("mine")
@@ -88,7 +92,9 @@ def test_init_on_mysql_offers_to_leave_behind_what_cannot_move(make_scenario, ma
     assert "is a View on the target" in init(scenario, "--table=$db.*", expect=1).out
     text = scenario.file.read_text()
     scenario.file.write_text(text.replace("# exclude:\n#", "exclude:\n"))
-    assert [table["table"] for table in scenario.plan().json["tables"]] == [f"{scenario.db}.good"]
+    plan = scenario.plan().json
+    assert [table["table"] for table in plan["tables"]] == [f"{scenario.db}.good"]
+    assert plan["source"].endswith(f" at {mariadb.host}:{mariadb.port}")
 
 
 def test_init_lists_the_whole_of_a_maxcompute_project(make_scenario, init):
@@ -113,6 +119,11 @@ def test_a_mistake_in_the_call_is_named_and_no_secret_is_echoed(scenario, init, 
         ({"source": f"{source}/shop"}, 2, "--table 'DATABASE.*'"),
         ({"source": f"{source}?secrue=true"}, 2, "Did you mean secure?"),
         ({"target": None}, 2, "Give --target"),
+        (
+            {"source": f"{source.rpartition(':')[0]}:{scenario.source.tcp_port}"},
+            1,
+            "`protocol: native`",
+        ),
         ({"source": closed}, 1, "No answer from the source"),
     ]
     for urls, status, message in mistakes:
@@ -121,10 +132,32 @@ def test_a_mistake_in_the_call_is_named_and_no_secret_is_echoed(scenario, init, 
         assert CANARY not in text
         assert not scenario.file.exists()
     assert "Did you mean" in init(scenario, "--table=$db.event", expect=2).err
+    monkeypatch.setitem(sys.modules, "migration_assets.sources.mysql.source", None)
+    assert (
+        'pip install ".[mysql]"'
+        in init(scenario, source=source.replace("clickhouse", "mysql"), expect=2).err
+    )
+    assert (
+        "Not set: TARGET_PASSWORD"
+        in init(scenario, "--table=$db.*", unset="TARGET_PASSWORD", expect=1).err
+    )
+    assert not scenario.file.exists()
 
     result = init(scenario, "--table=$db.*", target=closed, expect=1)
     assert "No answer from the target" in result.err
     assert f"# {scenario.db}.events" in scenario.file.read_text()
+
+
+def test_on_a_terminal_init_asks_for_what_is_missing(scenario, init, monkeypatch):
+    scenario.create_events()
+    answers = [url_of(scenario.target), scenario.target.password]
+    monkeypatch.setattr("sys.stdin.isatty", lambda: True)
+    monkeypatch.setattr("click.termui.visible_prompt_func", lambda _: answers.pop(0))
+    monkeypatch.setattr("click.termui.hidden_prompt_func", lambda _: answers.pop())
+    result = init(scenario, "--table=$db.*", target=None, unset="TARGET_PASSWORD")
+    assert "set TARGET_PASSWORD in the environment" in result.out
+    assert scenario.target.password not in result.text + scenario.file.read_text()
+    assert "TARGET_PASSWORD is not set" in scenario.plan(expect=2).err
 
 
 def test_any_name_from_a_server_stays_text():

@@ -41,6 +41,9 @@ def write_first_file(*, file: Path, tables: Sequence[str], **urls: str | None) -
         }
         try:
             look = _look(first_file(sections, patterns, Findings()), file, strict=bool(patterns))
+            # Setting a variable would not mend a file that does not refer to it.
+            if isinstance(look.plan, AccessError) and _unset(look.plan, wanted):
+                raise look.plan
         except (AccessError, BadFileError) as error:
             raise _in_terms_of_the_call(error, wanted) from None
     found = _findings(look)
@@ -53,11 +56,10 @@ def write_first_file(*, file: Path, tables: Sequence[str], **urls: str | None) -
     if typed:
         out.print(f"It holds no secret, so set {', '.join(typed)} in the environment.")
     if isinstance(look.plan, MigrationError):
-        problem = _in_terms_of_the_call(look.plan, wanted)
-        raise MigrationError(f"{problem}\nCorrect the file, and then: {command}")
+        raise MigrationError(f"{look.plan}\nCorrect the file, and then: {command}")
     if look.plan.problems:
         raise MigrationError(f"Not all of it can move yet. For details: {command}")
-    out.print(printable(f"Take out what should stay behind, and then: {command}"))
+    out.print(printable(f"Read it through, and then: {command}"))
     return 0
 
 
@@ -106,16 +108,21 @@ def _look(draft: str, file: Path, *, strict: bool) -> FirstLook:
         migration.cancel()
 
 
-def _in_terms_of_the_call(error: MigrationError, sections: dict[str, Section]) -> MigrationError:
-    text = error.problem + "." if isinstance(error, BadFileError) else str(error)
-    unset = [
+def _unset(error: MigrationError, sections: dict[str, Section]) -> list[str]:
+    """The variables for the keys that the error blames, if they are missing."""
+    return [
         name
         for role, section in sections.items()
         for key, name in section.variables.items()
-        if role in text and key in text and not os.environ.get(name)
+        if role in str(error) and key in str(error) and not os.environ.get(name)
     ]
+
+
+def _in_terms_of_the_call(error: MigrationError, sections: dict[str, Section]) -> MigrationError:
+    text = error.problem.rstrip(".") if isinstance(error, BadFileError) else str(error).rstrip(".")
+    unset = ", ".join(_unset(error, sections))
     kind = UsageError if isinstance(error, UsageError) else MigrationError
-    return kind(text + (f" Not set: {', '.join(unset)}." if unset else ""))
+    return kind(text + "." * (not text.endswith("?")) + (unset and f" Not set: {unset}."))
 
 
 def _findings(look: FirstLook) -> Findings:
@@ -123,7 +130,8 @@ def _findings(look: FirstLook) -> Findings:
         return Findings(dict.fromkeys(look.names, ""))
     plan = look.plan
     about = {
-        t.table: f"{count(t.rows, 'row')}, {size(t.bytes)}, {count(len(t.partitions), 'partition')}"
+        t.table: "about " * plan.is_estimate
+        + f"{count(t.rows, 'row')}, {size(t.bytes)}, {count(len(t.partitions), 'partition')}"
         + (" (the target has this table)" if t.exists else "")
         for t in sorted(plan.tables, key=lambda table: -table.bytes)
     }

@@ -26,7 +26,7 @@ def _print(plan: Preview) -> None:
     out = console()
     free = "" if plan.target_free_bytes is None else f", {size(plan.target_free_bytes)} free"
     out.print(f"Source   {plan.source}\nTarget   {plan.target}{free}")
-    out.print(f"Staging  {plan.staging} (reached from the worker, the source and the target)")
+    out.print(f"Staging  {plan.staging} (reached by all that use it)")
     for table in plan.tables:
         out.print(printable(f"\n{table.table} -> {table.target}"), style="bold")
         out.print(printable(textwrap.indent("\n".join(_details(table)), "  ")))
@@ -44,7 +44,10 @@ def _print(plan: Preview) -> None:
             out.print(printable("\n".join(f"  {name}: {why}" for name, why in reasons.items())))
     due = [partition for table in plan.tables for partition in table.partitions if partition.due]
     rows, volume = sum(p.rows for p in due), sum(p.bytes for p in due)
-    out.print(f"\nDue: {count(len(due), 'partition')}, {count(rows, 'row')}, {size(volume)}.")
+    guess = " Rows and sizes are the source's estimates." * plan.is_estimate
+    out.print(
+        f"\nDue: {count(len(due), 'partition')}, {count(rows, 'row')}, {size(volume)}.{guess}"
+    )
 
 
 def _details(table: TablePreview) -> list[str]:

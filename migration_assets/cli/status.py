@@ -1,5 +1,6 @@
 """The `status` command."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from migration_assets.cli.call import Call
@@ -55,10 +56,14 @@ def _print(statuses: Sequence[TableStatus]) -> None:
             for t in statuses
         ],
     )
+    tables_by_remark: dict[str, list[str]] = defaultdict(list)
     for table in statuses:
         if table.phase:
             rates = f"{table.rows_per_second:,g} rows/s, {size(int(table.bytes_per_second))}/s"
             console().print(printable(f"{table.table}: {table.phase} phase, {rates}"))
-        failed = ", ".join(table.failed_partitions[:_MOST_FAILURES_NAMED])
-        for line in filter(None, (table.problem, failed and f"failed: {failed}", *table.notes)):
-            console().print(printable(f"{table.table}: {line}"), style="yellow")
+        keys = " ".join(f"[{key}]" for key in table.failed_partitions[:_MOST_FAILURES_NAMED])
+        for remark in filter(None, (table.problem, keys and f"{keys} failed", *table.notes)):
+            tables_by_remark[remark].append(table.table)
+    for remark, names in tables_by_remark.items():
+        subject = "Every table" if len(names) == len(statuses) > 1 else ", ".join(names)
+        console().print(printable(f"{subject}: {remark}"), style="yellow")

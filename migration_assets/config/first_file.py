@@ -60,6 +60,8 @@ def first_file(sections: Mapping[str, Section], patterns: Sequence[str], found: 
         lines += ["", "# These cannot move yet. Mend each, or leave it behind:", "# exclude:"]
         for name, reason in found.problems.items():
             lines.append(f"#   - {_scalar(exact_pattern(name))}  # {_comment(reason)}")
+    else:
+        lines += ["", "# To leave tables behind:", '# exclude: ["*.tmp_*"]']
     return "\n".join(lines) + "\n"
 
 

@@ -42,7 +42,10 @@ def read_yaml(path: Path) -> MigrationSettings:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}") from None
+        others = [other.name for other in path.parent.glob("*.y*ml") if other != path]
+        close = difflib.get_close_matches(path.name, others, n=1, cutoff=0.8)
+        hint = f" Did you mean {path.with_name(close[0])}?" if close else ""
+        raise UsageError(f"Cannot read {path}: {error.strerror}.{hint}") from None
     return parse_yaml(content, path)
 
 
@@ -76,6 +79,8 @@ class _Reader:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             cause = re.sub(r"alias .*|tag handle .*", "alias", error.problem or "")
+            if (at := content.find("\N{NO-BREAK SPACE}".encode())) >= 0:
+                cause += f" (line {len(content[: at + 1].splitlines())} has a no-break space)"
             problem = self._error(
                 line, f"not valid YAML: {cause}. Indent with spaces, and quote values with symbols"
             )

@@ -16,6 +16,7 @@ from migration_assets.transfer.objects import ObjectPreview, preview_objects
 from migration_assets.transfer.refresh import check_disk, check_plans, leftovers
 from migration_assets.transfer.routes import choose_route
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.sealed import Seals
 from migration_assets.transfer.shaping_plan import describe
 from migration_assets.transfer.survey import survey
 
@@ -55,6 +56,8 @@ class Preview:
     target: str
     staging: str
     target_free_bytes: int | None
+    # Whether the source can only guess its rows.
+    is_estimate: bool = False
     tables: list[TablePreview] = field(default_factory=list)
     objects: list[ObjectPreview] = field(default_factory=list)
     not_migrated: dict[str, str] = field(default_factory=dict)
@@ -74,6 +77,7 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
         target=described_server(migration.settings.target.type, target),
         staging=migration.bucket.location.url(),
         target_free_bytes=migration.target.free_bytes(),
+        is_estimate=migration.settings.source.type == "mysql",
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
         problems={str(name): str(error) for name, error in found.problems.items()},
     )
@@ -84,6 +88,7 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
     result.objects = objects.objects
     result.not_migrated |= objects.not_migrated
     result.problems |= objects.problems
+    sealed = Seals(migration).on_sources(scope.tables)
     arriving: list[tuple[TablePlan, Partition]] = []
     for state in found.targets:
         notes = [notice.message for notice in leftovers(state, records)]
@@ -91,7 +96,8 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
         for plan in state.plans:
             if plan.name in scope.tables and plan.name not in found.problems:
                 chosen = scope.choose(plan.name, state.partitions[plan.name].values())
-                due = {partition.id for partition in state.stale(plan, records)}
+                seal = sealed.get(plan.name)
+                due = set() if seal else {p.id for p in state.stale(plan, records)}
                 arriving += [(plan, p) for p in chosen if p.id in due and not state.watched(p.id)]
                 is_unknown = (
                     migration.settings.imports
@@ -99,6 +105,7 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
                     and not any(r.partition for r in records[plan.name].values())
                 )
                 own_notes = [*notes, _has_rows(plan)] if is_unknown else notes
+                own_notes = [f"It is {seal.reason}."] if seal else own_notes
                 result.tables.append(_table(migration, plan, chosen, due, own_notes))
     try:
         check_disk(migration, arriving)
@@ -108,7 +115,10 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
 
 
 def described_server(kind: str, facts: ServerFacts) -> str:
-    return f"{f'{kind} {facts.release}' if facts.version else 'files'} at {facts.names[0]}"
+    # MySQL's first name is its identity, and its last is the address that the user gave.
+    place = facts.names[-1 if kind == "mysql" else 0].removeprefix(f"{kind}/")
+    what = "files" if kind in ("staged", "none") else kind
+    return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
 
 
 def _has_rows(plan: TablePlan) -> str:

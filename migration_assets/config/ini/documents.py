@@ -40,7 +40,9 @@ def read_document(paths: Sequence[Path]) -> Document:
     files: dict[str, list[IniFile]] = {kind: [] for kind in _KINDS}
     for path in sorted(set(paths)):
         if not is_ini(path):
-            raise UsageError(f"{path} is not an .ini file. A YAML file stands alone.")
+            raise UsageError(
+                f"{path} is not an .ini file. A YAML file stands alone; choose tables with --table."
+            )
         file = read_lines(path, _KNOWN)
         counts = {kind: len(file.values.keys() & keys) for kind, keys in _KINDS.items()}
         if not any(counts.values()):
