@@ -75,6 +75,11 @@ def _no_answer(text: str, server: str) -> MigrationError:
             f"The TLS certificate of the {server} is not trusted, or is for another host name. "
             "Set ca_file to the certificate of its authority."
         )
+    if "is for clickhouse-client program" in text:
+        return AccessError(
+            f"The {server} speaks the native protocol on that port. Set `protocol: native`, "
+            "or give its HTTP port."
+        )
     cause = re.search(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^'\"(]+)", text)
     return UnreachableError(
         f"No answer from the {server} ({cause[1].strip() if cause else text}). "

@@ -3,6 +3,7 @@
 from importlib import import_module
 
 from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.errors import UsageError
 from migration_assets.sources.base import Source
 from migration_assets.staging.bucket import Bucket
 
@@ -16,7 +17,11 @@ _SOURCES = {
 
 def open_source(settings: MigrationSettings, bucket: Bucket) -> Source:
     kind = settings.source.type
-    source: Source = getattr(import_module(f"{__name__}.{kind}.source"), _SOURCES[kind])(
-        settings.source, settings, bucket
-    )
+    try:
+        module = import_module(f"{__name__}.{kind}.source")
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f'A {kind} source needs {error.name}. In the clone, run: pip install ".[{kind}]"'
+        ) from None
+    source: Source = getattr(module, _SOURCES[kind])(settings.source, settings, bucket)
     return source

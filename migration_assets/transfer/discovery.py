@@ -42,8 +42,8 @@ def discover(settings: MigrationSettings, source: Source, *, strict: bool = True
 
 
 def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:
-    spellings = {str(name).lower(): str(name) for name in names}
+    spellings = {(str(n) if "." in text else n.table).lower(): str(n) for n in names}
     close = difflib.get_close_matches(text.lower(), spellings, n=1, cutoff=0.8)
-    if close and pattern.exact_name:
+    if close and (pattern.exact_name or not set(text) & set(".*?")):
         return f"No table is called {text}. Did you mean {spellings[close[0]]}?"
     return f"No table matches {text}. Check the name, its letter case, and the user's SELECT grant."
