@@ -1,10 +1,12 @@
 """Runs `migration-assets run` as a user would, and watches its memory."""
 
 import os
+import signal
 import subprocess
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import click
 import psutil
@@ -14,11 +16,14 @@ from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig
 from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.migration_file import write_migration_file
+from migration_assets.sandbox.ports import LOOPBACK, free_port
 
 _SAMPLE_SECONDS = 0.1
+# The UI answers before the daemon has started.
+_SETTLING_SECONDS = 15
 
 
-def environment_for(rig: Rig, tables: Sequence[str] | None = None) -> dict[str, str]:
+def environment_for(rig: Rig, tables: Sequence[object] | None = None) -> dict[str, str]:
     """Writes the rig's migration file, for the same tables as last time if none are given."""
     file, home = rig.folder / "migration.yaml", rig.folder / "dagster"
     home.mkdir(exist_ok=True)
@@ -30,7 +35,7 @@ def environment_for(rig: Rig, tables: Sequence[str] | None = None) -> dict[str, 
     return {**os.environ, **LOCAL_ONLY, **secrets, **state}
 
 
-def run_migration(rig: Rig, tables: Sequence[str], *options: str) -> int:
+def run_migration(rig: Rig, tables: Sequence[object], *options: str) -> int:
     """Returns the peak resident bytes of the command's process tree. State stays with the rig."""
     environment = environment_for(rig, tables)
     process = psutil.Popen(
@@ -51,3 +56,19 @@ def run_migration(rig: Rig, tables: Sequence[str], *options: str) -> int:
         output, _ = finished.result()
         raise click.ClickException(f"`run` exited with {process.returncode}:\n{output}")
     return peak
+
+
+@contextmanager
+def serving(rig: Rig) -> Iterator[str]:
+    """Runs `up` on the rig's file, and gives the UI's address."""
+    environment, port = environment_for(rig), free_port()
+    command = [MIGRATION_ASSETS, "up", environment["MIGRATION_CONFIG"], f"--port={port}"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, env=environment, **pipes) as up:
+        try:
+            if not (up.stdout and up.stdout.readline()):
+                raise click.ClickException("`up` did not start.")
+            time.sleep(_SETTLING_SECONDS)
+            yield f"http://{LOOPBACK}:{port}"
+        finally:
+            up.send_signal(signal.SIGINT)

@@ -1,22 +1,59 @@
-"""Ways to copy one table into an empty target. Only ours checks what arrived."""
+"""Ways to copy one ClickHouse table into an empty target. Only ours checks what arrived."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import click
 
 from benchmarks.command import run_migration
-from benchmarks.comparison import partition_ids
-from benchmarks.rig import Rig
+from benchmarks.comparison import partition_ids, row_hash_sum
+from benchmarks.figures import Timing, medians, timed
+from benchmarks.rig import Rig, fresh_rig
 from migration_assets.clickhouse.quoting import literal
+from migration_assets.sandbox.clickhouse import ClickHouseServer
 
-# Returns its peak resident bytes, if it has a process of its own.
-Contender = Callable[[Rig, str], int | None]
+RECIPE = "vendor recipe"
 
 _RECIPE_WORKERS = 4
 
 
-def vendor_recipe(rig: Rig, table: str) -> None:
+@dataclass(frozen=True)
+class Copy:
+    table: str
+    where: str = ""
+    order_by: str = ""
+
+    @property
+    def rows(self) -> str:
+        return f"(SELECT * FROM {self.table} WHERE {self.where})" if self.where else self.table
+
+
+# Returns its peak resident bytes, if it has a process of its own.
+Contender = Callable[[Rig, Copy], int | None]
+
+
+def compete(
+    source: ClickHouseServer, copy: Copy, rounds: int, *contenders: Contender
+) -> list[Timing]:
+    expected = row_hash_sum(source, copy.rows)  # Also, nobody should pay for a cold page cache.
+
+    def turn(contender: Contender) -> Timing:
+        with fresh_rig(source) as rig:
+            os.sync()  # The last contender's writes must not slow this one.
+            timing = timed(contender, rig, copy)
+            if row_hash_sum(rig.target, copy.table) != expected:
+                raise click.ClickException(f"{copy.table} differs after {contender.__name__}.")
+        return timing
+
+    return medians(rounds, *(partial(turn, contender) for contender in contenders))
+
+
+def vendor_recipe(rig: Rig, copy: Copy) -> None:
     """ByteHouse's migration guide: every partition out to Parquet by s3(), then every one in."""
-    staging = rig.staging
+    staging, table = rig.staging, copy.table
 
     def file(partition: str) -> str:
         url = f"{staging.endpoint}/{staging.bucket}/recipe/{partition}.parquet"
@@ -26,41 +63,41 @@ def vendor_recipe(rig: Rig, table: str) -> None:
     def export(partition: str) -> None:
         rig.source.execute(
             f"INSERT INTO FUNCTION {file(partition)} SELECT * FROM {table} "
-            f"WHERE _partition_id = {literal(partition)} SETTINGS s3_truncate_on_insert = 1"
+            f"WHERE _partition_id = {literal(partition)} AND {copy.where or 1} "
+            "SETTINGS s3_truncate_on_insert = 1"
         )
 
     def load(partition: str) -> None:
         rig.target.execute(f"INSERT INTO {table} SELECT * FROM {file(partition)}")
 
-    _create_on_target(rig, table)
+    _create_on_target(rig, copy)
     partitions = partition_ids(rig.source, table)
     with ThreadPoolExecutor(_RECIPE_WORKERS) as pool:
         list(pool.map(export, partitions))
         list(pool.map(load, partitions))
 
 
-def remote_insert(rig: Rig, table: str) -> None:
+def remote_insert(rig: Rig, copy: Copy) -> None:
     source = rig.source
-    arguments = (f"{source.host}:{source.tcp_port}", table, source.user, source.password)
-    _create_on_target(rig, table)
+    arguments = (f"{source.host}:{source.tcp_port}", copy.table, source.user, source.password)
+    _create_on_target(rig, copy)
     rig.target.execute(
-        f"INSERT INTO {table} SELECT * FROM remote({', '.join(map(literal, arguments))})"
+        f"INSERT INTO {copy.table} SELECT * FROM remote({', '.join(map(literal, arguments))}) "
+        f"WHERE {copy.where or 1}"
     )
 
 
-def whole_command(rig: Rig, table: str) -> int:
-    return run_migration(rig, [table])
+def whole_command(rig: Rig, copy: Copy) -> int:
+    given = {"name": copy.table, "where": copy.where, "order_by": copy.order_by}
+    return run_migration(rig, [{key: value for key, value in given.items() if value}])
 
 
-def _create_on_target(rig: Rig, table: str) -> None:
-    database, _ = table.split(".")
-    [(definition,)] = rig.source.rows(f"SHOW CREATE TABLE {table}")
+def _create_on_target(rig: Rig, copy: Copy) -> None:
+    database, _ = copy.table.split(".")
+    [(definition,)] = rig.source.rows(f"SHOW CREATE TABLE {copy.table}")
+    lines = [
+        f"ORDER BY {copy.order_by}" if copy.order_by and line.startswith("ORDER BY ") else line
+        for line in definition.splitlines()
+    ]
     rig.target.execute(f"CREATE DATABASE {database}")
-    rig.target.execute(definition)
-
-
-CONTENDERS: dict[str, Contender] = {
-    "recipe": vendor_recipe,
-    "remote": remote_insert,
-    "migration-assets": whole_command,
-}
+    rig.target.execute("\n".join(lines))

@@ -11,11 +11,9 @@ import click
 
 from benchmarks.command import run_migration
 from benchmarks.mysql_data import COLUMNS, KEY, TABLE
-from benchmarks.rig import Rig
+from benchmarks.rig import CACHE, Rig
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.sandbox.environment import LOCAL_ONLY
-
-CACHE = Path(__file__).with_name(".data")
 
 _DLT_PYTHON = CACHE / "dlt" / "bin" / "python"
 _DLT_PACKAGES = ("dlt[clickhouse,sql-database,parquet]==1.31.*", "connectorx", "pymysql", "pandas")
@@ -81,8 +79,8 @@ def _mysql_function(rig: Rig) -> None:
     )
 
 
-CONTENDERS = {
-    "migration-assets": Contender(lambda rig: run_migration(rig, [TABLE])),
-    "dlt": Contender(_dlt, "tpch.dlt___lineitem"),
-    "mysql()": Contender(_mysql_function),
-}
+CONTENDERS = (
+    Contender(lambda rig: run_migration(rig, [TABLE])),
+    Contender(_dlt, "tpch.dlt___lineitem"),
+    Contender(_mysql_function),
+)

@@ -11,6 +11,8 @@ from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.s3 import S3Server
 from migration_assets.sandbox.server import running
 
+CACHE = Path(__file__).with_name(".data")
+
 
 @dataclass(frozen=True)
 class Rig:
@@ -24,6 +26,12 @@ class Rig:
             server.execute("SYSTEM FLUSH LOGS")
             while server.rows("SELECT 1 FROM system.merges"):
                 time.sleep(0.1)
+
+
+@contextmanager
+def empty_source() -> Iterator[ClickHouseServer]:
+    with TemporaryDirectory() as folder, ClickHouseServer(Path(folder)) as source:
+        yield source
 
 
 @contextmanager

@@ -25,7 +25,9 @@ class Comparison:
     def __str__(self) -> str:
         if self.expected.rows != self.found.rows:
             return f"expected {self.expected.rows:,} rows and found {self.found.rows:,}"
-        return f"{self.found.rows:,} rows, " + ("equal" if self.equal else "with different values")
+        return f"{self.found.rows:,} row{'s' * (self.found.rows != 1)}, " + (
+            "equal" if self.equal else "with different values"
+        )
 
 
 @dataclass(frozen=True)

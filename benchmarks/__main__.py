@@ -1,0 +1,83 @@
+"""Times every path beside its baseline, and prints one table."""
+
+import compileall
+import json
+import os
+import platform
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+from rich.console import Console
+from rich.table import Table
+
+import migration_assets
+from benchmarks import interfaces, mysql, row_sync, scaling, shapes, speed
+from benchmarks.chart import draw
+from benchmarks.figures import Figure, Sizing
+
+_CASES = {
+    case.__name__: case
+    for case in (
+        speed.parts,
+        speed.without_parts,
+        scaling.many_partitions,
+        scaling.many_tables,
+        scaling.small_append,
+        mysql.mysql_load,
+        row_sync.binlog,
+        scaling.start_up,
+        scaling.idle_tick,
+        shapes.shapes,
+        interfaces.interfaces,
+    )
+}
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@click.option("--only", type=click.Choice(list(_CASES)), multiple=True, help="Repeatable.")
+@click.option("--factor", type=click.FloatRange(0, min_open=True), default=1, help="Scales sizes.")
+@click.option("--rounds", type=click.IntRange(1), default=1, help="Of each race. Gives medians.")
+@click.option("--results", type=_FILE, help="Keeps the figures, and shows those of other cases.")
+@click.option("--chart", type=_FILE, help="Draws the races in this SVG or PNG file.")
+def main(
+    only: tuple[str, ...], factor: float, rounds: int, results: Path | None, chart: Path | None
+) -> None:
+    # As installing a wheel does, and as the rivals have.
+    compileall.compile_dir(Path(migration_assets.__file__).parent, quiet=1)
+    kept = json.loads(results.read_text()) if results and results.exists() else {}
+    for name in only or _CASES:
+        click.echo(f"Timing {name}.", err=True)
+        kept[name] = [asdict(figure) for figure in _CASES[name](Sizing(factor, rounds))]
+        if results:
+            results.write_text(json.dumps(kept, indent=1))
+    figures = [Figure(**figure) for name in _CASES for figure in kept.get(name, ())]
+    Console(width=170).print(_table(figures))
+    if chart:
+        draw(figures, chart)
+
+
+def _table(figures: list[Figure]) -> Table:
+    headers = ("Work", "Seconds", "Peak MB", "Baseline", "Its seconds", "Result", "Target", "Met")
+    table = Table(*headers, title=f"{os.cpu_count()} {platform.machine()} cores, shared by all")
+    for figure in figures:
+        verdict = (
+            (figure.spelled(figure.at_most), "yes" if figure.is_met else "NO")
+            if figure.at_most
+            else ()
+        )
+        table.add_row(
+            figure.work,
+            f"{figure.seconds:.2f}",
+            f"{figure.peak_bytes / 1e6:.0f}" if figure.peak_bytes else "",
+            figure.against,
+            f"{figure.baseline:.2f}" if figure.baseline else "",
+            figure.spelled(figure.ratio),
+            *verdict,
+        )
+    return table
+
+
+if __name__ == "__main__":
+    main()
