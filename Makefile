@@ -5,11 +5,13 @@ INSTALLED := .venv/installed
 LOCK := $(UV) pip compile pyproject.toml --universal --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" --quiet
 DEPLOYABLE := .venv/deployable
-BENCHMARKS := bench-clickhouse bench-scaling bench-diff bench-mysql bench-maxcompute bench-row_sync
 
-.PHONY: install servers demo test lint format docs soak soak-workers bench $(BENCHMARKS) acceptance lock
+.PHONY: install servers demo test lint format docs soak soak-workers bench bench-diff \
+	bench-maxcompute acceptance lock
 
+# Python may be set not to write bytecode, and every subprocess would then compile ours anew.
 install: $(INSTALLED)
+	@$(BIN)/python -m compileall -q migration_assets
 
 servers: install
 	.ci/install-servers
@@ -39,14 +41,10 @@ soak: servers $(DEPLOYABLE)
 soak-workers: $(DEPLOYABLE)
 	$(BIN)/pytest -m soak --timeout 0 migration_assets_tests/deployment $(ARGS)
 
-bench: $(BENCHMARKS)
+bench: servers
+	$(BIN)/python -m benchmarks $(ARGS)
 
-bench-clickhouse: install
-	$(BIN)/python -m benchmarks.speed $(ARGS)
-
-bench-mysql bench-row_sync: servers
-
-bench-diff bench-maxcompute bench-mysql bench-row_sync bench-scaling: bench-%: install
+bench-diff bench-maxcompute: bench-%: install
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 acceptance: install
