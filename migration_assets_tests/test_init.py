@@ -29,6 +29,9 @@ def url_of(server):
                 **own
             )
         )
+    if own["type"] == "bytehouse":
+        keys = "ca_file={ca_file}&virtual_warehouse={virtual_warehouse}"
+        return ("bytehouse://{host}:{port}?" + keys).format(**own)
     return "{type}://{user}@{host}:{port}".format(**own)
 
 
@@ -104,6 +107,18 @@ def test_init_lists_the_whole_of_a_maxcompute_project(make_scenario, init):
         assert "2 partitions" in init(scenario).out
         assert f"  - {scenario.db}.*\n" in scenario.file.read_text()
         assert [t["table"] for t in scenario.plan().json["tables"]] == [f"{scenario.db}.orders"]
+
+
+def test_init_tells_that_bytehouse_needs_lasting_keys(make_scenario, tenant, init, s3, monkeypatch):
+    scenario = make_scenario(target=tenant)
+    scenario.create_events()
+    monkeypatch.setenv("S3_EXTERNAL_ID", s3.external_id)
+    staging = f"{s3.config(scenario.db)['url']}?role_arn={s3.role_arn}"
+    result = init(scenario, "--table=$db.*", staging=staging, expect=1)
+    assert "Set target.staging.access_key" in result.err
+    own = 'staging: {access_key: "{{ env.S3_ACCESS_KEY }}", secret_key: "{{ env.S3_SECRET_KEY }}"}'
+    scenario.file.write_text(scenario.file.read_text().replace("target:\n", f"target:\n  {own}\n"))
+    scenario.plan()
 
 
 def test_a_mistake_in_the_call_is_named_and_no_secret_is_echoed(scenario, init, monkeypatch):
