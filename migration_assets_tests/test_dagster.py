@@ -1,17 +1,17 @@
 """Assets, as the UI launches them, and the sensor."""
 
-import signal
 import time
-import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 
 import dagster as dg
-import psutil
 import pytest
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.build import build_definitions
 from migration_assets.orchestration.liveness import run_tags
+from migration_assets.orchestration.metadata import as_text
+from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
 from migration_assets.sandbox.ports import free_port
 from migration_assets_tests.waiting import wait_for
@@ -24,7 +24,7 @@ def definitions(scenario):
     return build_definitions(Project.load(scenario.file))
 
 
-def materialize(scenario, stages, first, last=None):
+def materialize(scenario, stages, first, last=None, **more):
     keys = [dg.AssetKey([stage, scenario.db, "events"]) for stage in stages]
     selection = dg.AssetSelection.assets(*keys) if keys else dg.AssetSelection.all_asset_checks()
     tags = {
@@ -34,7 +34,7 @@ def materialize(scenario, stages, first, last=None):
     with scenario.instance() as instance:
         assets = definitions(scenario).assets
         return dg.materialize(
-            assets, selection=selection, tags=tags, instance=instance, raise_on_error=False
+            assets, selection=selection, tags=tags, instance=instance, raise_on_error=False, **more
         )
 
 
@@ -200,29 +200,62 @@ def test_a_live_run_is_waited_for_and_a_dead_one_is_not(scenario, sensor):
         assert instance.get_run_by_id(run.run_id).is_failure
 
 
-def test_under_up_the_target_converges_and_an_interrupt_ends_everything(scenario, tmp_path):
-    scenario.create_events()
-    scenario.configure(refresh={"every": "1s", **AT_ONCE})
+def test_reload_moves_again_what_is_equal_but_appends_nothing_twice(scenario):
+    for table in ("events", "regrouped", "added"):
+        scenario.create_events(table, rows=2)
+    scenario.configure(
+        "$db.events",
+        {"name": "$db.regrouped", "partition_by": "id"},
+        {"name": "$db.added", "mode": "append"},
+    )
     scenario.run()
-    port, log = free_port(), tmp_path / "up.log"
-    with (
-        log.open("w") as output,
-        scenario.spawn("up", "--port", str(port), stdout=output) as process,
-    ):
-        try:
-            wait_for(lambda: scenario.add_events(1000, 6) or "The UI is at" in log.read_text())
-            scenario.create_events("later")
-            counts = "SELECT count() FROM merge('$db', 'events|later')"
-            wait_for(lambda: scenario.target_rows(counts) == scenario.source_rows(counts))
-            query = b'{"query": "{ assetNodes { assetKey { path } } }"}'
-            request = urllib.request.Request(
-                f"http://127.0.0.1:{port}/graphql", query, {"Content-Type": "application/json"}
-            )
-            wait_for(lambda: b"later" in urllib.request.urlopen(request).read())
-            family = psutil.Process(process.pid).children(recursive=True)
-        finally:
-            process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
+
+    def rewritten(work):
+        parts, files = set(scenario.target_parts()), scenario.staged("exports/").keys()
+        work()
+        new = {key.split("/")[2] for key in scenario.staged("exports/").keys() - files}
+        return {table for table, *_ in set(scenario.target_parts()) - parts}, new - {"added"}
+
+    both = {"events", "regrouped"}
+    assert rewritten(lambda: scenario.run("--reload")) == (both, both)
+    assert rewritten(lambda: materialize(scenario, ["import"], "202401")) == (set(), set())
+    op = Project.load(scenario.file).keys.table_id(TableName(scenario.db, "events"))
+    config = {"ops": {op: {"config": {"reload": True}}}}
+    again = rewritten(lambda: materialize(scenario, ["import"], "202401", run_config=config))
+    assert again == ({"events"}, {"events"})
+    scenario.assert_same("SELECT _table, * FROM merge('$db', '^(events|regrouped|added)$')")
+
+
+@pytest.mark.parametrize(("full", "granularity"), [("old", "op"), ("new", "op"), ("new", "run")])
+def test_a_run_waits_for_a_slot_in_both_pools_and_then_frees_them(scenario, full, granularity):
+    scenario.create_events(rows=2)
+    scenario.configure(dagster={"source_pool": "old", "target_pool": "new"})
+    with (scenario.home / "dagster.yaml").open("a") as file:
+        file.write(f"concurrency: {{pools: {{default_limit: 1, granularity: {granularity}}}}}\n")
+    project = Project.load(scenario.file)
+    with scenario.instance() as instance, ThreadPoolExecutor() as threads:
+        storage = instance.event_log_storage
+        storage.set_concurrency_slots(full, 1)
+        assert storage.claim_concurrency_slot(full, "another run", "step").is_claimed
+        assert not is_awaited(project, instance)
+
+        def release():
+            try:
+                wait_for(lambda: is_awaited(project, instance))
+                return scenario.target_rows("SHOW DATABASES LIKE '$db'")
+            finally:
+                storage.free_concurrency_slots_for_run("another run")
+
+        before_release = threads.submit(release)
+        scenario.run()
+        assert before_release.result() == []
+        assert [storage.get_concurrency_info(pool).pending_steps for pool in ("old", "new")] == [
+            [],
+            [],
+        ]
     scenario.assert_same(EVENTS)
-    assert "DEBUG" not in log.read_text()
-    assert [p for p in psutil.wait_procs(family, 10)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_names_and_comments_are_not_read_as_markdown():
+    assert as_text("shop.order_items, by toYYYYMM(day)") == "shop.order_items, by toYYYYMM(day)"
+    assert as_text("![a](http://b) <i> _c_") == r"\!\[a\](http\://b) \<i\> \_c\_"

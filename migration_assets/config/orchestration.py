@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field, SecretStr
 
 from migration_assets.config.values import Secret, Section
 
-PLACEHOLDERS = ("database", "table", "target_database", "target_table")
+PLACEHOLDERS = ("stage", "database", "table", "target_database", "target_table")
 
 _WORD = r"[A-Za-z0-9_]"
 _SEGMENT = rf"(?:{_WORD}|\{{(?:{'|'.join(PLACEHOLDERS)})\}})+"
@@ -61,7 +61,11 @@ class DagsterSettings(Section):
         description="The asset key of its rows on the target. Keys and `group_name` may also use "
         "`{target_database}` and `{target_table}`.",
     )
-    group_name: Template = Field(default="{database}", description="The group of a table's assets.")
+    group_name: Template | None = Field(
+        default=None,
+        description="An asset's group, where `{stage}` is source, export or import. Unset: "
+        "`{database}`, or `{stage}/{database}` for more than 20 tables.",
+    )
     source_pool: Pool = Field(
         default="", description="A Dagster concurrency pool, for all that read this source."
     )

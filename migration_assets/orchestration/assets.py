@@ -29,14 +29,15 @@ warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckS
 _CONFIG = {"reload": dg.Field(bool, default_value=False, description=RELOAD)}
 
 
-def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
+def source_asset(project: Project, table: TableEntry, among: int) -> dg.AssetSpec:
     return dg.AssetSpec(
         project.keys.source_key(table.name),
         description=as_text(table.comment or f"{table.name} on the source, a {table.engine}."),
-        group_name=project.keys.group(table.name),
+        group_name=project.keys.group("source", table.name, among=among),
         kinds={project.settings.source.type},
         metadata={
-            "dagster/table_name": str(table.name),
+            # As dagster/table_name, the UI would take it for the target's table of that name.
+            "table": str(table.name),
             "dagster/column_schema": column_schema(
                 (c.name, c.type, c.comment) for c in table.columns
             ),
@@ -44,10 +45,10 @@ def source_asset(project: Project, table: TableEntry) -> dg.AssetSpec:
     )
 
 
-def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
+def table_assets(project: Project, table: TableEntry, among: int) -> dg.AssetsDefinition:
     name, keys, settings = table.name, project.keys, project.settings
     partitions = dg.DynamicPartitionsDefinition(name=keys.table_id(name))
-    specs, imported = _specs(project, table, partitions), keys.import_key(name)
+    specs, imported = _specs(project, table, among, partitions), keys.import_key(name)
     most = settings.dagster.max_partitions_per_run
 
     @dg.multi_asset(
@@ -76,7 +77,9 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
                 "These assets were given other keys in Python, where the commands cannot see "
                 f"them. Set the keys under `dagster` in {project.files[0].name}."
             )
-        scope = Scope(frozenset([name]), keys={name: context.partition_keys})
+        # The UI's "Execute all" names no partition.
+        chosen = {name: context.partition_keys} if op.has_partitions else {}
+        scope = Scope(frozenset([name]), keys=chosen)
         reload = op.op_config["reload"]
         effort = Effort(everything=True, imports=imported in selected, reload=reload)
         operation = partial(_materialize, effort=effort) if selected else verify
@@ -88,17 +91,16 @@ def table_assets(project: Project, table: TableEntry) -> dg.AssetsDefinition:
 
 
 def _specs(
-    project: Project, table: TableEntry, partitions: dg.DynamicPartitionsDefinition
+    project: Project, table: TableEntry, among: int, partitions: dg.DynamicPartitionsDefinition
 ) -> list[dg.AssetSpec]:
     name, keys = table.name, project.keys
     by = f"by {table.partition_by}" if table.partition_by else "as one partition"
-    spec = partial(
-        dg.AssetSpec, group_name=keys.group(name), partitions_def=partitions, skippable=True
-    )
+    spec = partial(dg.AssetSpec, partitions_def=partitions, skippable=True)
     exported = spec(
         keys.export_key(name),
         deps=[keys.source_key(name)],
         description=as_text(f"Files and a manifest in the staging area, {by}."),
+        group_name=keys.group("export", name, among=among),
         kinds={"s3"},
     )
     if not project.settings.imports:
@@ -107,7 +109,8 @@ def _specs(
         keys.import_key(name),
         deps=[exported.key],
         description=as_text(f"{table.target} on the target, checked before it is visible.")
-        + "\n\nIt exports what it needs, so a warning of missing upstream data is safe to pass.",
+        + "\n\nIt exports what it needs. If the UI warns of missing upstream data, go ahead.",
+        group_name=keys.group("import", name, among=among),
         kinds={project.settings.target.type},
         metadata={"dagster/table_name": str(table.target)},
     )

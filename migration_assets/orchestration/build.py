@@ -23,13 +23,13 @@ def build_location(projects: Sequence[Project]) -> dg.Definitions:
 def build_definitions(project: Project) -> dg.Definitions:
     jobs, tables = build_jobs(project), current_snapshot(project).tables
     project.keys.refuse_clashes(table.name for table in tables)
-    moved = [table_assets(project, table) for table in tables]
+    moved = [table_assets(project, table, len(tables)) for table in tables]
     sensors = [] if project.settings.dry_run else [freshness_sensor(project, jobs["refresh"])]
     if project.settings.notify.webhook:
         assets = {key for own in moved for key in own.keys}
         sensors.append(failure_sensor(project, {job.name for job in jobs.values()}, assets))
     return dg.Definitions(
-        assets=[*(source_asset(project, table) for table in tables), *moved],
+        assets=[*(source_asset(project, table, len(tables)) for table in tables), *moved],
         asset_checks=[
             freshness_check(project, t.name) for t in tables if project.syncs_rows(t.name)
         ],

@@ -22,6 +22,8 @@ CHECKS = {
     "checksum": "Every value of every row is the same on both sides.",
 }
 
+_FEW_TABLES = 20
+
 
 def plain(name: str) -> str:
     safe = re.sub(r"\W", "_", name, flags=re.ASCII)
@@ -33,20 +35,22 @@ class Keys:
     settings: MigrationSettings
 
     def source_key(self, table: TableName) -> dg.AssetKey:
-        return self._key(self.settings.dagster.source_key, table)
+        return self._key(self.settings.dagster.source_key, "source", table)
 
     def export_key(self, table: TableName) -> dg.AssetKey:
-        return self._key(self.settings.dagster.export_key, table)
+        return self._key(self.settings.dagster.export_key, "export", table)
 
     def import_key(self, table: TableName) -> dg.AssetKey:
-        return self._key(self.settings.dagster.import_key, table)
+        return self._key(self.settings.dagster.import_key, "import", table)
 
     def all_keys(self, table: TableName) -> list[dg.AssetKey]:
         imported = [self.import_key(table)] if self.settings.imports else []
         return [self.source_key(table), self.export_key(table), *imported]
 
-    def group(self, table: TableName) -> str:
-        return self._filled(self.settings.dagster.group_name, table)
+    def group(self, stage: str, table: TableName, *, among: int) -> str:
+        """The UI opens a single group, and folds several into boxes that count their assets."""
+        default = "{database}" if among <= _FEW_TABLES else "{stage}/{database}"
+        return self._filled(self.settings.dagster.group_name or default, stage, table)
 
     def table_id(self, table: TableName) -> str:
         """The name of its op and of its partitions. The hash tells a_b.c from a.b_c."""
@@ -66,10 +70,10 @@ class Keys:
                     )
                 owners[key] = table
 
-    def _key(self, template: str, table: TableName) -> dg.AssetKey:
-        path = f"{self.settings.dagster.key_prefix}/{self._filled(template, table)}"
+    def _key(self, template: str, stage: str, table: TableName) -> dg.AssetKey:
+        path = f"{self.settings.dagster.key_prefix}/{self._filled(template, stage, table)}"
         return dg.AssetKey(path.removeprefix("/").split("/"))
 
-    def _filled(self, template: str, table: TableName) -> str:
-        names = (*table, *(self.settings.target_of(table) if "{target" in template else ()))
+    def _filled(self, template: str, stage: str, table: TableName) -> str:
+        names = (stage, *table, *(self.settings.target_of(table) if "{target" in template else ()))
         return template.format_map(dict(zip(PLACEHOLDERS, map(plain, names), strict=False)))
