@@ -39,7 +39,7 @@ def is_ours(sample):
 
 
 MIGRATIONS = list(filter(is_migration, samples("yaml")))
-SCRIPTS = list(filter(is_ours, samples("sh")))
+SCRIPTS = [sample for sample in samples("sh") if sample.page.name != "deployment.md"]
 
 
 def completed(sample):
@@ -117,6 +117,8 @@ def test_a_pages_commands_succeed_in_their_order(page, world, monkeypatch):
     if not any("init" in words for words in lines):
         world.write(completed(MIGRATIONS[0]), Path("shop.yaml"))
         world.run("run", "shop.yaml")
+        Path("migrations").mkdir()
+        shutil.copy("shop.yaml", "migrations")
     for words in lines:
         run_line(words, world, monkeypatch)
 
@@ -129,12 +131,12 @@ def run_line(words, world, monkeypatch):
             with world.most_orders_lost():
                 world.run("run", "shop.yaml")
                 world.run("restore", *arguments)
+        case ["migration-assets", "cutover", *arguments]:
+            world.run("cutover", "--settle=0", *arguments)
         case ["migration-assets", *arguments]:
             world.run(*map(world.localised, arguments))
         case ["make", *arguments]:
-            subprocess.run(
-                ["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True
-            )
+            assert_makes(*arguments)
         case ["pip", "install", extra]:
             project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
             assert extra in [f".[{name}]" for name in project["optional-dependencies"]]
@@ -155,15 +157,18 @@ def run_line(words, world, monkeypatch):
 def test_the_commands_options_and_targets_that_a_page_names_exist(page):
     spans = [span.content.split() for span in inline(page, "code_inline")]
     blocks = [words for s in samples("sh") if s.page == page for words in s.commands]
-    targets = re.findall(r"[\w-]+", re.sub(r"(?m)^[\t#].*", "", (ROOT / "Makefile").read_text()))
     for words in (*spans, *blocks):
         match words:
             case ["make", target, *_]:
-                assert target in targets
+                assert_makes(target)
             case ["migration-assets", name, *rest] if name != "…":
                 assert_takes(name, rest)
             case [name, *rest] if name in commands.commands:
                 assert_takes(name, rest)
+
+
+def assert_makes(*arguments):
+    subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True, capture_output=True)
 
 
 def assert_takes(name, words):
