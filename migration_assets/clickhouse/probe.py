@@ -15,7 +15,7 @@ from migration_assets.model.errors import (
 from migration_assets.model.plan import Conversion
 
 OLDEST_VERSION = (23, 8)
-_OLDEST_WITH_SESSION_TOKENS = (24, 1)
+_OLDEST_WITH_SESSION_TOKENS = (23, 12)
 
 _LINES = FileFormat("LineAsString", "txt", "none")
 _IMPATIENT = {"s3_retry_attempts": 1, "s3_connect_timeout_ms": 3000, "s3_truncate_on_insert": 1}
@@ -64,7 +64,7 @@ def read_probe(node: Node, staging: StagingSql, key: str) -> None:
 def _attempt(node: Node, staging: StagingSql, action: str, sql: str) -> None:
     if staging.has_temporary_keys and node.version < _OLDEST_WITH_SESSION_TOKENS:
         raise UsageError(
-            f"The {node} needs ClickHouse 24.1 to take temporary keys. Give it lasting ones, "
+            f"The {node} needs ClickHouse 23.12 to take temporary keys. Give it lasting ones, "
             "or a named_collection, under its own `staging`."
         )
     try:
