@@ -30,6 +30,8 @@ from migration_assets.staging.bucket import Bucket
 _MAX_FILES = 32
 # A backup uploads many files at once from disk, so cutting each into pieces only adds requests.
 _BACKUP_SETTINGS = {"s3_max_single_part_upload_size": 256 * 2**20}
+# Each attempt has a prefix of its own, so asking whether a file exists would be a wasted request.
+_NO_LOOK_FIRST = {"s3_truncate_on_insert": 1}
 _VOLATILE = re.compile(
     r"\b(now|now64|today|yesterday|rand\w*|current_\w+|select|dictGet\w*)\b", re.IGNORECASE
 )
@@ -184,7 +186,7 @@ class ShardExport:
         columns = layout.encoded([column.expression for column in plan.columns])
         if layout.has_row_digests:
             columns.append(rows.digest)
-        settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS}
+        settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS, **_NO_LOOK_FIRST}
         if plan.keeps_unmerged:
             # One thread reads parts in the order of their inserts, which the merge rules go by.
             settings |= {"max_threads": 1, "output_format_parallel_formatting": 0}
