@@ -17,7 +17,7 @@ class Patcher(ABC):
 
     @abstractmethod
     def drop(self, table: Table) -> None:
-        """With its view. Safe to repeat."""
+        """With its view. Safe to repeat. It seems gone before any shard has lost rows."""
 
     @abstractmethod
     def can_rename(self, table: Table) -> bool:

@@ -9,6 +9,7 @@ from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Table
 from migration_assets.staging.receipts import Receipts
 from migration_assets.targets.base import Claim
+from migration_assets.transfer.dropping import drop, finish_drop
 from migration_assets.transfer.job import TableJob
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.ownership import Ownership
@@ -20,6 +21,8 @@ from migration_assets.transfer.survey import TargetState, slots_by_partition
 def rebuilt(migration: Migration, state: TargetState) -> TargetState:
     """With plans for what is there afterwards. Safe to repeat."""
     plan, name = state.plan, state.plan.target.name
+    if plan.source.syncs_rows and not plan.target.uuid:
+        finish_drop(migration, name)
     if not plan.origins:
         return state
     old = _described(migration, state)
@@ -32,6 +35,8 @@ def rebuilt(migration: Migration, state: TargetState) -> TargetState:
                 _copy(job, claim, state)
             else:
                 _drop(job)
+    elif not old:
+        finish_drop(migration, name)
     table = _described(migration, state)
     slots = migration.target.slots([table])[name] if table else {}
     return replace(state, plans=Planner(migration).plan([plan.source], table), slots=slots)
@@ -89,4 +94,4 @@ def _drop(job: TableJob) -> None:
                 f"loaded anew, but it has {obstacle}. Move those away, or run once with `mode: "
                 "overwrite`."
             )
-    job.migration.target.patcher().drop(table)
+    drop(job.migration, table)

@@ -11,6 +11,7 @@ from migration_assets.model.plan import TablePlan
 from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer.dropping import drop, finish_drop
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planner import Planner
 from migration_assets.transfer.scope import Memory, Scope
@@ -43,11 +44,13 @@ def retire(
         table = migration.target.describe([name]).get(name)
         fate = f"renamed to {departure.renamed_to}" if departure.renamed_to else "dropped"
         if isinstance(table, Table) and _is_ours(migration, table, departure.table):
-            migration.target.patcher().drop(table)
+            drop(migration, table)
             notices.append(Notice(departure.table, f"It was {fate}, so {name} has been dropped."))
         elif table:
             message = f"It was {fate}, but {name} stays: it may hold rows that others wrote."
             notices.append(Notice(departure.table, message))
+        else:
+            finish_drop(migration, name)
         migration.source.change_log().dismiss(departure.table)
     return notices
 

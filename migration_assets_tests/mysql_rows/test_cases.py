@@ -175,6 +175,42 @@ def test_events_that_hide_their_rows(either, sync):
     assert len(after(f"PURGE BINARY LOGS TO '{newest}'")) == 2
 
 
+@both_kinds
+def test_hidden_keys_twin_rows_and_a_stream_that_breaks_inside_a_transaction(
+    either, sync, monkeypatch
+):
+    def broken(sent):
+        rows.extend([sent] * (sent[5] in ROWS_KINDS))
+        if len(rows) > 1:
+            raise ConnectionResetError
+        return [sent]
+
+    either.on_source(
+        "CREATE TABLE hidden (id bigint unsigned AUTO_INCREMENT INVISIBLE PRIMARY KEY, a int)",
+        "CREATE TABLE twins (id int)",
+        "CREATE TABLE t (id int PRIMARY KEY, s char(100))",
+        "INSERT hidden VALUES (1)",
+        "INSERT twins VALUES (4), (4), (9)",
+        "INSERT t VALUES (-1, '')",
+    )
+    either.sync(sync=sync)
+    either.run()
+    either.on_source(
+        f"INSERT t SELECT n, REPEAT('x', 100) FROM {numbers(5000)}",
+        "INSERT hidden VALUES (1)",
+        "DELETE FROM twins WHERE id = 4 LIMIT 1",
+    )
+    with monkeypatch.context() as patch:
+        rows = []
+        tamper(patch, broken)
+        either.run(expect=1)
+    assert len(rows_of(either, "t", sync)) == 1
+    either.run()
+    assert len(rows_of(either, "t", sync)) == 5001
+    assert rows_of(either, "hidden", sync) == [(1, 1), (2, 1)]
+    assert rows_of(either, "twins", sync) == [(4,), (9,)]
+
+
 def tamper(monkeypatch, edit):
     """Between the server and our reader. `edit` gives the packets that stand for one."""
     framed = LogReader.framed
@@ -297,15 +333,19 @@ def test_every_type_is_the_same_by_load_by_key_and_by_image(either):
 
 @pytest.mark.parametrize("dml", [["insert", "update", "delete"], ["insert"]])
 def test_odd_dates_follow_the_policy_or_stop_with_the_position_unmoved(scenario, dml):
-    scenario.on_source(*(f"CREATE TABLE {t} (id int PRIMARY KEY, d datetime(1))" for t in "tu"))
-    scenario.on_source("INSERT t VALUES (100, NULL)", "INSERT u VALUES (100, NULL)")
+    columns = "id int PRIMARY KEY, d datetime(1), e date, ts timestamp NULL"
+    for table in "tu":
+        scenario.on_source(f"CREATE TABLE {table} ({columns})", f"INSERT {table} (id) VALUES (100)")
     policies = {"zero_dates": "epoch", "out_of_range_dates": "clamp"}
     scenario.sync({"name": "$db.u", "dml": dml, **policies}, dml=dml)
     scenario.run()
     position = scenario.last_import()["position"]
-    rows = ", ".join(f"({n}, '{day} 01:02:03.4')" for n, day in enumerate(ODD_DATES))
+    rows = ", ".join(
+        f"({n}, '{day} 01:02:03.4', '{day}', '0000-00-00')" for n, day in enumerate(ODD_DATES)
+    )
     scenario.on_source(f"INSERT t VALUES {rows}", f"INSERT u VALUES {rows}")
     assert "`zero_dates: epoch`" in scenario.run(expect=1).text
-    assert (scenario.last_import()["position"], scenario.live()) == (position, [(100, None)])
+    assert (scenario.last_import()["position"], scenario.live("id")) == (position, [(100,)])
     days = [*["1970-01-01"] * 5, "1900-01-01", "2299-12-31", "1970-01-01", "2021-02-28", None]
-    assert [day for _, day in scenario.live("id, left(toString(d), 10)", "u")] == days
+    shown = scenario.live("id, left(toString(d), 10), toString(e), toUnixTimestamp(ts)", "u")
+    assert [row[1:] for row in shown] == [(day, day, day and 0) for day in days]

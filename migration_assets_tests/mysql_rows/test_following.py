@@ -1,7 +1,11 @@
 """The run that stays with hot tables: its switch, its repairs, and its one binlog connection."""
 
+import json
+import signal
+import subprocess
 import threading
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import dagster as dg
@@ -15,12 +19,16 @@ from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
 
 from migration_assets.orchestration import following
 from migration_assets.sandbox.mariadb import MariaDbServer
+from migration_assets.sandbox.ports import free_port
 from migration_assets.sources.mysql.marking import Marker
 from migration_assets.sources.mysql.source import MySqlSource
 from migration_assets_tests.mysql.scenario import numbers
 from migration_assets_tests.mysql_rows.scenario import RowScenario
 from migration_assets_tests.test_dagster import Sensor, definitions
 from migration_assets_tests.waiting import wait_for
+
+REPOSITORIES = """{ repositoriesOrError { ... on RepositoryConnection {
+    nodes { name location { name } sensors { id name } } } } }"""
 
 
 class Switch:
@@ -109,6 +117,42 @@ def test_batches_go_on_beside_a_repair_and_a_failure_until_the_switch_is_off(
         assert Sensor(scenario).tick() == [True]
         working.result()
     scenario.assert_live()
+
+
+@pytest.mark.soak
+def test_the_switch_in_the_ui_pauses_and_resumes(scenario):
+    def ask(query):
+        body, headers = json.dumps({"query": query}).encode(), {"Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/graphql", body, headers)
+        with urllib.request.urlopen(request) as reply:
+            return json.load(reply)["data"]
+
+    def statuses():
+        with scenario.instance() as instance:
+            return {run.status.value for run in instance.get_runs()}
+
+    scenario.create()
+    port = free_port()
+    with scenario.spawn("up", f"--port={port}", stderr=subprocess.DEVNULL) as up:
+        try:
+            assert "The UI is at" in up.stdout.readline()
+            scenario.on_source("UPDATE t SET v = 1 WHERE id = 1")
+            wait_for(lambda: scenario.live("sum(v)") == [(1,)])
+            [repository] = ask(REPOSITORIES)["repositoriesOrError"]["nodes"]
+            [state] = (s["id"] for s in repository["sensors"] if s["name"] == "keep_fresh")
+            ask(f'mutation {{ stopSensor(id: "{state}") {{ __typename }} }}')
+            wait_for(lambda: statuses() == {"SUCCESS"})
+            scenario.on_source("UPDATE t SET v = 2 WHERE id = 1")
+            time.sleep(15)  # Three turns of the daemon.
+            assert (scenario.live("sum(v)"), statuses()) == ([(1,)], {"SUCCESS"})
+            selector = (
+                f'repositoryName: "{repository["name"]}", sensorName: "keep_fresh", '
+                f'repositoryLocationName: "{repository["location"]["name"]}"'
+            )
+            ask(f"mutation {{ startSensor(sensorSelector: {{ {selector} }}) {{ __typename }} }}")
+            wait_for(lambda: scenario.live("sum(v)") == [(2,)])
+        finally:
+            up.send_signal(signal.SIGINT)
 
 
 def test_readers_of_the_log_take_turns_and_one_serves_all_tables(either, monkeypatch):

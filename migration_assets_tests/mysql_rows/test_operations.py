@@ -166,7 +166,7 @@ def test_tables_follow_and_dropping_one_is_opt_in(scenario, sensor):
     assert scenario.live(table="arrived") == [(1,), (2,)]
     assert not sensor.requests()
 
-    scenario.configure({**dropping, "name": "$db.arrived", "sync": "rows"})
+    scenario.configure({**dropping, "name": "$db.arrived", "sync": "rows", "partition_by": "none"})
     scenario.on_source("DROP TABLE unlisted")
     scenario.run()
     assert scenario.live(table="unlisted") == [(1,)]

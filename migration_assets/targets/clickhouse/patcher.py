@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from itertools import product
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.definition import create_sql
@@ -63,11 +64,10 @@ class ClickHousePatcher(Patcher):
 
     def drop(self, table: Table) -> None:
         nodes = [node for shard in self._shards(table.cluster) for node in shard.replicas]
-        # `describe` looks at the first node, so an interrupted drop still shows as due.
-        for node in reversed(nodes):
+        for node in nodes:
             _drop_view(node, table)
-            for name in dict.fromkeys((table.name, table.stored_in)):
-                drop_table(node, name)
+        for name, node in product(dict.fromkeys((table.name, table.stored_in)), nodes):
+            drop_table(node, name)
 
     def can_rename(self, table: Table) -> bool:
         # A replica would keep the path that its old name leads to. Outside an Atomic database, a

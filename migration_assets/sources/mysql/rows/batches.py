@@ -20,6 +20,7 @@ from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.index import Batch, batches_folder
 from migration_assets.sources.mysql.partitioning import NO_VALUE, ByRange
 from migration_assets.sources.mysql.periods import ByPeriod
+from migration_assets.sources.mysql.rows.arrays import of_numbers, of_texts
 from migration_assets.sources.mysql.rows.scanning import Images, Values, scan
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import new_attempt
@@ -113,10 +114,11 @@ class Collector:
 
         arrays, cut = {field(c): array(c) for c in self._columns}, self._layout.partitioning
         if cut.column is None:
-            ids = pyarrow.repeat(WHOLE_TABLE, len(next(iter(arrays.values()))))
+            ids = pyarrow.repeat(of_texts([WHOLE_TABLE])[0], len(next(iter(arrays.values()))))
         elif isinstance(cut, ByRange):
             numbers = array(cut.column)
-            quotients = compute.divide(numbers, pyarrow.scalar(cut.width, numbers.type))
+            width = of_numbers(np.array([cut.width])).cast(numbers.type)[0]
+            quotients = compute.divide(numbers, width)
             ids = quotients.cast(pyarrow.string())
         else:
             raw = array(cut.column)
@@ -124,8 +126,8 @@ class Collector:
             decode = rows.decoder(cells[cut.column.position], is_unsigned=False)
             coded = raw.dictionary_encode()
             names = [cut.id_of(decode(value)) for value in coded.dictionary.to_pylist()]
-            ids = pyarrow.array(names, pyarrow.string()).take(coded.indices)
-        return pyarrow.table({PARTITION: ids.fill_null(NO_VALUE), **arrays})
+            ids = of_texts(names).take(coded.indices)
+        return pyarrow.table({PARTITION: ids.fill_null(of_texts([NO_VALUE])[0]), **arrays})
 
     def _stage(self) -> None:
         table, self._scanned = pyarrow.concat_tables(self._scanned), []
@@ -144,7 +146,7 @@ def _in_order(tables: list[Any], images: Images, numbers: Any, change: Change) -
     signs = {"insert": [True], "update": [False, True], "delete": [False]}[change]
     return [
         table.append_column(IS_LIVE, pyarrow.repeat(is_live, len(table))).append_column(
-            _ORDER, pyarrow.array(order + side)
+            _ORDER, of_numbers(order + side)
         )
         for side, (table, is_live) in enumerate(zip(tables, signs, strict=True))
     ]

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pyarrow
@@ -24,6 +24,7 @@ from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.export import Export
 from migration_assets.sources.mysql.index import Batch, TableIndex, batches_folder
 from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.rows.arrays import of_bytes, of_texts
 from migration_assets.sources.mysql.rows.batches import PARTITION, field, to_parquet
 from migration_assets.sources.mysql.rows.selections import from_images, key_conditions
 from migration_assets.sources.mysql.rows.values import key_on_target
@@ -125,7 +126,7 @@ class MySqlChangeLog(ChangeLog):
         self._bucket.delete(file.key for file in self._bucket.files(batches_folder(table)))
         self._tracker().dismiss(table)
 
-    def _read(self, batch: Batch, ids: Iterable[str], names: list[str] | None = None) -> Any:
+    def _read(self, batch: Batch, ids: Sequence[str], names: list[str] | None = None) -> Any:
         body = pyarrow.BufferReader(self._bucket.get(batch.file) or b"")
         try:
             table = parquet.ParquetFile(body, page_checksum_verification=True).read(
@@ -134,7 +135,7 @@ class MySqlChangeLog(ChangeLog):
         except (pyarrow.ArrowException, OSError):
             url = self._bucket.location.url(batch.file)
             raise BadExportError(f"The batch {url} is missing or damaged.") from None
-        return table.filter(compute.is_in(table[PARTITION], pyarrow.array(ids)))
+        return table.filter(compute.is_in(table[PARTITION], of_texts(ids)))
 
     def _keys(self, reading: Reading, state: TableIndex, positions: Mapping[str, str]) -> Any:
         names, wanted = list(map(field, reading.layout.locator)), defaultdict(list)
@@ -156,7 +157,7 @@ class MySqlChangeLog(ChangeLog):
             values = keys[field(column)]
             if not column.is_integer:
                 converted = [key_on_target(column, raw) for raw in values.to_pylist()]
-                values = pyarrow.array(converted, pyarrow.binary())
+                values = of_bytes(converted)
             arrays[f"k{number}"] = values
         self._bucket.put(f"{prefix}keys.parquet", to_parquet(pyarrow.table(arrays)))
         names = {column.source_name: column.target_name for column in reading.plan.columns}

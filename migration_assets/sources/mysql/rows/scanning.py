@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from migration_assets.sources.mysql.binlog.events import UnreadableEventError
 from migration_assets.sources.mysql.binlog.rows import Cell
+from migration_assets.sources.mysql.rows.arrays import of_numbers
 
 Numbers = NDArray[np.int64]
 _NULL = -1
@@ -29,7 +30,7 @@ class Values:
             padded[:, 8 - size + place] = self.data.take(self.starts + place, mode="clip")
         # The shift down extends the sign.
         numbers = padded.view("<u8" if is_unsigned else "<i8")[:, 0] >> 8 * (8 - size)
-        return pyarrow.array(numbers, mask=self.sizes == _NULL)
+        return of_numbers(numbers, self.sizes == _NULL)
 
     def strings(self) -> Any:
         # Taking every second string of a view leaves out the bytes between the values.
@@ -37,7 +38,7 @@ class Values:
         bounds = np.stack([self.starts, self.starts + np.maximum(self.sizes, 0)], axis=1)[order]
         buffers = [None, pyarrow.py_buffer(bounds.ravel()), pyarrow.py_buffer(self.data)]
         view = pyarrow.Array.from_buffers(pyarrow.large_binary(), bounds.size - 1, buffers)
-        return view.take(pyarrow.array(2 * np.argsort(order), mask=self.sizes == _NULL))
+        return view.take(of_numbers(2 * np.argsort(order), self.sizes == _NULL))
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import numpy as np
 from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.rows.arrays import numbers_in
 from migration_assets.sources.mysql.rows.batches import IS_LIVE, field
 from migration_assets.sources.mysql.rows.values import key_sql, value_sql
 
@@ -25,7 +26,7 @@ def key_conditions(columns: Sequence[MySqlColumn], keys: Any) -> Iterator[str]:
     """Together they hold for each key once."""
     names = ", ".join(identifier(column.name) for column in columns)
     if len(columns) == 1 and columns[0].is_integer:
-        yield from _integer_conditions(names, keys[0].to_numpy())
+        yield from _integer_conditions(names, numbers_in(keys[0]))
         return
     rows = zip(*(keys[field(column)].to_pylist() for column in columns), strict=True)
     for terms in _chunks(f"({', '.join(map(key_sql, columns, row))})" for row in rows):
