@@ -1,88 +1,50 @@
 """Times catching up on a backlog of changes beside mysql_ch_replicator, and the lag under `up`."""
 
 import os
-import platform
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from statistics import median, quantiles
 from tempfile import TemporaryDirectory
 
 import click
 
 from benchmarks import row_sync_rival as rival
 from benchmarks.command import run_migration
+from benchmarks.figures import Figure, Sizing, Timing, race, timed
 from benchmarks.rig import Rig
 from benchmarks.row_sync_lag import lags
-from benchmarks.row_sync_load import SUMMARY, TABLE, creation, inserts, mixed
+from benchmarks.row_sync_load import SUMMARY, TABLE, TRANSACTION, creation, inserts, mixed
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.s3 import S3Server
 from migration_assets.sandbox.server import running
 
-_LOADS = {"inserts": inserts, "mixed": mixed}
+_LOADS = {"inserts": inserts, "mixed changes": mixed}
 _ENTRIES = [{"name": TABLE, "sync": "rows"}]
-_CHANGES = _ROWS = 600_000
-_SIZE = 100
+_CHANGES, _LAG_SECONDS = 600_000, 60
 
 
-@dataclass(frozen=True)
-class Race:
-    """Seconds and peak resident bytes: ours, and the rival's."""
-
-    ours: float
-    our_peak: int
-    theirs: float
-    their_peak: int
-
-    @property
-    def ratio(self) -> float:
-        return self.theirs / self.ours
-
-    def __str__(self) -> str:
-        return (
-            f"{self.ours:.1f} s and {self.our_peak / 1e6:.0f} MB; {rival.NAME} {self.theirs:.1f} s "
-            f"and {self.their_peak / 1e6:.0f} MB; {self.ratio:.1f} times as fast, both equal to "
-            "MySQL"
+def binlog(sizing: Sizing) -> Iterator[Figure]:
+    """The table begins with as many rows as there will be changes."""
+    rows = max(sizing.of(_CHANGES), 1000)
+    for name, load in _LOADS.items():
+        rounds = []
+        for _ in range(sizing.rounds):
+            with _loaded(rows) as rig:
+                _prepare(rig, rows, islice(load(rows), rows // TRANSACTION))
+                rounds.append(_race(rig, rows // TRANSACTION))
+        ours, theirs = (
+            Timing(*map(median, zip(*own, strict=True))) for own in zip(*rounds, strict=True)
         )
-
-
-@click.command(help=__doc__, context_settings={"show_default": True})
-@click.option("--changes", type=click.IntRange(10), default=_CHANGES)
-@click.option("--rows", type=click.IntRange(1000), default=_ROWS, help="Loaded beforehand.")
-@click.option("--size", type=click.IntRange(10), default=_SIZE, help="Changes in a transaction.")
-@click.option("--seconds", type=click.IntRange(10), default=120, help="Of 1,000 changes each.")
-@click.option("--only", type=click.Choice([*_LOADS, "lag"]), multiple=True, help="Repeatable.")
-def main(changes: int, rows: int, size: int, seconds: int, only: tuple[str, ...]) -> None:
-    click.echo(f"{os.cpu_count()} {platform.machine()} cores, which the servers share.")
-    for name in only or (*_LOADS, "lag"):
-        figures = lag(rows, seconds) if name == "lag" else catch_up(name, changes, rows, size)
-        click.echo(f"{name}: {figures}")
-
-
-def ratios() -> dict[str, float]:
-    """How many times as fast as the rival we catch up, by kind of load."""
-    return {name: catch_up(name).ratio for name in _LOADS}
-
-
-def catch_up(load: str, changes: int = _CHANGES, rows: int = _ROWS, size: int = _SIZE) -> Race:
+        yield race(f"Binlog, {rows:,} {name}", ours, rival.NAME, theirs, 5)
     with _loaded(rows) as rig:
-        _prepare(rig, rows, islice(_LOADS[load](rows, size), changes // size))
-        return _race(rig, changes // size)
-
-
-def lag(rows: int, seconds: int) -> str:
-    with _loaded(rows) as rig:
-        first, *others = lags(rig, rows, seconds)
+        found = lags(rig, rows, _LAG_SECONDS)
         _refuse_difference(rig, f"{TABLE}_live")
-    every = sorted([first, *others])
-    median, high = (every[len(every) * share // 100] for share in (50, 95))
-    return (
-        f"median {median:.1f} s, 95th percentile {high:.1f} s, most {every[-1]:.1f} s; "
-        f"{first:.1f} s for the first change, which waits for a run to start"
-    )
+    yield Figure("Lag at 1,000 changes a second, median", median(found))
+    yield Figure("The same, 95th percentile", quantiles(found, n=20)[-1], at_most=15)
+    yield Figure("The same, first change after an idle spell", found[0])
 
 
 @contextmanager
@@ -106,11 +68,9 @@ def _prepare(rig: Rig, rows: int, transactions: Iterator[list[str]]) -> None:
     os.sync()
 
 
-def _race(rig: Rig, last_tick: int) -> Race:
+def _race(rig: Rig, last_tick: int) -> tuple[Timing, Timing]:
     """Each starts cold, with the same backlog, and must end equal to MySQL."""
-    started = time.perf_counter()
-    our_peak = run_migration(rig, _ENTRIES)
-    ours = time.perf_counter() - started
+    ours = timed(run_migration, rig, _ENTRIES)
     _refuse_difference(rig, f"{TABLE}_live")
     rig.target.execute(f"DROP TABLE {TABLE} SYNC")  # Its merges must not slow the other.
     expected, final = rig.source.rows(SUMMARY.format(TABLE)), f"{rival.TABLE} FINAL"
@@ -119,13 +79,9 @@ def _race(rig: Rig, last_tick: int) -> Race:
         newest = rig.target.rows(f"SELECT max(tick) FROM {rival.TABLE}")
         return newest == [(last_tick,)] and rig.target.rows(SUMMARY.format(final)) == expected
 
-    return Race(ours, our_peak, *rival.replicate_until(rig, is_done))
+    return ours, Timing(*rival.replicate_until(rig, is_done))
 
 
 def _refuse_difference(rig: Rig, table: str) -> None:
     if rig.target.rows(SUMMARY.format(table)) != rig.source.rows(SUMMARY.format(TABLE)):
         raise click.ClickException(f"{table} differs from the source.")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,54 +1,38 @@
 """Measures, under `up`, the time from each commit until every partition of the target shows it."""
 
-import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import click
 
-from benchmarks.command import environment_for
-from benchmarks.programs import MIGRATION_ASSETS
+from benchmarks.command import serving
 from benchmarks.rig import Rig
-from benchmarks.row_sync_load import TABLE, mixed
-from migration_assets.sandbox.ports import free_port
+from benchmarks.row_sync_load import TABLE, TRANSACTION, mixed
 
-_SIZE, _PER_SECOND = 100, 10
+_PER_SECOND = 1000 // TRANSACTION
 _POLL_SECONDS, _PATIENCE_SECONDS = 0.25, 120
-# The UI answers before the daemon has started.
-_SETTLING_SECONDS = 15
 _SHOWN = f"SELECT min(tick) FROM (SELECT max(tick) AS tick FROM {TABLE} GROUP BY _partition_id)"
 
 
 def lags(rig: Rig, rows: int, seconds: int) -> list[float]:
     """Of each transaction in turn. The first finds the sensor idle, and no run under way."""
-    environment = environment_for(rig)
-    command = [MIGRATION_ASSETS, "up", environment["MIGRATION_CONFIG"], f"--port={free_port()}"]
     committed: list[float] = []
     shown: list[float] = []
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(command, env=environment, **pipes) as up:
-        try:
-            if not (up.stdout and up.stdout.readline()):
-                raise click.ClickException("`up` did not start.")
-            time.sleep(_SETTLING_SECONDS)
-            with ThreadPoolExecutor() as pool:
-                writing = pool.submit(_write, rig, rows, seconds, committed)
-                deadline = time.monotonic() + seconds + _PATIENCE_SECONDS
-                while not writing.done() or len(shown) < len(committed):
-                    if time.monotonic() > deadline:
-                        raise click.ClickException("The target did not catch up.")
-                    time.sleep(_POLL_SECONDS)
-                    [(tick,)] = rig.target.rows(_SHOWN)
-                    shown += [time.monotonic()] * (tick - len(shown))
-                writing.result()
-        finally:
-            up.send_signal(signal.SIGINT)
+    with serving(rig), ThreadPoolExecutor() as pool:
+        writing = pool.submit(_write, rig, rows, seconds, committed)
+        deadline = time.monotonic() + seconds + _PATIENCE_SECONDS
+        while not writing.done() or len(shown) < len(committed):
+            if time.monotonic() > deadline:
+                raise click.ClickException("The target did not catch up.")
+            time.sleep(_POLL_SECONDS)
+            [(tick,)] = rig.target.rows(_SHOWN)
+            shown += [time.monotonic()] * (tick - len(shown))
+        writing.result()
     return [end - start for start, end in zip(committed, shown, strict=True)]
 
 
 def _write(rig: Rig, rows: int, seconds: int, committed: list[float]) -> None:
-    started, transactions = time.monotonic(), mixed(rows, _SIZE)
+    started, transactions = time.monotonic(), mixed(rows)
     with rig.source.session() as cursor:
         for number in range(seconds * _PER_SECOND):
             time.sleep(max(0, started + number / _PER_SECOND - time.monotonic()))

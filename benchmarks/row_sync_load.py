@@ -4,6 +4,8 @@ import random
 from collections.abc import Iterator
 
 DATABASE, TABLE = "shop", "shop.orders"
+# How many changes each has.
+TRANSACTION = 100
 # The same in both dialects, and none of the product's own verification code.
 # The rival stores a decimal as a float, so amounts are rounded.
 SUMMARY = "SELECT count(*), sum(id), sum(tick), sum(ROUND(amount * 100)), sum(CRC32(note)) FROM {}"
@@ -19,24 +21,24 @@ def creation(rows: int) -> list[str]:
     return [f"CREATE OR REPLACE DATABASE {DATABASE}", _CREATE, _insert(1, rows, 0)]
 
 
-def inserts(rows: int, size: int) -> Iterator[list[str]]:
-    """Transactions of `size` new rows."""
+def inserts(rows: int) -> Iterator[list[str]]:
+    """Transactions of new rows."""
     for tick in range(1, 2**31):
-        yield [_insert(rows + (tick - 1) * size + 1, size, tick)]
+        yield [_insert(rows + (tick - 1) * TRANSACTION + 1, TRANSACTION, tick)]
 
 
-def mixed(rows: int, size: int) -> Iterator[list[str]]:
-    """Transactions of `size` changes: half update random rows, a fifth delete, the rest insert."""
+def mixed(rows: int) -> Iterator[list[str]]:
+    """In each transaction, half update random rows, a fifth delete, and the rest insert."""
     rng, ids, newest = random.Random(1), list(range(1, rows + 1)), rows  # noqa: S311
     for tick in range(1, 2**31):
-        updated = [ids[place] for place in rng.sample(range(len(ids)), size // 2)]
+        updated = [ids[place] for place in rng.sample(range(len(ids)), TRANSACTION // 2)]
         deleted = []
-        for _ in range(size // 5):
+        for _ in range(TRANSACTION // 5):
             place = rng.randrange(len(ids))
             deleted.append(ids[place])
             ids[place] = ids[-1]
             ids.pop()
-        new = size - len(updated) - len(deleted)
+        new = TRANSACTION - len(updated) - len(deleted)
         yield [
             f"UPDATE {TABLE} SET tick = {tick}, amount = amount + 1 WHERE id IN {(*updated,)}",
             f"DELETE FROM {TABLE} WHERE id IN {(*deleted,)}",

@@ -9,8 +9,8 @@ import click
 import psutil
 import yaml
 
-from benchmarks.mysql_contenders import CACHE, install
-from benchmarks.rig import Rig
+from benchmarks.mysql_contenders import install
+from benchmarks.rig import CACHE, Rig
 from benchmarks.row_sync_load import DATABASE
 from migration_assets.sandbox.environment import LOCAL_ONLY
 
