@@ -32,10 +32,11 @@ def mysql_load(sizing: Sizing) -> Iterator[Figure]:
         load_lineitem(source, sizing.factor)
         expected = source.rows(_SUMMARY.format(TABLE))  # Nobody should pay for a cold cache.
         turns = (partial(_time, contender, source, expected) for contender in CONTENDERS)
-        ours, dlt, bare = medians(sizing.rounds, *turns)
+        ours, unindexed, dlt, bare = medians(sizing.rounds, *turns)
         work = f"MySQL, {expected[0][0] / 1e6:.2g}M rows"
         yield race(work, ours, "dlt", dlt, 1.5)
         yield race(work, ours, "mysql()", bare)
+        yield race(f"{work}, by a month that has no index", unindexed, "dlt", dlt)
         for load, rate in marking_rates(source, sizing.of(300_000)):
             yield Figure(f"Marking partitions from 100,000 changes: {load}", 1e5 / rate, at_most=1)
 

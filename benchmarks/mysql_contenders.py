@@ -17,6 +17,7 @@ from migration_assets.sandbox.environment import LOCAL_ONLY
 
 _DLT_PYTHON = CACHE / "dlt" / "bin" / "python"
 _DLT_PACKAGES = ("dlt[clickhouse,sql-database,parquet]==1.31.*", "connectorx", "pymysql", "pandas")
+_BY_MONTH = {"name": TABLE, "partition_by": {"column": "l_shipdate", "every": "month"}}
 
 
 class Contender(NamedTuple):
@@ -81,6 +82,7 @@ def _mysql_function(rig: Rig) -> None:
 
 CONTENDERS = (
     Contender(lambda rig: run_migration(rig, [TABLE])),
+    Contender(lambda rig: run_migration(rig, [_BY_MONTH])),
     Contender(_dlt, "tpch.dlt___lineitem"),
     Contender(_mysql_function),
 )

@@ -1,5 +1,7 @@
 """How one source table maps onto its target."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -196,3 +198,8 @@ class TablePlan:
     def version_of(self, partition_version: str) -> str:
         shaping = [(self.shaping.key, self.shaping.rejection)] if self.shaping else []
         return short_hash(self.recipe, partition_version, *shaping)
+
+
+def ttl_instant(plans: Iterable[TablePlan]) -> int | None:
+    """The moment at which to apply TTLs to both sides of a comparison."""
+    return int(time.time()) if any(plan.has_ttl for plan in plans) else None

@@ -1,6 +1,5 @@
 """What every way of loading one target table works with."""
 
-import time
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +10,7 @@ from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Imported, Outcome
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import TablePlan
+from migration_assets.model.plan import TablePlan, ttl_instant
 from migration_assets.model.receipt import Feed
 from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
@@ -153,8 +152,7 @@ class TableJob:
         }
 
     def instant(self) -> int | None:
-        """The moment at which to apply TTLs to both sides of a comparison."""
-        return int(time.time()) if any(plan.has_ttl for plan in self.state.plans) else None
+        return ttl_instant(self.state.plans)
 
     def is_same_source(self, origins: tuple[str, ...]) -> bool:
         return not set(origins).isdisjoint(self.origins)

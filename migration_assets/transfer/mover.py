@@ -1,6 +1,5 @@
 """Moves a list of partitions, pipelined from export to check, and reports each as it finishes."""
 
-import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,16 +16,15 @@ from migration_assets.model.errors import (
     SupersededError,
     TransientError,
 )
-from migration_assets.model.manifest import Route
 from migration_assets.model.outcome import Failed, Imported, Notice, Outcome, Started, Verified
 from migration_assets.model.plan import Mode
 from migration_assets.model.receipt import WrittenColumns
 from migration_assets.model.table import TableName
-from migration_assets.sources.base import Source
 from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer import patching
 from migration_assets.transfer.append import append
+from migration_assets.transfer.batching import batches
 from migration_assets.transfer.exporting import export
 from migration_assets.transfer.hooks import AFTER, BEFORE, Hooks
 from migration_assets.transfer.job import Feeder, FeedName, Request, Results, TableJob
@@ -35,13 +33,9 @@ from migration_assets.transfer.mirror import mirror
 from migration_assets.transfer.planner import Planner
 from migration_assets.transfer.rebuilding import rebuilt
 from migration_assets.transfer.regroup import Change, regroup
-from migration_assets.transfer.routes import choose_route
 from migration_assets.transfer.settling import settle_intents
 from migration_assets.transfer.survey import TargetState
 from migration_assets.transfer.tasks import Tasks
-
-_BATCH_PARTITIONS = 50
-_BATCH_BYTES = 32 * 2**20
 
 Load = Callable[[TableJob, Sequence[Feeder]], Results]
 
@@ -86,32 +80,6 @@ def failure(feeders: Sequence[Feeder], table: TableName, error: Exception) -> Fa
         getattr(error, "comparison", None),
         "newer run" if isinstance(error, SupersededError | SealedError) else "data",
     )
-
-
-def batches(source: Source, feeders: Sequence[Feeder], workers: int) -> list[list[Feeder]]:
-    """Large partitions alone and first. Small ones in runs of neighbours, which list together."""
-
-    if (
-        feeders
-        and all(f.plan is feeders[0].plan for f in feeders)
-        and source.reads_together(feeders[0].plan)
-    ):
-        return [list(feeders)]
-
-    def is_large(feeder: Feeder) -> bool:
-        route = choose_route(feeder.plan, feeder.partition)[0]
-        return route is Route.PARTS or feeder.partition.bytes > _BATCH_BYTES / 4
-
-    found = [[f] for f in sorted(filter(is_large, feeders), key=lambda f: -f.partition.bytes)]
-    small = sorted((f for f in feeders if not is_large(f)), key=lambda f: f.name)
-    longest, size = min(_BATCH_PARTITIONS, math.ceil(len(small) / workers)), math.inf
-    for feeder in small:
-        if size > _BATCH_BYTES or len(found[-1]) >= longest or found[-1][0].plan is not feeder.plan:
-            found.append([])
-            size = 0
-        found[-1].append(feeder)
-        size += feeder.partition.bytes
-    return found
 
 
 class _TableMove:

@@ -9,11 +9,12 @@ from migration_assets.model.errors import CancelledError, MigrationError, UsageE
 from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, Started, Verified
 from migration_assets.model.plan import Mode
+from migration_assets.transfer.batching import batches
 from migration_assets.transfer.differences import Sampler
 from migration_assets.transfer.dwindling import without_spent_partitions
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.mover import batches, failure, set_aside_notices
+from migration_assets.transfer.mover import failure, set_aside_notices
 from migration_assets.transfer.refresh import leftovers
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import TargetState, survey

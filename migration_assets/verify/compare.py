@@ -1,6 +1,5 @@
 """Compares values, and for a difference works out which side moved."""
 
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,7 @@ from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
 from migration_assets.model.outcome import Comparison, Notice, Verified
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import TablePlan
+from migration_assets.model.plan import TablePlan, ttl_instant
 from migration_assets.model.receipt import Feed, Receipt
 from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
@@ -37,7 +36,7 @@ class Comparer:
 
     def aligned(self, members: Sequence[Member]) -> list[Verified]:
         """For source partitions that land in the target partition of their own id."""
-        instant, ids = self._instant(), {partition.id for _, partition in members}
+        instant, ids = ttl_instant(self.plans), {partition.id for _, partition in members}
         expected = self._on_source(members, None if self._is_shaped else instant)
         found = by_partition(self.live.fingerprints(self.plans[0].written, ids, instant=instant))
         verdicts = []
@@ -51,7 +50,7 @@ class Comparer:
 
     def regrouped(self, members: Sequence[Member], *, is_partial: bool) -> list[Verified | Notice]:
         """For all the source partitions of a table that is partitioned its own way."""
-        instant, ids = self._instant(), {slot.partition for slot in self.live.slots()}
+        instant, ids = ttl_instant(self.plans), {slot.partition for slot in self.live.slots()}
         expected = self._on_source(members, None if self._is_shaped else instant)
         found = self.live.fingerprints(self.plans[0].written, ids, instant=instant)
         whole = Comparison(total(expected.values()), total(found.values()))
@@ -87,7 +86,7 @@ class Comparer:
         if isinstance(manifest, ShapedExport):
             manifest = replace(manifest, displaced=self._receipts.displaced(plan, feed))
         present = Comparison(
-            *self.live.rows_present(manifest, feed.targets, instant=self._instant())
+            *self.live.rows_present(manifest, feed.targets, instant=ttl_instant(self.plans))
         )
         if not present.equal:
             return Verified(plan, partition, present, "copy is wrong")
@@ -105,9 +104,6 @@ class Comparer:
     @property
     def _receipts(self) -> Receipts:
         return Receipts(self.bucket, self.plans[0].target)
-
-    def _instant(self) -> int | None:
-        return int(time.time()) if any(plan.has_ttl for plan in self.plans) else None
 
     def _on_source(
         self, members: Sequence[Member], instant: int | None
@@ -138,7 +134,7 @@ class Comparer:
         for receipt in receipts.values():
             for feed in receipt.feeds:
                 feeds[feed.name][receipt.partition] = feed
-        if self._instant() and not self._is_shaped:
+        if ttl_instant(self.plans) and not self._is_shaped:
             expected = self._on_source(members, None)
         verdicts = []
         for plan, partition in members:
@@ -165,7 +161,7 @@ class Comparer:
         altered = {
             key: comparison for key, comparison in comparisons.items() if not comparison.equal
         }
-        if altered and self._is_shaped and (instant := self._instant()):
+        if altered and self._is_shaped and (instant := ttl_instant(self.plans)):
             expiry = Expiry(self.target.shaper(), self.live, self.bucket, self.plans, instant)
             for key in expiry.explained({key: receipts[key] for key in altered}):
                 del altered[key]

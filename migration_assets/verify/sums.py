@@ -1,13 +1,12 @@
 """Compares the sums of the columns that the user chose."""
 
-import time
 from collections.abc import Collection, Mapping, Sequence
 
 from migration_assets.clickhouse.sums import summable
 from migration_assets.model.column_sum import ColumnSum
 from migration_assets.model.errors import UsageError
 from migration_assets.model.outcome import Notice
-from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.plan import Mode, TablePlan, ttl_instant
 from migration_assets.model.table import TableName
 from migration_assets.sources.base import Source
 from migration_assets.targets.base import LiveTable
@@ -33,7 +32,7 @@ def compare_sums(
     columns: Sequence[str],
 ) -> list[Notice]:
     """Over these source partitions, and the target partitions that they feed."""
-    instant = int(time.time()) if any(plan.has_ttl for plan in plans) else None
+    instant = ttl_instant(plans)
     fed = {key for keys in ids.values() for key in keys}
     if not all(plan.aligned for plan in plans):
         fed = {slot.partition for slot in live.slots()}

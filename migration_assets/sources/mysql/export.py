@@ -54,7 +54,7 @@ class Export:
             self._structure(), self._layout(order), self._values(), self._summary(), self._widest
         ) as pipe:
             for number in count(1):
-                has_more = pipe.fill(chunks, "TabSeparated")
+                has_more = pipe.fill(chunks)
                 if sum(self._account(key, *summary) for summary in pipe.summaries()):
                     pipe.write(_file_name(order, number))
                 if not has_more:

@@ -49,7 +49,7 @@ _VOLATILE = re.compile(
 class MySqlSource(Source):
     def __init__(self, own: MySqlSettings, settings: MigrationSettings, bucket: Bucket) -> None:
         self._server, self._settings, self._bucket = Server(own), settings, bucket
-        self._engine = Engine(bucket, settings.staging.file_size)
+        self._engine = Engine(bucket, settings.staging.file_size, own.limits.concurrency)
         self._layouts: dict[TableName, Layout] = {}
         self._states: dict[TableName, TableIndex] = {}
         self._looking = threading.Lock()
