@@ -33,6 +33,16 @@ _SET_UP = (
 _OPTIONAL_SETTINGS = ("max_execution_time", "max_statement_time", "information_schema_stats_expiry")
 
 
+class Connection(pymysql.Connection):  # type: ignore[type-arg]
+    def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
+        """Optional TLS checks no certificate, yet PyMySQL would spend 40 ms loading every CA."""
+        if isinstance(given, ssl.SSLContext):
+            return given
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        return context
+
+
 class Session:
     """The only user of PyMySQL's private socket."""
 
@@ -152,7 +162,7 @@ class Server:
     def _connect(self) -> Session:
         settings = self.settings
         session = Session(
-            pymysql.connect(
+            Connection(
                 host=settings.address.host,
                 port=settings.address.port,
                 user=settings.user,
