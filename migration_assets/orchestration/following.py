@@ -15,6 +15,7 @@ from migration_assets.model.table import TableName
 from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
+from migration_assets.orchestration.verdicts import Verdicts
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.refresh import Effort, refresh
 from migration_assets.transfer.repairs import Repairs
@@ -39,21 +40,21 @@ def follow(
 ) -> Iterator[list[Outcome]]:
     """Ends when the tables are idle, gone, sealed or taken over, and leaves that to the sensor."""
     started = changed = time.monotonic()
-    stamps, is_superseded = project.stamps, False
+    stamps, verdicts = project.stamps, Verdicts(project, context.instance, scope.tables)
     with Repairs(migration) as repairs:
         while True:
             began, awake = time.monotonic(), Scope(scope.tables - repairs.resting_tables)
             repairs.takes_more = began < started + _LONGEST_SECONDS
             batch = refresh(migration, catalogue, awake, memory, Effort(divide=repairs.divide))
+            recorded: list[Outcome] = []
             for outcomes in chain(repairs.finished(), batch):
                 yield outcomes
                 repairs.note(outcomes)
-                is_superseded |= any(
-                    isinstance(outcome, Failed) and outcome.cause == "newer run"
-                    for outcome in outcomes
-                )
-                if any(isinstance(outcome, Imported) for outcome in outcomes):
-                    changed = time.monotonic()
+                recorded += outcomes
+            yield verdicts.overruled(recorded)
+            if any(isinstance(outcome, Imported) for outcome in recorded):
+                changed = time.monotonic()
+            is_superseded = any(isinstance(o, Failed) and o.cause == "newer run" for o in recorded)
             is_over = began > changed + IDLE_SECONDS or not repairs.takes_more
             if is_superseded or (is_over and not repairs.is_busy):
                 break

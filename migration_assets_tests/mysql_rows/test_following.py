@@ -22,6 +22,7 @@ from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.ports import free_port
 from migration_assets.sources.mysql.marking import Marker
 from migration_assets.sources.mysql.source import MySqlSource
+from migration_assets.targets.clickhouse.patcher import ClickHousePatcher
 from migration_assets_tests.mysql.scenario import numbers
 from migration_assets_tests.mysql_rows.scenario import RowScenario
 from migration_assets_tests.test_dagster import Sensor, definitions
@@ -117,6 +118,24 @@ def test_batches_go_on_beside_a_repair_and_a_failure_until_the_switch_is_off(
         assert Sensor(scenario).tick() == [True]
         working.result()
     scenario.assert_live()
+
+
+def test_a_verify_that_fails_during_a_batch_still_gets_its_repair(scenario, monkeypatch):
+    def verified_first(*arguments):
+        assert "copy is wrong" in scenario.verify(expect=1).text
+        return supersede(*arguments)
+
+    scenario.create(3)
+    scenario.on_source(
+        "UPDATE t SET v = 1 WHERE id = 1", "SET sql_log_bin = 0", "UPDATE t SET v = 2 WHERE id = 2"
+    )
+    supersede = ClickHousePatcher.supersede
+    monkeypatch.setattr(ClickHousePatcher, "supersede", verified_first)
+    monkeypatch.setattr(following, "BATCH_SECONDS", 0.1)
+    monkeypatch.setattr(following, "IDLE_SECONDS", 0)
+    assert len(Sensor(scenario).tick()) == 1
+    scenario.assert_live()
+    assert scenario.checks("t") == {"0": "SUCCEEDED"}
 
 
 @pytest.mark.soak
