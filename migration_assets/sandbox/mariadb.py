@@ -92,6 +92,7 @@ class MariaDbServer(Server):
             password=self.password,
             autocommit=True,
             local_infile=True,
+            ssl_disabled=True,  # Merely offering TLS costs 40 ms.
             init_command="SET time_zone = '+00:00'",
         ) as connection:
             yield connection.cursor()
