@@ -23,9 +23,9 @@ def spread_by_table(project: Project, schedule: dg.ScheduleDefinition) -> dg.Sch
             groups.setdefault(project.settings.target_of(name), {})[name] = []
         shares = pack([Piece(group, len(group)) for group in groups.values()], deployment.runs)
         # With no list of tables to go by, one run takes them all.
-        for share in shares or [{}]:
+        for number, share in enumerate(shares or [{}]):
             due = {exact_pattern(table): keys for table, keys in sorted(share.items())}
-            yield dg.RunRequest(run_config=run_config(schedule.job_name, Selection(due=due)))
+            yield dg.RunRequest(str(number), run_config(schedule.job_name, Selection(due=due)))
 
     return dg.ScheduleDefinition(
         name=schedule.name,
