@@ -9,9 +9,10 @@ from typing import Self
 
 from migration_assets.model.outcome import Failed, Imported, Outcome
 from migration_assets.model.table import TableName
+from migration_assets.transfer.batching import batches
 from migration_assets.transfer.job import Feeder, FeedName, TableJob
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.mover import Work, batches, move
+from migration_assets.transfer.mover import Work, move
 from migration_assets.transfer.patching import is_quick
 from migration_assets.transfer.watch import TABLE_ITSELF, retry_pause
 
