@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from migration_assets.orchestration.project import SNAPSHOT_FILES
 _HOST = "127.0.0.1"
 _POLL_SECONDS = 0.5
 _GRACE_SECONDS = 15
+_CHATTER = re.compile(rb" - dagster - (DEBUG|INFO) - ")
 
 
 def serve(paths: Sequence[Path], home: Path, port: int, on_ready: Callable[[str], None]) -> None:
@@ -44,18 +46,26 @@ def serve(paths: Sequence[Path], home: Path, port: int, on_ready: Callable[[str]
         start_new_session=True,
     )
     os.close(dagster_end)
-    threading.Thread(target=_relay, args=(dagster.stderr,), daemon=True).start()
+    ending = threading.Event()
+    relay = threading.Thread(target=_relay, args=(dagster.stderr, ending), daemon=True)
+    relay.start()
     try:
         _watch(partial(_stamps, paths, home), dagster, f"http://{_HOST}:{port}", on_ready)
+    except KeyboardInterrupt:
+        ending.set()
+        raise
     finally:
         _end_all(dagster)
+        relay.join(_POLL_SECONDS)
         os.close(our_end)
 
 
-def _relay(messages: Iterable[bytes]) -> None:
-    """Runs print each of their events, which the UI shows better."""
+def _relay(messages: Iterable[bytes], ending: threading.Event) -> None:
+    """Only warnings and errors. The UI has each run's events and traces, and shows them better."""
+    is_trace = False
     for line in messages:
-        if b" - dagster - DEBUG - " not in line:
+        is_trace = line.startswith(b"Stack Trace:") or (is_trace and line[:1].isspace())
+        if not (is_trace or _CHATTER.search(line) or ending.is_set()):
             os.write(sys.stderr.fileno(), line)
 
 

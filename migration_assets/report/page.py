@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from datetime import timedelta
 
 import jinja2
 
@@ -21,9 +22,12 @@ def as_html(report: Report) -> str:
     )
     environment.filters["number"] = lambda value: "" if value is None else f"{value:,}"
     environment.filters["time"] = lambda text: text.replace("T", " ").removesuffix("Z")
+    environment.filters["age"] = _age
     partitions = [partition for table in report.tables for partition in table.partitions]
     return environment.get_template("page.html.jinja").render(
         report=report,
+        # Among hundreds, the reader looks for the few that are not verified.
+        tables=sorted(report.tables, key=_is_verified),
         states=list(State),
         counts=Counter(partition.state for partition in partitions),
         partitions=partitions,
@@ -32,6 +36,14 @@ def as_html(report: Report) -> str:
         shade=_shade,
         substitutions=_substitutions,
     )
+
+
+def _is_verified(table: TableReport) -> bool:
+    return all(partition.state is State.VERIFIED for partition in table.partitions)
+
+
+def _age(seconds: int) -> str:
+    return str(timedelta(seconds=seconds)) if seconds else ""
 
 
 def _rows(partitions: list[PartitionReport], side: str) -> list[int]:

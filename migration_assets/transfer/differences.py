@@ -1,6 +1,5 @@
 """Works out which rows of one target table differ from its sources'."""
 
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ from migration_assets.model.fingerprint import EMPTY, by_partition, total
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Verified
 from migration_assets.model.partition import WHOLE_TABLE
-from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.plan import Mode, TablePlan, ttl_instant
 from migration_assets.model.shaping import SetAside, ShapedExport
 from migration_assets.sources.base import ExportOrder
 from migration_assets.staging.exports import Exports
@@ -77,7 +76,7 @@ class Differ:
     def __init__(self, migration: Migration, state: TargetState) -> None:
         self._migration, self._state, self._plan = migration, state, state.plan
         self._live = migration.target.open(state.plan)
-        self._instant = int(time.time()) if any(plan.has_ttl for plan in state.plans) else None
+        self._instant = ttl_instant(state.plans)
         self._appends = state.plan.mode is Mode.APPEND
         self._is_shaped = any(plan.shaping for plan in state.plans)
 

@@ -1,9 +1,9 @@
 """Partitions that the source has merged away, and that the target has yet to."""
 
-import time
 from dataclasses import replace
 
 from migration_assets.model.fingerprint import EMPTY, by_partition
+from migration_assets.model.plan import ttl_instant
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.survey import TargetState
 
@@ -14,7 +14,7 @@ def without_spent_partitions(migration: Migration, state: TargetState) -> Target
     engine = plan.target.engine
     if not extra or plan.statements or not (plan.has_ttl or engine.sign or engine.combines_rows):
         return state
-    live, instant = migration.target.open(plan), int(time.time()) if plan.has_ttl else None
+    live, instant = migration.target.open(plan), ttl_instant(state.plans)
     found = by_partition(
         migration.retrying(lambda: live.fingerprints(plan.fields, extra, instant=instant))
     )

@@ -1,5 +1,6 @@
 """Turns a look and its evidence into a report."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -72,7 +73,7 @@ def _table(
     look: Look, evidence: Evidence, plan: TablePlan, standings: Sequence[Standing]
 ) -> TableReport:
     partitions, lagging = [], set()
-    for standing in standings:
+    for standing in sorted(standings, key=lambda own: _in_natural_order(own.partition.key)):
         finding = evidence.finding(standing)
         lagging |= set() if finding.state is State.VERIFIED else {standing.partition.id}
         partitions.append(
@@ -99,6 +100,10 @@ def _table(
         left_out=list(_left_out(look, plan)),
         notes=list(plan.notes),
     )
+
+
+def _in_natural_order(key: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)
 
 
 def _left_out(look: Look, plan: TablePlan) -> Iterator[str]:
