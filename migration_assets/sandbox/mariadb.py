@@ -92,7 +92,8 @@ class MariaDbServer(Server):
             password=self.password,
             autocommit=True,
             local_infile=True,
-            ssl_disabled=True,  # Merely offering TLS costs 40 ms.
+            # Merely offering TLS costs 40 ms.
+            ssl_disabled="--require-secure-transport" not in self._options,
             init_command="SET time_zone = '+00:00'",
         ) as connection:
             yield connection.cursor()
