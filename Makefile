@@ -4,9 +4,11 @@ UV := $(BIN)/uv
 INSTALLED := .venv/installed
 LOCK := $(UV) pip compile pyproject.toml --universal --python-version 3.11 --no-annotate \
 	--custom-compile-command "make lock" --quiet
+# The test servers write many small files. Memory takes them, where it has 8 GB to spare.
+IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk '$$4 + 0 > 8e6 { print "TMPDIR=/dev/shm" }')
 DEPLOYABLE := .venv/deployable
 
-.PHONY: install servers demo test lint format docs soak soak-workers bench bench-diff \
+.PHONY: install servers demo test pytest lint format docs soak soak-workers bench bench-diff \
 	bench-maxcompute acceptance lock
 
 # Python may be set not to write bytecode, and every subprocess would then compile ours anew.
@@ -19,8 +21,10 @@ servers: install
 demo: install
 	$(BIN)/migration-assets demo $(ARGS)
 
-test: lint servers
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+test: lint pytest
+
+pytest: servers
+	$(IN_MEMORY) $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

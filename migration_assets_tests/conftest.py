@@ -8,14 +8,21 @@ from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.mariadb import MariaDbServer, MySqlServer
 from migration_assets.sandbox.s3 import S3Server
+from migration_assets_tests.economies import api_descriptions_read_once, introduced_once
 from migration_assets_tests.scenario import USERS, Scenario
 
-os.environ.update(LOCAL_ONLY)
+# The threads of OpenBLAS would spin at each import of NumPy, and never get any work.
+os.environ.update(LOCAL_ONLY, OPENBLAS_NUM_THREADS="1")
 
 # Far from UTC, with daylight saving, and with defaults that would change what a client reads.
 _AWKWARD = ("--sql-mode=ANSI_QUOTES,PAD_CHAR_TO_FULL_LENGTH,NO_BACKSLASH_ESCAPES",)
 
-gc.set_threshold(50_000)  # as the command does
+gc.set_threshold(50_000, 20, 50)  # as the command does
+
+
+def pytest_collection_finish():
+    """What has been imported by now never becomes garbage."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
@@ -24,16 +31,19 @@ def secrets_of_this_test_alone(monkeypatch):
     monkeypatch.setattr("migration_assets.model.secrets._spellings", set())
 
 
+def _serve_clickhouse(folder):
+    with ClickHouseServer(folder, users=USERS) as server, introduced_once(server):
+        yield server
+
+
 @pytest.fixture(scope="session")
 def source(tmp_path_factory):
-    with ClickHouseServer(tmp_path_factory.mktemp("source"), users=USERS) as server:
-        yield server
+    yield from _serve_clickhouse(tmp_path_factory.mktemp("source"))
 
 
 @pytest.fixture(scope="session")
 def target(tmp_path_factory):
-    with ClickHouseServer(tmp_path_factory.mktemp("target"), users=USERS) as server:
-        yield server
+    yield from _serve_clickhouse(tmp_path_factory.mktemp("target"))
 
 
 def _serve(kind, tmp_path_factory):
@@ -53,7 +63,7 @@ def mysql(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def s3():
-    with S3Server() as server:
+    with api_descriptions_read_once(), S3Server() as server:
         yield server
 
 
