@@ -83,6 +83,7 @@ class Node:
         self._transport: Transport = kind(address, settings, tls=tls)
         self._places = threading.BoundedSemaphore(settings.limits.concurrency)
         self._running: set[str] = set()
+        self._granted: set[str] = set()
         self._cancelled = threading.Event()
 
     def __str__(self) -> str:
@@ -119,9 +120,11 @@ class Node:
 
     def has_grant(self, grant: str) -> bool:
         """True also where the server is too old to tell."""
-        if self.version < (24, 11):
+        if grant in self._granted or self.version < (24, 11):
             return True
-        return bool(int(self.rows(f"CHECK GRANT {grant}")[0][0]))
+        if is_granted := bool(int(self.rows(f"CHECK GRANT {grant}")[0][0])):
+            self._granted.add(grant)
+        return is_granted
 
     def knows_setting(self, name: str) -> bool:
         return name in self._changeable

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from migration_assets.clickhouse.definition import parse_table
 from migration_assets.clickhouse.node import NO_UUID, Node
@@ -16,30 +17,26 @@ _WIDE_DATES_SINCE = (26, 7)
 _ONE_THREAD = {"max_threads": 1}  # More cost more to set up than they save.
 _ENGINES_WITHOUT_PARTS = ("Log", "TinyLog", "StripeLog", "Memory", "Join", "EmbeddedRocksDB")
 
-# `newest` rises with every insert, mutation and patch, and no merge changes it.
-# Patches sit in a partition of their own.
-_PARTITIONS = """
-WITH startsWith(partition_id, 'patch-') AS is_patch
-SELECT database, table,
-    if(is_patch, replaceRegexpOne(partition_id, '^patch-[0-9a-f]+-', ''), partition_id) AS id,
-    toValidUTF8(anyIf(partition, NOT is_patch)),
-    sumIf(rows, NOT is_patch) AS total_rows,
-    sumIf(bytes_on_disk, NOT is_patch),
-    countIf(NOT is_patch),
-    max(is_patch OR has_lightweight_delete),
-    max(is_patch),
-    groupUniqArray(toUnixTimestamp(modification_time)),
-    minIf(min_block_number, NOT is_patch),
-    maxIf(max_block_number, NOT is_patch),
-    greatest(maxIf(max_block_number, NOT is_patch), toInt64(max(data_version))) AS newest,
-    arraySum(part -> if(part.1 < mutated_to, part.2, 0), versions) AS lagging,
-    maxIf(data_version, NOT is_patch AND data_version != min_block_number) AS mutated_to,
-    groupArrayIf((data_version, rows), NOT is_patch) AS versions
-FROM system.parts
-WHERE active AND rows > 0 AND {condition}
-GROUP BY database, table, id
-HAVING total_rows > 0
-"""
+# Summed up here: planning those sums would take the server longer than the whole of this.
+_PARTS = (
+    "SELECT database, table, partition_id, toValidUTF8(partition), rows, bytes_on_disk, "
+    "has_lightweight_delete, toUnixTimestamp(modification_time), min_block_number, "
+    "max_block_number, data_version FROM system.parts WHERE active AND rows > 0"
+)
+# Patches sit in a partition of their own, named after the one that they patch.
+_PATCH = "patch-"
+
+
+class _Part(NamedTuple):
+    partition_id: str
+    label: str
+    rows: int
+    bytes: int
+    has_mask: int
+    modified: int
+    first_block: int
+    last_block: int
+    data_version: int
 
 
 @dataclass(frozen=True)
@@ -146,19 +143,18 @@ def read_partitions(
     """Non-empty partitions, by the name of the table that stores them."""
     found: dict[TableName, dict[str, NodePartition]] = defaultdict(dict)
     if with_parts := [table.stored_in for table in tables if table.engine.has_parts]:
-        condition = among(with_parts, "table")
+        sql = f"{_PARTS} AND {among(with_parts, 'table')}"
         if ids is not None:
-            condition += f" AND id IN {literals(ids)}"
-        for row in node.rows(_PARTITIONS.replace("{condition}", condition), _ONE_THREAD):
-            database, table, key, label, rows, size, parts, masked, patches, modified = row[:10]
-            first, last, newest, lagging = row[10:14]
-            version = f"{first}.{newest}.{lagging}.{rows}"
-            partition = Partition(
-                key, label, rows, size, version, parts, not masked, bool(patches), tuple(modified)
-            )
-            found[TableName(database, table)][key] = NodePartition(
-                partition, (first, last), newest, lagging
-            )
+            sql += f" AND (partition_id IN {literals(ids)} OR partition_id LIKE '{_PATCH}%')"
+        parts, patches = defaultdict(list), defaultdict(list)
+        for database, table, *values in node.rows(sql, _ONE_THREAD):
+            part = _Part(*values)
+            if part.partition_id.startswith(_PATCH):
+                patches[database, table, part.partition_id.split("-", 2)[-1]].append(part)
+            else:
+                parts[database, table, part.partition_id].append(part)
+        for (database, table, key), own in parts.items():
+            found[TableName(database, table)][key] = _sum_up(own, patches[database, table, key])
     if without_parts := [table.stored_in for table in tables if not table.engine.has_parts]:
         for database, table, size in node.rows(
             "SELECT database, name, ifNull(total_bytes, 0) FROM system.tables "
@@ -172,3 +168,24 @@ def read_partitions(
             if rows:
                 found[TableName(database, table)][WHOLE_TABLE] = NodePartition(partition, None)
     return found
+
+
+def _sum_up(parts: list[_Part], patches: list[_Part]) -> NodePartition:
+    every, rows = parts + patches, sum(part.rows for part in parts)
+    first, last = min(p.first_block for p in parts), max(p.last_block for p in parts)
+    # It rises with every insert, mutation and patch, and no merge changes it.
+    newest = max(last, *(part.data_version for part in every))
+    mutated_to = max((p.data_version for p in parts if p.data_version != p.first_block), default=0)
+    lagging = sum(part.rows for part in parts if part.data_version < mutated_to)
+    partition = Partition(
+        parts[0].partition_id,
+        parts[0].label,
+        rows,
+        sum(part.bytes for part in parts),
+        f"{first}.{newest}.{lagging}.{rows}",
+        len(parts),
+        not patches and not any(part.has_mask for part in parts),
+        bool(patches),
+        tuple(sorted({part.modified for part in every})),
+    )
+    return NodePartition(partition, (first, last), newest, lagging)

@@ -181,11 +181,8 @@ class ClickHouseTarget(Target):
         """CREATE DATABASE wants its grant even when the database exists."""
         if not statement.startswith("CREATE DATABASE"):
             return False
-        return bool(
-            node.rows(f"SHOW DATABASES LIKE {literal(table.name.database)}").count(
-                (table.name.database,)
-            )
-        )
+        name = literal(table.name.database)
+        return bool(node.rows(f"SELECT 1 FROM system.databases WHERE name = {name}"))
 
     def _describe_distributed(self, entry: Entry) -> Table | str | None:
         cluster, local, shard_by = distributed_arguments(parse_engine(entry.engine_full))
