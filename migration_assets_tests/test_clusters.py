@@ -207,3 +207,27 @@ def test_a_table_made_anew_on_one_shard_is_noticed(cluster, nodes):
     make(nodes[1], 3)
     cluster.run()
     assert sorted(cluster.target_rows(EVENTS)) == [(1,), (3,)]
+
+
+def test_a_cluster_is_diffed_reported_cut_over_and_cleaned(cluster, nodes, tmp_path):
+    create_sharded(cluster, nodes, "ReplacingMergeTree", "id")
+    cluster.run()
+    local = f"{cluster.db}.events_local"
+    [(changed,)] = nodes[4].rows(f"SELECT min(id) FROM {local} WHERE toMonth(day) = 1")
+    nodes[4].execute(
+        f"ALTER TABLE {local} UPDATE amount = 9 IN PARTITION 202401 WHERE id = {changed} "
+        "SETTINGS mutations_sync = 1"
+    )
+    [table] = cluster.cli("diff", "events", "--json", expect=1).json["tables"]
+    assert [(row["key"], row["columns"]) for row in table["rows"]] == [
+        ({"id": str(changed)}, ["amount"])
+    ]
+    [table] = cluster.cli("report", "--json", expect=1).json["tables"]
+    assert [partition["state"] for partition in table["partitions"]] == ["different", "verified"]
+
+    insert(cluster, "VALUES (7000, '2024-02-02', 5)")
+    cluster.cli("cutover", "--settle", "0", "-o", str(tmp_path / "report.json"))
+    cluster.assert_same(EVENTS)
+    cluster.cli("clean")
+    assert not cluster.staged("exports/")
+    assert "sealed" in cluster.cli("run", expect=1).text

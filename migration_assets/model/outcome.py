@@ -75,6 +75,8 @@ class Verified:
     ]
     set_aside: tuple[SetAside, ...] = ()
     sample: tuple[RowDifference, ...] = ()
+    # Of both sides, where an equal verdict holds for as long as they stay.
+    versions: str = ""
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.mover import failure, set_aside_notices
 from migration_assets.transfer.refresh import leftovers
 from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.stamps import stamped
 from migration_assets.transfer.survey import TargetState, survey
 from migration_assets.transfer.tasks import Tasks
 from migration_assets.verify.compare import Comparer
@@ -57,7 +58,7 @@ def verify(
             continue
         sampler = Sampler(migration, state)
         for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
-            tasks.submit(partial(_run, migration, tasks, sampler, compare, feeders))
+            tasks.submit(partial(_run, migration, tasks, state, sampler, compare, feeders))
         if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
             records = memory.records(list(state.partitions))
             yield [*leftovers(without_spent_partitions(migration, state), records)]
@@ -140,7 +141,12 @@ def _appended(comparer: Comparer, feeder: Feeder) -> list[Verified]:
 
 
 def _run(
-    migration: Migration, tasks: Tasks, sampler: Sampler, compare: Compare, wanted: list[Feeder]
+    migration: Migration,
+    tasks: Tasks,
+    state: TargetState,
+    sampler: Sampler,
+    compare: Compare,
+    wanted: list[Feeder],
 ) -> None:
     names = {feeder.name for feeder in wanted}
     try:
@@ -156,7 +162,11 @@ def _run(
         return
     for outcome in outcomes:
         if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
-            tasks.report(sampler.illustrate(outcome) if isinstance(outcome, Verified) else outcome)
+            tasks.report(
+                sampler.illustrate(stamped(state, outcome))
+                if isinstance(outcome, Verified)
+                else outcome
+            )
             for notice in set_aside_notices(outcome) if isinstance(outcome, Verified) else ():
                 tasks.report(notice)
 
