@@ -12,15 +12,13 @@ from migration_assets.model.table import TableName
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.object_needs import needs_of
 from migration_assets.transfer.survey import Survey, TargetState
-from migration_assets.transfer.watch import Due, Watch
+from migration_assets.transfer.watch import TABLE_ITSELF, Due, Watch
 
 # Partition keys by table. Empty for the whole table.
 Share = dict[TableName, list[str]]
 
 # What a partition costs however small it is, as the bytes that would move in that time.
 _PARTITION_BYTES = 2**20
-# No partition has this key, so the run only creates or alters the table.
-_DEFINITION_ONLY = [""]
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,7 @@ def share_out(
             pieces += [Piece({state.plan.name: [p.key for p in c]}, size_of(c)) for c in cuts]
         elif len(cuts) > 1 and _spare_first_try(due, state.plan.name):
             # Several runs must not each create or alter the table.
-            definitions[state.plan.name] = _DEFINITION_ONLY
+            definitions[state.plan.name] = [TABLE_ITSELF]
         else:
             pieces.append(Piece(own, size_of(partitions)))
     # What is left is views and the like, which may depend on each other, and faults to report.
