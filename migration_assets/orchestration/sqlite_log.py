@@ -39,7 +39,7 @@ def keep_connections_open(instance: dg.DagsterInstance) -> None:
 def quick_set_up() -> Iterator[None]:
     """Around the opening of an instance, in a process that is ours alone."""
     # Dagster would run all its migration scripts again for each database that it opens.
-    ScriptDirectory.from_config = _load_scripts  # type: ignore[method-assign, assignment]
+    ScriptDirectory.from_config = _load_scripts  # type: ignore[method-assign]
     db.event.listen(db.Engine, "connect", _wait_less_for_the_disk)
     try:
         yield

@@ -6,6 +6,7 @@ import pytest
 
 from migration_assets.clickhouse.digests import mysql_quick
 from migration_assets.clickhouse.digests.mysql import row_digest
+from migration_assets_tests.mysql.scenario import numbers
 
 FAULTS = {
     "a shift of time zone": "dt = dt + INTERVAL 1 HOUR",
@@ -106,3 +107,15 @@ def test_columns_may_have_the_names_that_the_export_uses(scenario):
     scenario.configure("$db.t")
     scenario.run()
     scenario.assert_same("SELECT field1, field0, digest, filler FROM $db.t")
+
+
+@pytest.mark.parametrize("route", ["native", "parquet"])
+def test_a_partition_larger_than_a_file_is_staged_in_several(scenario, route):
+    scenario.on_source(
+        "CREATE TABLE t (id int PRIMARY KEY, note text)",
+        f"INSERT t SELECT n, REPEAT(MD5(n), 300) FROM {numbers(300)}",
+    )
+    scenario.configure({"name": "$db.t", "route": route}, staging={"file_size": "600kB"})
+    scenario.run()
+    scenario.assert_same("SELECT id, note FROM $db.t")
+    assert 3 <= len([key for key in scenario.staged() if f".{route}" in key]) <= 6

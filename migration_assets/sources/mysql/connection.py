@@ -33,11 +33,11 @@ _SET_UP = (
 _OPTIONAL_SETTINGS = ("max_execution_time", "max_statement_time", "information_schema_stats_expiry")
 
 
-class Connection(pymysql.Connection):  # type: ignore[type-arg]
+class Connection(pymysql.Connection):
     def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
         """Optional TLS checks no certificate, yet PyMySQL would spend 40 ms loading every CA."""
-        if isinstance(given, ssl.SSLContext):
-            return given
+        if given:
+            return super()._create_ssl_ctx(given)  # type: ignore[misc, no-any-return]
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         return context
