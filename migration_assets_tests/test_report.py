@@ -65,6 +65,23 @@ def test_ready_needs_a_check_that_still_holds_and_only_what_moved_is_scanned(sce
     assert report(scenario, "--partition", "202403")["verdict"] == "partial"
 
 
+def test_a_check_that_verify_passed_holds_until_a_version_moves_again(scenario):
+    scenario.create_events(rows=2)
+    scenario.run()
+    update = (
+        "ALTER TABLE $db.events UPDATE amount = amount + {} WHERE 1 SETTINGS mutations_sync = 1"
+    )
+    for change in (scenario.on_source, scenario.on_target):
+        change(update.format(1))
+    assert states(report(scenario)) == [("verified", True)]
+    assert states(report(scenario)) == [("verified", False)]
+    for change in (scenario.on_source, scenario.on_target):
+        change(update.format(1))
+        assert report(scenario, expect=None)["tables"][0]["partitions"][0]["scanned"]
+    scenario.on_target(update.format(1))
+    assert states(report(scenario, expect=1)) == [("different", True)]
+
+
 def test_foreign_rows_are_found_where_partitions_do_not_line_up(scenario):
     scenario.create_events(rows=2)
     scenario.configure({"name": "$db.events", "partition_by": "id"})

@@ -12,7 +12,7 @@ from migration_assets.model.errors import MigrationError, SealedError, UsageErro
 from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.report import Obstacle, Report
 from migration_assets.model.seal import Seal
-from migration_assets.orchestration.history import add_history
+from migration_assets.orchestration.history import add_history, credit_verifications
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
@@ -123,7 +123,9 @@ class SignOff:
     def _look(self) -> Look:
         migration = Migration(self.project.settings)
         located = locate_selection(self.project, self.selection, migration)
-        return Look(migration, *located, self.project.memory(self.instance))
+        look = Look(migration, *located, self.project.memory(self.instance))
+        credit_verifications(self.instance, self.project.keys, look)
+        return look
 
     def _run(self, job: str, selection: Selection) -> list[Outcome]:
         collector = _Collector(self.project.listener)

@@ -28,6 +28,7 @@ from migration_assets.orchestration.memory import (
     import_version,
 )
 from migration_assets.orchestration.metadata import (
+    VERSIONS,
     Metadata,
     export_metadata,
     import_metadata,
@@ -183,6 +184,8 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     severity = dg.AssetCheckSeverity.WARN if has_moved else dg.AssetCheckSeverity.ERROR
     rows, checksum = _value_checks(verified.comparison, description, severity, verified.set_aside)
     checksum.metadata.update(sample_metadata(verified.sample))
+    if verified.versions:
+        checksum.metadata[VERSIONS] = verified.versions
     return [_schema_check(verified), rows, checksum]
 
 

@@ -1,6 +1,7 @@
-"""The figures of a report that come from Dagster's event log."""
+"""What a report takes from Dagster's event log."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -8,8 +9,10 @@ import dagster as dg
 from migration_assets.model.report import Load, PartitionReport, Report
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.metadata import SUBSTITUTIONS
+from migration_assets.orchestration.metadata import SUBSTITUTIONS, VERSIONS
+from migration_assets.transfer.readiness import Look
 from migration_assets.transfer.reporting import moment
+from migration_assets.transfer.stamps import stamp
 
 _FIGURES = (
     *("source_rows", "target_rows", "source_checksum", "target_checksum"),
@@ -42,6 +45,22 @@ def add_history(
                 figures = values["rows"], values["duration_seconds"], values.get("lag_seconds")
                 report.loads.append(Load(table.table, record.timestamp, *figures))
     report.loads.sort(key=lambda load: load.at)
+
+
+def credit_verifications(instance: dg.DagsterInstance, keys: Keys, look: Look) -> None:
+    """A look knows only the versions of each partition's last load, not of a later `verify`."""
+    for state in look.found.targets:
+        for plan in state.plans:
+            stamps = {
+                key: stamp(state, plan, own.partition)
+                for key, record in look.records[plan.name].items()
+                if record.passed and (own := look.standings.get((plan.name, key))) and not own.holds
+            }
+            check = dg.AssetCheckKey(keys.import_key(plan.name), "checksum")
+            for key, _, metadata in _last_checks(instance, check, set(stamps)) if stamps else ():
+                if VERSIONS in metadata and metadata[VERSIONS].value == stamps[key]:
+                    name = plan.name, key
+                    look.standings[name] = replace(look.standings[name], holds=True)
 
 
 def _add_checks(

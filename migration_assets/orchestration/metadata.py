@@ -18,6 +18,7 @@ from migration_assets.orchestration.keys import Keys
 Metadata = dict[str, Any]
 
 SUBSTITUTIONS = "values_changed"
+VERSIONS = "holds_for_versions"
 
 
 def as_text(text: str) -> str:

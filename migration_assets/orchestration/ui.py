@@ -55,8 +55,7 @@ def serve(paths: Sequence[Path], home: Path, port: int, on_ready: Callable[[str]
         ending.set()
         raise
     finally:
-        _end_all(dagster)
-        relay.join(_POLL_SECONDS)
+        _end_all(dagster, relay)
         os.close(our_end)
 
 
@@ -121,16 +120,15 @@ def _check_port(port: int) -> None:
         ) from None
 
 
-def _end_all(dagster: subprocess.Popen[bytes]) -> None:
+def _end_all(dagster: subprocess.Popen[bytes], relay: threading.Thread) -> None:
     """Runs get the interrupt too, and so stop their statements on the servers."""
-    deadline = time.monotonic() + _GRACE_SECONDS
     with suppress(ProcessLookupError):
         try:
             os.killpg(dagster.pid, signal.SIGINT)
-            while time.monotonic() < deadline:
-                dagster.poll()
-                os.killpg(dagster.pid, 0)
-                time.sleep(0.1)
+            # It holds no work, and would wait long for an answer from a code server that has ended.
+            dagster.kill()
+            # The pipe closes when the last of its children ends.
+            relay.join(_GRACE_SECONDS)
         finally:
             os.killpg(dagster.pid, signal.SIGKILL)
     dagster.wait()
