@@ -42,7 +42,7 @@ docs: install
 soak: servers $(DEPLOYABLE)
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
-soak-workers: $(DEPLOYABLE)
+soak-workers: servers $(DEPLOYABLE)
 	$(BIN)/pytest -m soak --timeout 0 migration_assets_tests/deployment $(ARGS)
 
 bench: servers

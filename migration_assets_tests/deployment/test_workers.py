@@ -202,8 +202,8 @@ def ask(cluster, query):
 
 def test_the_ui_stops_a_worker_s_run_and_the_monitor_spares_a_command_s(cluster, scenario):
     scenario.create_events()
-    hook = "SELECT sleepEachRow(1) FROM numbers({}) SETTINGS max_block_size = 1"
-    scenario.configure({"name": "$db.events", "before_sql": hook.format(600)}, **SPREAD)
+    hook = "SELECT sleepEachRow(1) FROM numbers(600) SETTINGS max_block_size = 1"
+    scenario.configure({"name": "$db.events", "before_sql": hook}, **SPREAD)
     deploy(cluster, scenario)
     cluster.start("ui", "ui", scenario.file)
     wait_for(lambda: is_listening(cluster.ports["ui"]))
@@ -211,7 +211,7 @@ def test_the_ui_stops_a_worker_s_run_and_the_monitor_spares_a_command_s(cluster,
     assert {"assetKey": {"path": ["import", scenario.db, "events"]}} in assets
 
     scenario.cli("start")
-    hooks = "SELECT count() FROM system.processes WHERE query LIKE 'SELECT sleepEachRow%'"
+    hooks = "SELECT count() FROM system.processes WHERE query LIKE 'SELECT sleep%(600)%'"
     with scenario.instance() as instance:
         slowly(lambda: scenario.target_value(hooks) == 2)
         cluster.kill("daemon")
