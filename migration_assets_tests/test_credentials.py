@@ -2,10 +2,12 @@
 
 import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from migration_assets.clickhouse.staged_files import FORMATS, StagingSql
+from migration_assets.config import credentials
 from migration_assets.config.credentials import current_keys
 from migration_assets.config.staging import StagingOverride, StagingSettings
 from migration_assets.config.yaml_file import read_yaml
@@ -124,6 +126,8 @@ def test_a_roles_keys_are_renewed_for_the_worker_and_the_servers(scenario, s3, m
     first = current_keys(staging)
 
     time.sleep(3)
+    with ThreadPoolExecutor() as pool, credentials._OPENING:  # A renewal must not wait for this.
+        pool.submit(migration.bucket.get, "x").result(timeout=30)
     with pytest.raises(TransientError, match="ExpiredToken"):
         node.execute(stale, {"s3_retry_attempts": 0, "s3_truncate_on_insert": 1})
     migration.retrying(migration.precheck)

@@ -31,8 +31,9 @@ class Keys(NamedTuple):
 
 def current_keys(settings: StagingSettings) -> Keys:
     """Renewed if they are near their end, so ask again for each statement."""
-    with _explained("use the AWS default chain"), _OPENING:
-        found = _session(settings.identity).get_credentials()
+    with _explained("use the AWS default chain"):
+        with _OPENING:
+            found = _session(settings.identity).get_credentials()
         frozen = found.get_frozen_credentials() if found else None
     if not (frozen and frozen.access_key and frozen.secret_key):
         raise _no_keys()
@@ -76,6 +77,10 @@ class _Role(credentials.CredentialProvider):
         self._settings = settings
 
     def load(self) -> credentials.RefreshableCredentials:
+        # Made here: a renewal holds botocore's lock, and must not wait for ours.
+        self._sts = open_client(
+            self._settings.model_copy(update={"role_arn": None}), "sts", Config()
+        )
         # A server cannot renew the keys in a statement, so they must have time left.
         half = int(self._settings.role_duration) // 2
         return credentials.RefreshableCredentials.create_from_metadata(
@@ -94,9 +99,8 @@ class _Role(credentials.CredentialProvider):
             "DurationSeconds": int(settings.role_duration),
             **({"ExternalId": _plain(settings.external_id)} if settings.external_id else {}),
         }
-        sts = open_client(settings.model_copy(update={"role_arn": None}), "sts", Config())
         with _explained(f"assume {settings.role_arn}"):
-            return dict(credentials.create_assume_role_refresher(sts, request)())
+            return dict(credentials.create_assume_role_refresher(self._sts, request)())
 
 
 @contextmanager

@@ -49,7 +49,10 @@ _VOLATILE = re.compile(
 class MySqlSource(Source):
     def __init__(self, own: MySqlSettings, settings: MigrationSettings, bucket: Bucket) -> None:
         self._server, self._settings, self._bucket = Server(own), settings, bucket
-        self._engine = Engine(bucket, settings.staging.file_size, own.limits.concurrency)
+        # Two, so that changed rows never wait for the export of a whole partition.
+        self._engine, self._engine_for_changes = (
+            Engine(bucket, settings.staging.file_size, own.limits.concurrency) for _ in range(2)
+        )
         self._layouts: dict[TableName, Layout] = {}
         self._states: dict[TableName, TableIndex] = {}
         self._looking = threading.Lock()
@@ -155,7 +158,7 @@ class MySqlSource(Source):
         from migration_assets.sources.mysql.rows.change_log import MySqlChangeLog
 
         return MySqlChangeLog(
-            self._server, self._engine, self._states, self._reading, self._tracker
+            self._server, self._engine_for_changes, self._states, self._reading, self._tracker
         )
 
     def _tracker(self) -> Tracker:
@@ -173,6 +176,7 @@ class MySqlSource(Source):
 
     def cancel(self) -> None:
         self._engine.cancel()
+        self._engine_for_changes.cancel()
         self._server.cancel()
 
     @cached_property

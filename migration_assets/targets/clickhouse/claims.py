@@ -190,7 +190,9 @@ class _Claim(Claim):
 def _recognise(node: Node, listing: list[Row], hashes: set[str]) -> Iterator[_Found]:
     for database, name, comment, now in listing:
         if (match := _NAME.fullmatch(name)) and match["table"] in hashes:
-            note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
+            note = {}
+            with suppress(ValueError):  # A twin of a live table has the user's comment.
+                note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
             # A clock that was set back must not let a dead run outrank all others.
             run = "" if int(match["started"]) > now + 60_000_000 else match["run"]
             token, claims = str(note.get("token", name)), note.get("claims")
