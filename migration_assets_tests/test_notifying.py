@@ -77,6 +77,7 @@ def test_a_failure_is_told_once_and_the_url_stays_secret(scenario, hook):
         for run in instance.get_runs(dg.RunsFilter(statuses=[dg.DagsterRunStatus.FAILURE])):
             sense(scenario, instance, run)
     assert [own["event"] for own in hook.heard[1:]] == ["run_failed"] * 2
+    assert hook.heard[2]["reason"] == hook.heard[1]["reason"]
     assert "No table matches nothing" in hook.heard[2]["reason"]
     stored = b"".join(file.read_bytes() for file in scenario.home.rglob("*") if file.is_file())
     assert b"not told of this failure" in stored

@@ -55,8 +55,7 @@ def failure_sensor(
         # A run carries our tags only once it has begun its work.
         looks_ours = run.job_name in jobs or not assets.isdisjoint(run.asset_selection or ())
         if run.tags.get(PROJECT_TAG, looks_ours and project.id) == project.id:
-            errors = (event.step_failure_data.error for event in context.get_step_failure_events())
-            reason = "\n".join(error.message for error in errors if error)
+            reason = "\n".join(map(_reason, context.get_step_failure_events()))
             _post(project, context.log, reason or context.failure_event.message or "", [], run)
 
     return notify
@@ -73,6 +72,13 @@ def notify_of_new_failures(
         if new := [check for check in failed if check.asset_check_key not in known]:
             reason = "\n".join(f"{c.asset_key.to_user_string()}: {c.description}" for c in new)
             _post(project, context.log, reason, new, None)
+
+
+def _reason(step_failure: dg.DagsterEvent) -> str:
+    data = step_failure.step_failure_data
+    if data.user_failure_data:
+        return data.user_failure_data.description or ""
+    return data.error.message if data.error else ""
 
 
 def _is_error(check: dg.AssetCheckEvaluation) -> bool:
