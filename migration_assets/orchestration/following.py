@@ -38,13 +38,13 @@ def follow(
     scope: Scope,
     memory: Memory,
 ) -> Iterator[list[Outcome]]:
-    """Ends when the tables are idle, gone, sealed or taken over, and leaves that to the sensor."""
+    """Where it ends for a reason of its own, batches go on until the repairs under way are done."""
     started = changed = time.monotonic()
     stamps, verdicts = project.stamps, Verdicts(project, context.instance, scope.tables)
     with Repairs(migration) as repairs:
         while True:
-            began, awake = time.monotonic(), Scope(scope.tables - repairs.resting_tables)
-            repairs.takes_more = began < started + _LONGEST_SECONDS
+            began = time.monotonic()
+            awake = Scope(scope.tables.intersection(catalogue.names) - repairs.resting_tables)
             batch = refresh(migration, catalogue, awake, memory, Effort(divide=repairs.divide))
             recorded: list[Outcome] = []
             for outcomes in chain(repairs.finished(), batch):
@@ -59,16 +59,16 @@ def follow(
             if is_superseded or (is_over and not repairs.is_busy):
                 break
             time.sleep(max(0, began + BATCH_SECONDS - time.monotonic()))
-            if (
-                _is_paused(context, project)
-                or is_awaited(project, context.instance)
-                or project.stamps != stamps
-            ):
+            is_stopped = _is_paused(context, project) or project.stamps != stamps
+            if is_stopped or Seals(migration).on_sources(scope.tables):
                 break
             catalogue = migration.retrying(lambda: describe_known(project, migration, scope.tables))
-            if not scope.tables <= {*catalogue.names} or Seals(migration).on_sources(scope.tables):
-                break
-        yield from repairs.finish()
+            repairs.takes_more &= (
+                began < started + _LONGEST_SECONDS
+                and scope.tables <= {*catalogue.names}
+                and not is_awaited(project, context.instance)
+            )
+        yield from repairs.finished()
 
 
 def hot_tables(found: Survey) -> set[TableName]:

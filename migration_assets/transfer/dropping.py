@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.keys import folder
+from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.migration import Migration
 
 
@@ -12,6 +14,13 @@ from migration_assets.transfer.migration import Migration
 class _Dropping:
     format: Literal[1] = 1
     table: Table
+
+
+def has_additions(migration: Migration, table: Table) -> bool:
+    """Whether it has columns or indexes that this migration did not make."""
+    recorded = Receipts(migration.bucket, table).written_columns()
+    ours = OWN_COLUMNS.union(field.name for field in (recorded.fields if recorded else ()))
+    return bool(table.elements) or any(column.name not in ours for column in table.columns)
 
 
 def drop(migration: Migration, table: Table) -> None:

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.outcome import Notice
 from migration_assets.model.plan import Mode
 from migration_assets.model.receipt import Receipt, WrittenColumns
-from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Table
 from migration_assets.staging.receipts import Receipts
 from migration_assets.targets.base import Claim
-from migration_assets.transfer.dropping import drop, finish_drop
-from migration_assets.transfer.job import TableJob
+from migration_assets.transfer.dropping import drop, finish_drop, has_additions
+from migration_assets.transfer.job import Report, TableJob
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.ownership import Ownership
 from migration_assets.transfer.planner import Planner
@@ -18,7 +18,9 @@ from migration_assets.transfer.settling import settle_intents
 from migration_assets.transfer.survey import TargetState, slots_by_partition
 
 
-def rebuilt(migration: Migration, state: TargetState) -> TargetState:
+def rebuilt(
+    migration: Migration, state: TargetState, report: Report = lambda _: None
+) -> TargetState:
     """With plans for what is there afterwards. Safe to repeat."""
     plan, name = state.plan, state.plan.target.name
     if plan.source.syncs_rows and not plan.target.uuid:
@@ -29,7 +31,7 @@ def rebuilt(migration: Migration, state: TargetState) -> TargetState:
     if old and old.uuid == plan.target.uuid:
         settle_intents(migration, plan)
         before = replace(state, plans=[replace(plan, target=old)])
-        job = TableJob(migration, before, {}, lambda _: None)
+        job = TableJob(migration, before, {}, report)
         with job.claim(None) as claim:
             if plan.aligned and migration.target.patcher().can_rename(old):
                 _copy(job, claim, state)
@@ -77,21 +79,24 @@ def _copy(job: TableJob, claim: Claim, state: TargetState) -> None:
 
 
 def _drop(job: TableJob) -> None:
+    """`mode: overwrite` gives up only the partitions that this migration has fed."""
     plan, table = job.plan, job.plan.target
-    recorded = job.receipts.written_columns()
-    written = {field.name for field in recorded.fields} if recorded else set()
     obstacles = {
-        "rows that this migration did not write": not all(_own_partitions(job).values()),
-        "rows that a reload would not bring back": plan.source.skipped_changes,
-        "columns or indexes that this migration did not make": (
-            table.elements or {column.name for column in table.columns} - written - OWN_COLUMNS
+        "rows that this migration did not write. Move them away": (
+            not all(_own_partitions(job).values())
+        ),
+        "columns or indexes that this migration did not make. Drop those": (
+            has_additions(job.migration, table)
+        ),
+        "rows that a reload would not bring back. Run once with `mode: overwrite`": (
+            plan.source.skipped_changes and plan.mode is not Mode.OVERWRITE
         ),
     }
+    cause = f"A key column of {plan.name} was renamed or widened, so {table.name}"
     for obstacle, applies in obstacles.items():
-        if applies and plan.mode is not Mode.OVERWRITE:
+        if applies:
             raise MigrationError(
-                f"A key column of {plan.name} was renamed or widened, so {table.name} must be "
-                f"loaded anew, but it has {obstacle}. Move those away, or run once with `mode: "
-                "overwrite`."
+                f"{cause} must be loaded anew, but it has {obstacle}, or rename the table."
             )
     drop(job.migration, table)
+    job.report(Notice(plan.name, f"{cause} has been dropped, and is loaded anew."))

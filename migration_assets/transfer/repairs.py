@@ -34,6 +34,7 @@ class Repairs:
         return self
 
     def __exit__(self, *_: object) -> None:
+        """Stops what is under way, which is as safe as a kill."""
         if self._tasks:
             self._migration.cancel()
         self._pool.shutdown(cancel_futures=True)
@@ -79,12 +80,6 @@ class Repairs:
         for task in done:
             del self._tasks[task]
             task.result()
-
-    def finish(self) -> Iterator[list[Outcome]]:
-        """Waits for what has begun."""
-        self._withdraw()
-        self._pool.shutdown()
-        yield from self.finished()
 
     def note(self, outcomes: Iterable[Outcome]) -> None:
         """What has failed rests for a while, so that it holds up nothing else."""

@@ -11,7 +11,7 @@ from migration_assets.model.plan import TablePlan
 from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.receipts import Receipts
-from migration_assets.transfer.dropping import drop, finish_drop
+from migration_assets.transfer.dropping import drop, finish_drop, has_additions
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planner import Planner
 from migration_assets.transfer.scope import Memory, Scope
@@ -47,7 +47,9 @@ def retire(
             drop(migration, table)
             notices.append(Notice(departure.table, f"It was {fate}, so {name} has been dropped."))
         elif table:
-            message = f"It was {fate}, but {name} stays: it may hold rows that others wrote."
+            message = (
+                f"It was {fate}, but {name} stays: it may hold rows or columns that are not ours."
+            )
             notices.append(Notice(departure.table, message))
         else:
             finish_drop(migration, name)
@@ -124,7 +126,7 @@ def _is_ours(migration: Migration, table: Table, source: TableName) -> bool:
     """Whether every partition is as we left it, with rows of that table alone."""
     receipts = Receipts(migration.bucket, table)
     published, live = receipts.read_for(None), migration.target.slots([table])[table.name]
-    return receipts.written_columns() is not None and all(
+    return not has_additions(migration, table) and all(
         key in published
         and published[key].describes(slots)
         and {feed.table for feed in published[key].feeds} == {source}

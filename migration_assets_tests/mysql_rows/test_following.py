@@ -120,6 +120,28 @@ def test_batches_go_on_beside_a_repair_and_a_failure_until_the_switch_is_off(
     scenario.assert_live()
 
 
+@pytest.mark.parametrize("reason", ["pool", "edit"])
+def test_a_run_that_must_end_never_just_waits_for_a_repair(scenario, monkeypatch, reason):
+    def slow_export(source, *arguments, **options):
+        awaited.append(reason == "pool")
+        if reason == "edit":
+            scenario.configure(scenario.entry(max_lag="9m"))
+            source._server.rows("DO SLEEP(600)")
+        for value in (1, 2):
+            scenario.on_source(f"UPDATE t SET v = {value} WHERE id = 1")
+            wait_for(lambda v=value: scenario.live("sum(v)") == [(v,)])
+        return export(source, *arguments, **options)
+
+    scenario.create(10)
+    scenario.on_source("INSERT t VALUES (15, 0, '')")
+    export, awaited = MySqlSource.export, []
+    monkeypatch.setattr(MySqlSource, "export", slow_export)
+    monkeypatch.setattr(following, "is_awaited", lambda *_: any(awaited))
+    monkeypatch.setattr(following, "BATCH_SECONDS", 0.2)
+    assert Sensor(scenario).tick() == [True]
+    assert scenario.live("count(), sum(v)") == [(11, 2) if reason == "pool" else (10, 0)]
+
+
 def test_a_verify_that_fails_during_a_batch_still_gets_its_repair(scenario, monkeypatch):
     def verified_first(*arguments):
         assert "copy is wrong" in scenario.verify(expect=1).text

@@ -121,12 +121,16 @@ def test_a_key_column_that_is_renamed_or_widened_needs_no_reload(scenario):
 
 
 def test_a_key_that_changes_its_partitions_is_loaded_anew_if_all_rows_are_ours(scenario):
-    scenario.create(partition_by="id")
+    scenario.create(partition_by="id", mode="overwrite")
     scenario.on_target("INSERT INTO $db.t (id) VALUES (5000000)")
     scenario.on_source("ALTER TABLE t MODIFY id bigint", "INSERT t VALUES (5000000000, 1, '')")
     assert "it has rows that this migration did not write" in scenario.run(expect=1).text
-    scenario.on_target("ALTER TABLE $db.t DROP PARTITION 1")
-    scenario.run()
+    scenario.on_target(
+        "ALTER TABLE $db.t DROP PARTITION 1", "ALTER TABLE $db.t ADD COLUMN own Int8"
+    )
+    assert "it has columns or indexes" in scenario.run(expect=1).text
+    scenario.on_target("ALTER TABLE $db.t DROP COLUMN own")
+    assert "has been dropped, and is loaded anew" in scenario.run().text
     scenario.assert_live()
 
 
@@ -145,7 +149,7 @@ def test_a_renamed_table_keeps_its_target_even_if_the_run_is_killed(scenario):
 
 
 def test_tables_follow_and_dropping_one_is_opt_in(scenario, sensor):
-    for name in ("moved", "kept", "dropped", "disturbed", "unlisted"):
+    for name in ("moved", "kept", "dropped", "disturbed", "dressed", "unlisted"):
         scenario.on_source(f"CREATE TABLE {name} (id int PRIMARY KEY)", f"INSERT {name} VALUES (1)")
     dropping = {"name": "$db.d*", "ddl": [kind.value for kind in Ddl]}
     entries = (dropping, {"name": "$db.un*", "ddl": "drop_table"})
@@ -153,15 +157,17 @@ def test_tables_follow_and_dropping_one_is_opt_in(scenario, sensor):
     scenario.run()
     # Under other partitions, a renamed table cannot keep its target.
     scenario.sync(*entries, {"name": "$db.arrived", "partition_by": "none"})
-    scenario.on_target("INSERT INTO $db.disturbed (id) VALUES (2)")
+    scenario.on_target(
+        "INSERT INTO $db.disturbed (id) VALUES (2)", "ALTER TABLE $db.dressed ADD COLUMN own Int8"
+    )
     scenario.on_source(
         "RENAME TABLE moved TO arrived",
         "INSERT arrived VALUES (2)",
-        "DROP TABLE kept, dropped, disturbed",
+        "DROP TABLE kept, dropped, disturbed, dressed",
         "CREATE TABLE unwanted (id int PRIMARY KEY)",
     )
     assert all(sensor.tick() + sensor.tick())
-    names = ("arrived", "kept", "disturbed", "unlisted")
+    names = ("arrived", "kept", "disturbed", "dressed", "unlisted")
     assert scenario.tables() == {name + suffix for name in names for suffix in ("", "_live")}
     assert scenario.live(table="arrived") == [(1,), (2,)]
     assert not sensor.requests()
