@@ -82,6 +82,35 @@ def test_a_check_that_verify_passed_holds_until_a_version_moves_again(scenario):
     assert states(report(scenario, expect=1)) == [("different", True)]
 
 
+@pytest.mark.parametrize(
+    ("engine", "leaving", "entry"),
+    [
+        ("MergeTree", "DROP TABLE $db.b", {}),
+        ("MergeTree", "DROP TABLE $db.b", {"partition_by": "id % 2"}),
+        ("ReplacingMergeTree", "ALTER TABLE $db.b DROP PARTITION 202401", {}),
+        ("MergeTree", None, {}),
+    ],
+)
+def test_the_rows_of_a_table_that_no_longer_feeds_a_partition_are_noticed(
+    scenario, engine, leaving, entry
+):
+    for table, first in (("a", 0), ("b", 10), ("c", 20)):
+        scenario.create_events(table, rows=0, engine=engine)
+        scenario.add_events(first, 2, table, month=1)
+    scenario.configure({"name": "$db.*", "to": "$db.all", **entry})
+    scenario.run()
+    assert states(report(scenario)) == [("verified", False)]
+    scenario.verify()
+    if leaving:
+        scenario.on_source(leaving)
+    else:
+        scenario.configure({"name": "$db.*", "to": "$db.all"}, exclude="b")
+    assert f"keeps rows of {scenario.db}.b" in str(report(scenario, expect=1)["obstacles"])
+    if leaving:
+        scenario.cli("prune")
+        assert report(scenario)["verdict"] == "ready"
+
+
 def test_foreign_rows_are_found_where_partitions_do_not_line_up(scenario):
     scenario.create_events(rows=2)
     scenario.configure({"name": "$db.events", "partition_by": "id"})

@@ -108,14 +108,14 @@ class SignOff:
 
     def _assess(self, evidence: Evidence) -> tuple[Look, Report]:
         """A scan counts only if the look after it finds the versions of the look before it."""
-        look = self._look()
+        look = self._credited_look()
         for _ in range(_MOST_SCANS):
             if not (due := evidence.due(look)):
                 break
             chosen = {exact_pattern(table): keys for table, keys in due.items()}
             scan = Selection(due=chosen, bizdate=self.selection.bizdate)
             evidence.add(look, self._run("verify", scan))
-            look = self._look()
+            look = self._credited_look()
             if not evidence.is_clear:
                 break
         return look, build_report(look, evidence)
@@ -123,7 +123,10 @@ class SignOff:
     def _look(self) -> Look:
         migration = Migration(self.project.settings)
         located = locate_selection(self.project, self.selection, migration)
-        look = Look(migration, *located, self.project.memory(self.instance))
+        return Look(migration, *located, self.project.memory(self.instance))
+
+    def _credited_look(self) -> Look:
+        look = self._look()
         credit_verifications(self.instance, self.project.keys, look)
         return look
 

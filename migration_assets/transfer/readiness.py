@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.receipt import Receipt
 from migration_assets.model.report import Obstacle, State
 from migration_assets.model.table import TableName
 from migration_assets.staging.receipts import Receipts
@@ -24,6 +27,7 @@ from migration_assets.transfer.survey import (
 # A source table and one of its partition keys.
 Name = tuple[TableName, str]
 
+_PARALLEL_TABLES = 6
 _VERDICTS = {
     "equal": State.VERIFIED,
     "source moved on": State.BEHIND,
@@ -56,11 +60,36 @@ class Look:
         self.found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
         scope.narrow(self.found, memory)
         self.records = memory.records(list(self.found.partitions))
-        self.standings: dict[Name, Standing] = {
-            (standing.plan.name, standing.partition.key): standing
-            for state in self.found.targets
-            for standing in self._standings(state)
+        self._receipts: dict[TableName, dict[str, Receipt]] = {}
+
+    @cached_property
+    def standings(self) -> dict[Name, Standing]:
+        with ThreadPoolExecutor(_PARALLEL_TABLES) as pool:
+            found = pool.map(lambda state: [*self._standings(state)], self.found.targets)
+            return {(s.plan.name, s.partition.key): s for own in found for s in own}
+
+    def former_feeds(self, state: TargetState) -> set[tuple[TableName, str]]:
+        """Source partitions whose rows the target keeps among those of the present ones."""
+        plan = state.plan
+        if plan.mode is Mode.APPEND or not (keys := _with_room(state)):
+            return set()
+        # There a partition may rightly be unlisted, as long as its table is not.
+        may_go = state.is_partial or any(own.has_ttl for own in state.plans)
+        receipts, fed = self._published(state), _feeders(state)
+        return {
+            feed.name
+            for key in keys & receipts.keys()
+            for feed in receipts[key].feeds
+            if feed.written.rows and feed.name not in fed
+            if not (may_go and feed.table in state.partitions)
         }
+
+    def _published(self, state: TargetState) -> dict[str, Receipt]:
+        table = state.plan.target
+        if table.name not in self._receipts:
+            receipts = Receipts(self.migration.bucket, table)
+            self._receipts[table.name] = self.migration.retrying(lambda: receipts.read_for(None))
+        return self._receipts[table.name]
 
     def _standings(self, state: TargetState) -> Iterator[Standing]:
         # Appended rows lie among others, where no version shows what became of them.
@@ -70,8 +99,9 @@ class Look:
             and (state.aligned or self.migration.retrying(lambda: self._is_as_published(state)))
         )
         whole = "" if state.aligned else target_version(state.plan, state.slots)
+        doubtful = self._doubtful(state) if is_watched and state.aligned else set()
         for plan in state.plans:
-            stale = {partition.id for partition in state.stale(plan, self.records)}
+            stale = doubtful | {partition.id for partition in state.stale(plan, self.records)}
             for partition in self.scope.choose(plan.name, state.partitions[plan.name].values()):
                 slots = state.watched(partition.id)
                 record = self.records[plan.name].get(partition.key, Record())
@@ -83,12 +113,22 @@ class Look:
                     is_loaded=not plan.statements and bool(slots or record.partition),
                 )
 
+    def _doubtful(self, state: TargetState) -> set[str]:
+        """Rows stay when their table or partition leaves, and neither version moves."""
+        if not (keys := _with_room(state)):
+            return set()
+        receipts, fed = self._published(state), _feeders(state)
+        return {
+            key
+            for key in keys
+            if key not in receipts or not fed.issuperset(f.name for f in receipts[key].feeds)
+        }
+
     def _is_as_published(self, state: TargetState) -> bool:
         """Where partitions do not line up, only receipts tell that no other rows are there."""
         if not state.plan.target.uuid:
             return False
-        receipts = Receipts(self.migration.bucket, state.plan.target).read_for(None)
-        fed = {(table, key) for table, listed in state.partitions.items() for key in listed}
+        receipts, fed = self._published(state), _feeders(state)
         live = slots_by_partition(self.migration.target.open(state.plan).slots())
         return all(
             key in receipts
@@ -96,6 +136,29 @@ class Look:
             and fed.issuperset(feed.name for feed in receipts[key].feeds)
             for key, slots in live.items()
         )
+
+
+def _feeders(state: TargetState) -> set[tuple[TableName, str]]:
+    return {(table, key) for table, listed in state.partitions.items() for key in listed}
+
+
+def _with_room(state: TargetState) -> set[str]:
+    """The fed partitions of the target, but for those whose counts leave no room for other rows."""
+    held = {slot.partition for slot in state.slots}
+    if not state.aligned:
+        return held
+    return {key for _, key in _feeders(state) if key in held and not _is_accounted_for(state, key)}
+
+
+def _is_accounted_for(state: TargetState, key: str) -> bool:
+    """Whether every row is copied, and the target has just as many as its feeders."""
+    for plan in state.plans:
+        merges = plan.source.engine.merges_rows or plan.target.engine.merges_rows
+        if merges or plan.where or plan.has_ttl or plan.shaping or plan.shape:
+            return False
+    feeders = [listed[key] for listed in state.partitions.values() if key in listed]
+    held = sum(slot.rows for slot in state.watched(key).values())
+    return all(own.has_exact_rows for own in feeders) and held == sum(own.rows for own in feeders)
 
 
 @dataclass(frozen=True)

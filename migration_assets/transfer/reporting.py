@@ -126,6 +126,12 @@ def _of_tables(look: Look) -> Iterator[Obstacle]:
             yield Obstacle(str(plan.name), f"{plan.target.name} {lack}.")
         if look.scope.partitions:
             continue
+        for table in sorted({table for table, _ in look.former_feeds(state)}):
+            yield Obstacle(
+                str(plan.name),
+                f"{plan.target.name} keeps rows of {table} that the source or the file no longer "
+                "has. `prune` drops those that have left the source.",
+            )
         if state.aligned:
             extra = leftovers(without_spent_partitions(look.migration, state), look.records)
             yield from (Obstacle(str(notice.table), notice.message) for notice in extra)

@@ -17,7 +17,13 @@ def stamp(state: TargetState, plan: TablePlan, partition: Partition) -> str:
     if plan.statements or not (is_watched and partition.is_versioned):
         return ""
     on_target = target_version(plan, state.watched(partition.id))
-    return f"{_FORMAT}:{short_hash(plan.version_of(partition.version), on_target)}"
+    # The scan compared the partition with all that feed it, so none may come, go or change.
+    on_source = sorted(
+        (*own.name, own.version_of(feeder.version))
+        for own in state.plans
+        if (feeder := state.partitions[own.name].get(partition.id))
+    )
+    return f"{_FORMAT}:{short_hash(on_source, on_target)}"
 
 
 def stamped(state: TargetState, verified: Verified) -> Verified:
