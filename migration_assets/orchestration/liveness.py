@@ -21,6 +21,7 @@ GONE = "The run's process has gone. Its work will be retried."
 # Tags that start with .dagster/ stay out of the UI.
 _HEARTBEAT_TAG = ".dagster/migration_heartbeat"
 _BEATER_TAG = ".dagster/migration_heartbeat_of"
+_RESTING = "resting "
 _TABLES_TAG = ".dagster/migration_tables"
 # PostgreSQL indexes tags, and refuses one of about 2,700 bytes.
 _LONGEST_TAG = 2000
@@ -47,6 +48,10 @@ def run_tags(project_id: str, tables: Collection[TableName]) -> dict[str, str]:
     return {PROJECT_TAG: project_id, **named}
 
 
+def beat_tags(instance: dg.DagsterInstance, run_id: str) -> dict[str, str]:
+    return {_HEARTBEAT_TAG: str(_storage_time(instance)), _BEATER_TAG: run_id}
+
+
 @contextmanager
 def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> Iterator[None]:
     stopped = threading.Event()
@@ -55,15 +60,20 @@ def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> 
         while not stopped.wait(_BEAT_SECONDS):
             # The storage may be back in time for the next beat.
             with suppress(Exception):
-                instance.add_run_tags(run_id, {_HEARTBEAT_TAG: str(_storage_time(instance))})
+                instance.add_run_tags(run_id, beat_tags(instance, run_id))
 
-    first = {_HEARTBEAT_TAG: str(_storage_time(instance)), _BEATER_TAG: run_id}
-    instance.add_run_tags(run_id, {**tags, **first})
-    threading.Thread(target=beat, daemon=True).start()
+    instance.add_run_tags(run_id, {**tags, **beat_tags(instance, run_id)})
+    thread = threading.Thread(target=beat, daemon=True)
+    thread.start()
     try:
         yield
     finally:
         stopped.set()
+        thread.join()
+        if f"{_TABLES_TAG}_0" in tags:
+            # Our work is over. The user's own steps may follow, and they send no heartbeat.
+            with suppress(Exception):
+                instance.add_run_tags(run_id, {_BEATER_TAG: _RESTING + run_id})
 
 
 def has_heartbeat(run: dg.DagsterRun) -> bool:
@@ -81,6 +91,19 @@ def is_alive(instance: dg.DagsterInstance, record: dg.RunRecord) -> bool:
     return time.time() <= since + _START_SECONDS
 
 
+def reap_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
+    """Of any migration, since they may share a pool. Returns the runs that are alive."""
+    alive = []
+    for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
+        run = record.dagster_run
+        if is_alive(instance, record):
+            alive.append(run)
+        elif PROJECT_TAG in run.tags and run.tags.get(_BEATER_TAG) != _RESTING + run.run_id:
+            instance.report_run_failed(run, GONE)
+            instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+    return alive
+
+
 def busy_tables(
     instance: dg.DagsterInstance,
     project_id: str,
@@ -93,13 +116,7 @@ def busy_tables(
     by_asset = {key(table): table for table in known for key in stages}
     # Read before and after, so that no run is missed between its failure and its retry.
     working = _awaiting_retry(instance, project_id)
-    for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
-        run = record.dagster_run
-        if is_alive(instance, record):
-            working.append(run)
-        elif run.tags.get(PROJECT_TAG) == project_id:
-            instance.report_run_failed(run, GONE)
-            instance.event_log_storage.free_concurrency_slots_for_run(run.run_id)
+    working += reap_dead_runs(instance)
     for run in working + _awaiting_retry(instance, project_id):
         if run.tags.get(PROJECT_TAG) == project_id:
             pages = [json.loads(v) for tag, v in run.tags.items() if tag.startswith(_TABLES_TAG)]

@@ -1,5 +1,6 @@
 """Runs a project's jobs in this process, on the instance that the UI reads."""
 
+import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ from sqlalchemy.exc import OperationalError
 
 from migration_assets.model.errors import CancelledError, MigrationError, UsageError
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
+from migration_assets.orchestration.liveness import PROJECT_TAG
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.queueing import clearing_the_way
 from migration_assets.orchestration.sqlite_log import keep_connections_open, quick_set_up
 
 # Capturing this process's output would take the terminal away from the progress bars.
@@ -59,9 +62,11 @@ def run_job(project: Project, name: str, selection: Selection) -> bool:
     """Whether it succeeded. The project's listener hears the details."""
     config = run_config(name, selection).to_config_dict()  # type: ignore[no-untyped-call]
     config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
-    with open_instance(project) as instance:
+    run_id = str(uuid.uuid4())
+    with open_instance(project) as instance, clearing_the_way(project, instance, run_id):
+        tags = {PROJECT_TAG: project.id}
         result = build_job(project, name).execute_in_process(
-            config, instance=instance, raise_on_error=False
+            config, instance=instance, raise_on_error=False, run_id=run_id, tags=tags
         )
     for event in result.all_events:
         if event.is_step_failure and not event.step_failure_data.user_failure_data:
