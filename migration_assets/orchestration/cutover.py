@@ -77,6 +77,8 @@ class SignOff:
             look, report = self._assess(evidence)
             if report.ok:
                 at, is_confirmed = sealing.confirm(look, seal).at, True
+                # The report's history takes a while to read, and the freeze need not wait for it.
+                announce(f"Sealed at {at}: the write freeze can end.")
                 report.tables = [replace(table, sealed_at=at) for table in report.tables]
                 report.verdict = "ready" if is_whole else report.verdict
         finally:

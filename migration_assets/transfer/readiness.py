@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
@@ -15,6 +15,7 @@ from migration_assets.model.report import Obstacle, State
 from migration_assets.model.table import TableName
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.refresh import Records
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.transfer.survey import (
     Record,
@@ -59,13 +60,18 @@ class Look:
         self.memory, self.at = memory, time.time()
         self.found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
         scope.narrow(self.found, memory)
-        self.records = memory.records(list(self.found.partitions))
         self._receipts: dict[TableName, dict[str, Receipt]] = {}
+
+    # These two are read on demand: a cutover's first look needs neither, and writes are frozen.
+    @cached_property
+    def records(self) -> dict[TableName, dict[str, Record]]:
+        return self.memory.records(list(self.found.partitions))
 
     @cached_property
     def standings(self) -> dict[Name, Standing]:
+        standings = partial(self._standings, self.records)
         with ThreadPoolExecutor(_PARALLEL_TABLES) as pool:
-            found = pool.map(lambda state: [*self._standings(state)], self.found.targets)
+            found = pool.map(lambda state: [*standings(state)], self.found.targets)
             return {(s.plan.name, s.partition.key): s for own in found for s in own}
 
     def former_feeds(self, state: TargetState) -> set[tuple[TableName, str]]:
@@ -91,7 +97,7 @@ class Look:
             self._receipts[table.name] = self.migration.retrying(lambda: receipts.read_for(None))
         return self._receipts[table.name]
 
-    def _standings(self, state: TargetState) -> Iterator[Standing]:
+    def _standings(self, records: Records, state: TargetState) -> Iterator[Standing]:
         # Appended rows lie among others, where no version shows what became of them.
         is_watched = (
             state.plan.mode is not Mode.APPEND
@@ -101,10 +107,10 @@ class Look:
         whole = "" if state.aligned else target_version(state.plan, state.slots)
         doubtful = self._doubtful(state) if is_watched and state.aligned else set()
         for plan in state.plans:
-            stale = doubtful | {partition.id for partition in state.stale(plan, self.records)}
+            stale = doubtful | {partition.id for partition in state.stale(plan, records)}
             for partition in self.scope.choose(plan.name, state.partitions[plan.name].values()):
                 slots = state.watched(partition.id)
-                record = self.records[plan.name].get(partition.key, Record())
+                record = records[plan.name].get(partition.key, Record())
                 yield Standing(
                     plan,
                     partition,
