@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import literal, literals
@@ -190,7 +191,7 @@ class _Claim(Claim):
 def _recognise(node: Node, listing: list[Row], hashes: set[str]) -> Iterator[_Found]:
     for database, name, comment, now in listing:
         if (match := _NAME.fullmatch(name)) and match["table"] in hashes:
-            note = {}
+            note: dict[str, Any] = {}
             with suppress(ValueError):  # A twin of a live table has the user's comment.
                 note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
             # A clock that was set back must not let a dead run outrank all others.
