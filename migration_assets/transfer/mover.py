@@ -57,8 +57,8 @@ class Work:
         return any(request.must_import for request in self.requests.values())
 
 
-def move(migration: Migration, works: Sequence[Work]) -> Iterator[list[Outcome]]:
-    tasks = Tasks(migration)
+def move(migration: Migration, works: Sequence[Work], workers: int = 0) -> Iterator[list[Outcome]]:
+    tasks = Tasks(migration, workers)
     for work in works:
         for plan in work.state.plans:
             if plan.name in work.requests:
@@ -115,7 +115,8 @@ class _TableMove:
             self._tasks.submit(partial(self._run_unit, load, feeders))
 
     def _prepare(self) -> None:
-        self._work = replace(self._work, state=rebuilt(self._migration, self._work.state))
+        state = rebuilt(self._migration, self._work.state, self._tasks.report)
+        self._work = replace(self._work, state=state)
         migration, state = self._migration, self._work.state
         is_new, columns = not state.plan.target.uuid, WrittenColumns(fields=state.plan.written)
         if is_new:

@@ -13,11 +13,12 @@ _LONGEST_BUNCH = 200
 
 
 class Tasks:
-    def __init__(self, migration: Migration) -> None:
+    def __init__(self, migration: Migration, workers: int = 0) -> None:
         self._migration = migration
         settings = migration.settings
         # Enough that both sides stay busy. Each server's own limit is kept by its connection.
-        self.workers = settings.source.limits.concurrency + settings.target.limits.concurrency
+        usual = settings.source.limits.concurrency + settings.target.limits.concurrency
+        self.workers = workers or usual
         self._pool = ThreadPoolExecutor(self.workers, thread_name_prefix="migration")
         self._reports: queue.SimpleQueue[Outcome | BaseException | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
