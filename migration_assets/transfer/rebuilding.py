@@ -18,9 +18,7 @@ from migration_assets.transfer.settling import settle_intents
 from migration_assets.transfer.survey import TargetState, slots_by_partition
 
 
-def rebuilt(
-    migration: Migration, state: TargetState, report: Report = lambda _: None
-) -> TargetState:
+def rebuilt(migration: Migration, state: TargetState, report: Report) -> TargetState:
     """With plans for what is there afterwards. Safe to repeat."""
     plan, name = state.plan, state.plan.target.name
     if plan.source.syncs_rows and not plan.target.uuid:

@@ -106,7 +106,7 @@ class Repairs:
         return {name for task in waiting for name in self._tasks.pop(task)}
 
     def _move(self, work: Work) -> None:
-        for outcomes in move(self._migration, [work]):
+        for outcomes in move(self._migration, [work], workers=1):
             self._reports.put(outcomes)
 
 
