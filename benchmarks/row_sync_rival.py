@@ -40,6 +40,8 @@ def replicate_until(rig: Rig, is_done: Callable[[], bool]) -> tuple[float, int]:
         "log_level": "warning",
     }
     file.write_text(yaml.safe_dump(settings))
+    # Its two workers would race to create these.
+    (rig.folder / "binlog" / DATABASE).mkdir(parents=True, exist_ok=True)
     started, peak = time.perf_counter(), 0
     workers = [
         psutil.Popen(
@@ -60,5 +62,6 @@ def replicate_until(rig: Rig, is_done: Callable[[], bool]) -> tuple[float, int]:
         return time.perf_counter() - started, peak
     finally:
         for worker in workers:
-            worker.terminate()
-            worker.wait()
+            if worker.poll() is None:
+                worker.terminate()
+                worker.wait()
