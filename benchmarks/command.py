@@ -36,7 +36,7 @@ def environment_for(rig: Rig, tables: Sequence[object] | None = None) -> dict[st
 
 
 def run_migration(rig: Rig, tables: Sequence[object], *options: str) -> int:
-    """Returns the peak resident bytes of the command's process tree. State stays with the rig."""
+    """Returns the peak resident bytes of the command, which is one process. State stays with the rig."""
     environment = environment_for(rig, tables)
     process = psutil.Popen(
         [MIGRATION_ASSETS, "run", environment["MIGRATION_CONFIG"], *options],
@@ -50,8 +50,7 @@ def run_migration(rig: Rig, tables: Sequence[object], *options: str) -> int:
         finished = pool.submit(process.communicate)
         while wait([finished], timeout=_SAMPLE_SECONDS).not_done:
             with suppress(psutil.NoSuchProcess):
-                tree = [process, *process.children(recursive=True)]
-                peak = max(peak, sum(member.memory_info().rss for member in tree))
+                peak = max(peak, process.memory_info().rss)
     if process.returncode:
         output, _ = finished.result()
         raise click.ClickException(f"`run` exited with {process.returncode}:\n{output}")

@@ -19,6 +19,8 @@ FINAL_SETTINGS: QuerySettings = {
     "enable_automatic_decision_for_merging_across_partitions_for_final": 0,
     "split_parts_ranges_into_intersecting_and_non_intersecting_final": 0,
 }
+# What a digest makes of a block then stays in the processor's cache.
+_SMALL_BLOCKS: QuerySettings = {"max_block_size": 8192}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +65,7 @@ def read_fingerprints(node: Node, reading: Reading, ids: Collection[str]) -> dic
     """Empty partitions are left out."""
     found = {}
     sums = f"count(), sum({reading.digest})"
-    settings = {**reading.settings, **FINAL_SETTINGS}
+    settings = {**_SMALL_BLOCKS, **reading.settings, **FINAL_SETTINGS}
     if reading.is_final or len(ids) == 1 or not reading.table.engine.has_parts:
         # Merges never cross partitions, so neither may FINAL.
         for key in ids if reading.table.engine.has_parts else [WHOLE_TABLE]:
