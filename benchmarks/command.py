@@ -36,7 +36,7 @@ def environment_for(rig: Rig, tables: Sequence[object] | None = None) -> dict[st
 
 
 def run_migration(rig: Rig, tables: Sequence[object], *options: str) -> int:
-    """Returns the peak resident bytes of the command, which is one process. State stays with the rig."""
+    """Returns the peak resident bytes of its one process. State stays with the rig."""
     environment = environment_for(rig, tables)
     process = psutil.Popen(
         [MIGRATION_ASSETS, "run", environment["MIGRATION_CONFIG"], *options],

@@ -18,12 +18,12 @@ from benchmarks.rig import Rig, fresh_rig
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.memory import DagsterMemory
+from migration_assets.orchestration.record.memory import DagsterMemory
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.transfer.differences import differences
+from migration_assets.transfer.looking.differences import differences
+from migration_assets.transfer.looking.verification import verify
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Scope
-from migration_assets.transfer.verification import verify
 
 _MOST_PASSES = 3
 _SHAPES = {

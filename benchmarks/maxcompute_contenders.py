@@ -14,9 +14,9 @@ from odps.tunnel import TableTunnel
 
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.sources.base import ExportOrder
-from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.planning.discovery import discover
+from migration_assets.transfer.planning.survey import survey
 
 
 def bare(file: Path) -> Callable[[], int]:

@@ -101,7 +101,7 @@ def test_plan_shows_the_route_and_why_and_changes_nothing(scenario, monkeypatch)
         return {(p["route"], p["reason"]) for p in scenario.plan().json["tables"][0]["partitions"]}
 
     assert routes() == {("native", "too small to gain from parts")}
-    monkeypatch.setattr("migration_assets.transfer.routes._BYTES_PER_FILE", 1)
+    monkeypatch.setattr("migration_assets.transfer.planning.routes._BYTES_PER_FILE", 1)
     assert routes() == {("parts", "")}
     text = scenario.cli("plan").out
     assert all(

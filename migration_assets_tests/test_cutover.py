@@ -10,12 +10,12 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.orchestration import cutover as orchestration
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.clickhouse.scratch import ClickHouseScratch
-from migration_assets.transfer import sealing
-from migration_assets.transfer.discovery import discover
+from migration_assets.transfer.cutover import sealing
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.mover import Work, move
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.moving.mover import Work, move
+from migration_assets.transfer.planning.discovery import discover
+from migration_assets.transfer.planning.survey import survey
 from migration_assets_tests.mysql.scenario import MySqlScenario
 from migration_assets_tests.test_dagster import AT_ONCE, Sensor, materialize
 
@@ -120,9 +120,13 @@ def test_a_run_that_is_under_way_is_fenced(scenario, monkeypatch, step):
     scenario.create_events(rows=2)
     scenario.configure({"name": "$db.*", "mode": "overwrite"})
     scenario.run()
-    monkeypatch.setattr("migration_assets.transfer.mirror._Batch._pass_equal", lambda _: None)
-    monkeypatch.setattr("migration_assets.transfer.mirror._Batch._is_published", lambda *_: False)
-    monkeypatch.setattr("migration_assets.transfer.refresh._tidy", lambda *_: None)
+    monkeypatch.setattr(
+        "migration_assets.transfer.moving.mirror._Batch._pass_equal", lambda _: None
+    )
+    monkeypatch.setattr(
+        "migration_assets.transfer.moving.mirror._Batch._is_published", lambda *_: False
+    )
+    monkeypatch.setattr("migration_assets.transfer.moving.refresh._tidy", lambda *_: None)
     before(monkeypatch, ClickHouseTable if step == "claim" else ClickHouseScratch, step, meanwhile)
 
     outcomes = reload_partition(scenario, "202401")

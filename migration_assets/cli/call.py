@@ -13,7 +13,7 @@ from migration_assets.orchestration.project import Project
 if TYPE_CHECKING:
     from migration_assets.model.catalogue import Catalogue
     from migration_assets.orchestration.jobs import Selection
-    from migration_assets.orchestration.memory import DagsterMemory
+    from migration_assets.orchestration.record.memory import DagsterMemory
     from migration_assets.transfer.migration import Migration
     from migration_assets.transfer.scope import Scope
 

@@ -14,7 +14,7 @@ from migration_assets.model.seal import Seal
 from migration_assets.orchestration.cutover import SignOff
 from migration_assets.orchestration.local import open_instance
 from migration_assets.report.files import check_destination, write_report
-from migration_assets.transfer.sealing import unseal
+from migration_assets.transfer.cutover.sealing import unseal
 
 _VERDICTS = {
     "ready": "Ready: everything is verified against the source as it is now.",

@@ -7,7 +7,7 @@ from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
 from migration_assets.model.difference import RowDifference, TableDifference
 from migration_assets.model.errors import UsageError
-from migration_assets.transfer.differences import differences
+from migration_assets.transfer.looking.differences import differences
 
 _MOST_PARTITIONS_NAMED = 10
 

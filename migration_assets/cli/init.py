@@ -18,9 +18,9 @@ from migration_assets.config.urls import EXAMPLES, Section, read_url
 from migration_assets.config.yaml_file import BadFileError, parse_yaml
 from migration_assets.model.errors import AccessError, MigrationError, UsageError
 from migration_assets.model.table import TableName
-from migration_assets.transfer.first_look import FirstLook, look_around
+from migration_assets.transfer.looking.first_look import FirstLook, look_around
+from migration_assets.transfer.looking.preview import Preview
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.preview import Preview
 
 _MOST_SHOWN = 50
 # Asked for on a terminal. The other secrets are rarely needed.

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, print_json, printable, size
-from migration_assets.transfer.preview import Preview, TablePreview, preview
+from migration_assets.transfer.looking.preview import Preview, TablePreview, preview
 
 _MOST_PARTITIONS_NAMED = 6
 

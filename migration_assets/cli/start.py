@@ -6,7 +6,7 @@ from migration_assets.cli.plan import show_plan
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.orchestration.jobs import follow_whole, locate_selection
 from migration_assets.orchestration.local import has_daemon, open_instance
-from migration_assets.transfer.sealed import locate_unsealed
+from migration_assets.transfer.cutover.sealed import locate_unsealed
 
 
 def start_loading(call: Call) -> int:

@@ -9,8 +9,8 @@ from migration_assets.model.errors import UnreachableError
 from migration_assets.orchestration.freshness import add_rates
 from migration_assets.orchestration.local import open_instance
 from migration_assets.orchestration.snapshot import read_snapshot
+from migration_assets.transfer.looking.status import TableStatus, recorded_status, status
 from migration_assets.transfer.scope import choose_tables
-from migration_assets.transfer.status import TableStatus, recorded_status, status
 
 _MOST_FAILURES_NAMED = 10
 

@@ -13,7 +13,7 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import rediscover
 from migration_assets.orchestration.ui import serve
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.planning.survey import survey
 
 
 def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) -> int:

@@ -10,18 +10,18 @@ from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandl
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
-from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.jobs import RELOAD
 from migration_assets.orchestration.keys import CHECKS
-from migration_assets.orchestration.metadata import as_text, column_schema
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.events import Event
+from migration_assets.orchestration.record.metadata import as_text, column_schema
 from migration_assets.orchestration.snapshot import TableEntry, describe_known
 from migration_assets.orchestration.steps import step
+from migration_assets.transfer.looking.verification import verify
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.refresh import Effort, refresh
+from migration_assets.transfer.moving.refresh import Effort, refresh
 from migration_assets.transfer.scope import Memory, Scope
-from migration_assets.transfer.verification import verify
 
 # Checks by partition are the product's core, and the pinned Dagster has them.
 warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec")

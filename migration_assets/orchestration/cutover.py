@@ -12,16 +12,16 @@ from migration_assets.model.errors import MigrationError, SealedError, UsageErro
 from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.report import Obstacle, Report
 from migration_assets.model.seal import Seal
-from migration_assets.orchestration.history import add_history, credit_verifications
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
+from migration_assets.orchestration.record.history import add_history, credit_verifications
 from migration_assets.staging.seals import remove_seal
-from migration_assets.transfer import sealing
+from migration_assets.transfer.cutover import sealing
+from migration_assets.transfer.cutover.readiness import Evidence, Look
+from migration_assets.transfer.cutover.reporting import build_report
+from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.readiness import Evidence, Look
-from migration_assets.transfer.reporting import build_report
-from migration_assets.transfer.sealed import Seals
 
 # A merge can move a version during a scan. A writer would move it every time.
 _MOST_SCANS = 3

@@ -8,12 +8,12 @@ import dagster as dg
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
-from migration_assets.orchestration.events import Event, events_of
 from migration_assets.orchestration.liveness import beating, run_tags
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.events import Event, events_of
+from migration_assets.transfer.cutover.sealed import locate_unsealed
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Memory, Scope
-from migration_assets.transfer.sealed import locate_unsealed
 
 Locate = Callable[[Migration], tuple[Catalogue, Scope]]
 Operation = Callable[[Migration, Catalogue, Scope, Memory], Iterator[list[Outcome]]]

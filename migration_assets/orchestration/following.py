@@ -14,14 +14,14 @@ from migration_assets.model.outcome import Failed, Imported, Outcome
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known
-from migration_assets.orchestration.verdicts import Verdicts
+from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.refresh import Effort, refresh
-from migration_assets.transfer.repairs import Repairs
+from migration_assets.transfer.moving.refresh import Effort, refresh
+from migration_assets.transfer.planning.survey import Survey
+from migration_assets.transfer.rows.repairs import Repairs
 from migration_assets.transfer.scope import Memory, Scope
-from migration_assets.transfer.sealed import Seals
-from migration_assets.transfer.survey import Survey
 
 SENSOR_NAME = "keep_fresh"
 

@@ -9,9 +9,9 @@ from migration_assets.model.errors import MigrationError
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
+from migration_assets.transfer.looking.status import TableStatus, status
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Scope
-from migration_assets.transfer.status import TableStatus, status
 
 FRESHNESS = "freshness"
 

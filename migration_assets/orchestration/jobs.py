@@ -10,19 +10,19 @@ from migration_assets.config.patterns import exact_pattern, parse_pattern
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Outcome
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.execution import Operation
 from migration_assets.orchestration.following import follow
-from migration_assets.orchestration.memory import DagsterMemory
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.events import Event
+from migration_assets.orchestration.record.memory import DagsterMemory
 from migration_assets.orchestration.snapshot import describe_known, rediscover
 from migration_assets.orchestration.steps import step
+from migration_assets.transfer.looking.verification import verify
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.refresh import Effort, refresh
+from migration_assets.transfer.moving.refresh import Effort, refresh
+from migration_assets.transfer.moving.undo import prune, restore
 from migration_assets.transfer.scope import Memory, Scope, choose_tables
-from migration_assets.transfer.undo import prune, restore
-from migration_assets.transfer.verification import verify
 
 OP_NAME_SUFFIX = "_tables"
 RELOAD = "Export and load again even what is equal already. Appended rows are never sent twice."

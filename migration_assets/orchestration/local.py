@@ -16,7 +16,7 @@ from migration_assets.orchestration.jobs import Selection, build_job, run_config
 from migration_assets.orchestration.liveness import PROJECT_TAG
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.queueing import clearing_the_way
-from migration_assets.orchestration.sqlite_log import keep_connections_open, quick_set_up
+from migration_assets.orchestration.record.sqlite_log import keep_connections_open, quick_set_up
 
 # Capturing this process's output would take the terminal away from the progress bars.
 _NO_CAPTURE = {

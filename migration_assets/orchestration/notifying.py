@@ -11,9 +11,9 @@ from http.client import HTTPException
 import dagster as dg
 
 from migration_assets.model.secrets import redact
-from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.liveness import PROJECT_TAG
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.events import Event
 
 _NOTIFIED_TAG = ".dagster/migration_notified"
 _TIMEOUT_SECONDS = 10

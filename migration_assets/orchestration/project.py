@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import dagster as dg
 
     from migration_assets.orchestration.keys import Keys
-    from migration_assets.orchestration.memory import DagsterMemory
+    from migration_assets.orchestration.record.memory import DagsterMemory
 
 # The state that a folder's migrations share, inside that folder.
 FOLDER_STATE = "migrations.state"
@@ -105,7 +105,7 @@ class Project:
         return Keys(self.settings)
 
     def memory(self, instance: "dg.DagsterInstance") -> "DagsterMemory":
-        from migration_assets.orchestration.memory import DagsterMemory
+        from migration_assets.orchestration.record.memory import DagsterMemory
 
         return DagsterMemory(instance, self.keys)
 

@@ -17,15 +17,15 @@ from migration_assets.orchestration.liveness import busy_tables, run_tags
 from migration_assets.orchestration.notifying import notify_of_new_failures
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
+from migration_assets.transfer.cutover.sealed import Seals
+from migration_assets.transfer.looking.shares import Share, share_out
+from migration_assets.transfer.looking.status import statuses_of
+from migration_assets.transfer.looking.watch import Due, Timers, Watch
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.objects import due_objects
-from migration_assets.transfer.retiring import due_departures
+from migration_assets.transfer.objects.creation import due_objects
+from migration_assets.transfer.planning.survey import survey
+from migration_assets.transfer.rows.retiring import due_departures
 from migration_assets.transfer.scope import Scope
-from migration_assets.transfer.sealed import Seals
-from migration_assets.transfer.shares import Share, share_out
-from migration_assets.transfer.status import statuses_of
-from migration_assets.transfer.survey import survey
-from migration_assets.transfer.watch import Due, Timers, Watch
 
 _TIMERS = TypeAdapter(Timers)
 

@@ -13,9 +13,9 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot_store import load_snapshot, save_snapshot
-from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planner import target_name
+from migration_assets.transfer.planning.discovery import discover
+from migration_assets.transfer.planning.planner import target_name
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from migration_assets.model.table import TableName
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot
-from migration_assets.transfer.shares import Piece, Share, pack
+from migration_assets.transfer.looking.shares import Piece, Share, pack
 
 
 def spread_by_table(project: Project, schedule: dg.ScheduleDefinition) -> dg.ScheduleDefinition:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.execution import Locate, Operation, execute
 from migration_assets.orchestration.notifying import notifying
 from migration_assets.orchestration.pools import target_slot
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.record.events import Event
 
 
 def step(

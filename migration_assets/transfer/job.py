@@ -17,10 +17,10 @@ from migration_assets.model.table import TableName
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.receipts import Receipts
 from migration_assets.targets.base import Claim
+from migration_assets.transfer.cutover.sealed import refuse_sealed
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.sealed import refuse_sealed
-from migration_assets.transfer.survey import TargetState
-from migration_assets.transfer.versions import Versions
+from migration_assets.transfer.planning.survey import TargetState
+from migration_assets.transfer.rows.versions import Versions
 
 Report = Callable[[Outcome], None]
 # A source table and one of its partition ids.

@@ -10,8 +10,8 @@ from migration_assets.model.errors import UsageError
 from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
-from migration_assets.transfer.discovery import no_match
-from migration_assets.transfer.survey import Record, Survey
+from migration_assets.transfer.planning.discovery import no_match
+from migration_assets.transfer.planning.survey import Record, Survey
 
 
 class Memory(Protocol):

@@ -6,7 +6,7 @@ from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.table import TableName
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planner import Planner
+from migration_assets.transfer.planning.planner import Planner
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ from migration_assets.model.errors import CancelledError
 from migration_assets.model.manifest import Route
 from migration_assets.model.table import TableName
 from migration_assets.sources.base import ExportOrder
-from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.planning.discovery import discover
+from migration_assets.transfer.planning.survey import survey
 from migration_assets_tests.maxcompute.conftest import maxcompute  # noqa: F401
 from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
 from migration_assets_tests.mysql.scenario import MySqlScenario

@@ -9,9 +9,9 @@ import pytest
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.errors import SupersededError
 from migration_assets.model.table import TableName
-from migration_assets.transfer import mirror
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.moving import mirror
+from migration_assets.transfer.planning.survey import survey
 from migration_assets_tests.scenario import Scenario
 
 # By the name of the target's fixture.

@@ -10,7 +10,7 @@ from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot
-from migration_assets.transfer.shares import Piece, cut, pack, size_of
+from migration_assets.transfer.looking.shares import Piece, cut, pack, size_of
 from migration_assets_tests.test_dagster import AT_ONCE, Sensor, definitions
 from migration_assets_tests.test_objects import NUMBERS, dictionary
 

@@ -2,9 +2,9 @@ import pytest
 
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.errors import MigrationError
-from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.survey import survey
+from migration_assets.transfer.planning.discovery import discover
+from migration_assets.transfer.planning.survey import survey
 from migration_assets_tests.scenario import Scenario
 
 ORDERS = {"id": "bigint", "note": "string"}

@@ -3,8 +3,8 @@ from contextlib import contextmanager
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.sources.mysql.connection import Server
-from migration_assets.transfer.discovery import discover
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.planning.discovery import discover
 from migration_assets_tests.scenario import Scenario
 
 HITS = """CREATE TABLE hits (

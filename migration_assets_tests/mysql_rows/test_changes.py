@@ -7,7 +7,7 @@ import pytest
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.server import running
 from migration_assets.sources.mysql.rows import batches
-from migration_assets.transfer import patching
+from migration_assets.transfer.rows import patching
 from migration_assets_tests.faults.worker import Trap, Worker
 from migration_assets_tests.mysql.scenario import numbers
 from migration_assets_tests.mysql_rows.scenario import RowScenario

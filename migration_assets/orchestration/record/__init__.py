@@ -1,0 +1,1 @@
+"""Progress as Dagster stores it: writing events, and reading them back."""

@@ -1,0 +1,1 @@
+"""The verdict, the seal, and cleaning up afterwards."""

@@ -1,0 +1,102 @@
+"""Removes what a migration staged, once it has been cut over."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import StagedFile
+from migration_assets.model.receipt import Delivery, Feed, Intent, Receipt
+from migration_assets.model.table import Table, TableName
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder
+from migration_assets.transfer.cutover.sealed import Seals
+from migration_assets.transfer.cutover.sealing import chosen_tables
+from migration_assets.transfer.looking.differences import STAND_IN_ROOT
+from migration_assets.transfer.migration import Migration
+
+# What follows a table's folder in a key of ours: the partition, the attempt, and a file.
+# Rejected rows stay, since the target does not have them.
+_OUR_KEY = re.compile(r"[^/]+/(?P<attempt>\d{8}T\d{12}-[0-9a-f]{6})(/(?!rejected-).+|\.json)")
+_RECEIPT_KEY = re.compile(
+    r"(?P<root>receipts/[^/]+/)(?P<kind>published|intents|append\w+)/.+\.json"
+)
+_PARALLEL_READS = 8
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    table: str
+    files: int
+    bytes: int
+    # In its folders, but not provably ours, or holding rejected rows.
+    files_left: int
+
+
+def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> list[Cleaned]:
+    """Seals and receipts stay: they hold no rows, and an unsealed run needs them to be exact."""
+    seals = Seals(migration)
+    chosen = chosen_tables(migration, seals, patterns)
+    tables = [t for seal in seals.all if seal.is_confirmed for t in chosen[seal.id] if t.receipts]
+    if not tables:
+        raise MigrationError(
+            "Nothing is sealed, and a run still needs its staged files. Use `cutover` first."
+        )
+    bucket, roots = migration.bucket, {table.receipts for table in tables}
+    ours, theirs = _attempts(bucket, roots)
+    results = []
+    for name in sorted({table.source for table in tables}):
+        # Exports go by the source table's name, which another migration may have too.
+        is_shared = name in theirs
+        own, left = list[StagedFile](), 0
+        for attempt, file in _staged(bucket, name):
+            if attempt and (not is_shared or attempt in ours[name] - theirs[name]):
+                own.append(file)
+            else:
+                left += 1
+        if not dry_run:
+            bucket.delete(file.key for file in own)
+        results.append(Cleaned(str(name), len(own), sum(file.size for file in own), left))
+    if not dry_run:
+        targets = migration.target.describe({table.target for table in tables}).values()
+        migration.target.sweep([table for table in targets if isinstance(table, Table)])
+    return results
+
+
+def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]]:
+    """Each file with its attempt, which is empty if we would not name a file so."""
+    for root in ("exports", "kept", STAND_IN_ROOT):
+        prefix = folder(root, *table)
+        for file in bucket.files(prefix):
+            match = _OUR_KEY.fullmatch(file.key.removeprefix(prefix))
+            yield match["attempt"] if match else "", file
+
+
+def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, set[str]]]:
+    """By source table: those that our receipts name, and those that any others do."""
+    matches = [m for file in bucket.files("receipts/") if (m := _RECEIPT_KEY.fullmatch(file.key))]
+    if all(match["root"] in roots for match in matches):
+        return [{}, {}]
+    ours, theirs = (defaultdict[TableName, set[str]](set) for _ in range(2))
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        found = pool.map(lambda match: _feeds(bucket, match[0], match["kind"]), matches)
+        for match, feeds in zip(matches, found, strict=True):
+            for feed in feeds:
+                (ours if match["root"] in roots else theirs)[feed.table] |= {
+                    feed.attempt,
+                    feed.base,
+                }
+    return [ours, theirs]
+
+
+def _feeds(bucket: Bucket, key: str, kind: str) -> Sequence[Feed]:
+    if kind == "published":
+        receipt = bucket.read(key, Receipt)
+        return receipt.feeds if receipt else ()
+    if kind == "intents":
+        intent = bucket.read(key, Intent)
+        return [feed for draft in intent.receipts for feed in draft.feeds] if intent else ()
+    delivery = bucket.read(key, Delivery)
+    return [delivery.feed] if delivery else ()

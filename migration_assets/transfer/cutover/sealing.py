@@ -1,0 +1,130 @@
+"""Sets and lifts seals.
+
+A run looks for a seal after it has made its scratch table. A cutover writes its seal and then
+drops every scratch table. So a run either sees the seal, or has nothing left to publish.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.seal import Seal, SealedTable
+from migration_assets.model.table import TableName
+from migration_assets.staging.keys import new_attempt
+from migration_assets.staging.receipts import Receipts
+from migration_assets.staging.seals import read_seals, remove_seal, write_seal
+from migration_assets.transfer.cutover.readiness import Look
+from migration_assets.transfer.cutover.reporting import moment
+from migration_assets.transfer.cutover.sealed import Seals, selection_of
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.scope import choose_tables
+
+
+def refuse_splitting(
+    migration: Migration, names: Sequence[TableName], chosen: Collection[TableName]
+) -> None:
+    target_of = migration.settings.target_of
+    targets = {target_of(name) for name in chosen}
+    for name in names:
+        if name not in chosen and target_of(name) in targets:
+            raise UsageError(f"{name} also feeds {target_of(name)}. Name it with --table too.")
+
+
+def draft_seal(look: Look, *, is_whole: bool) -> Seal:
+    migration = look.migration
+    return Seal(
+        id=new_attempt(),
+        at=moment(time.time()),
+        is_confirmed=False,
+        origins=migration.source_facts.names,
+        servers=migration.target_facts.names,
+        selection=selection_of(migration.settings) if is_whole else "",
+        tables=_sealed_tables(look),
+    )
+
+
+def hold(look: Look, seal: Seal) -> None:
+    """Once this returns, no run can write to the tables."""
+    write_seal(look.migration.bucket, seal)
+    # A new one ranks above every run that missed the seal.
+    migration = Migration(look.migration.settings)
+    plans = [state.plan for state in look.found.targets if state.plan.target.uuid]
+    migration.retrying(lambda: migration.target.sweep([plan.target for plan in plans]))
+    for plan in plans:
+        if plan.mode is Mode.APPEND:
+            _take_parcels(migration, plan)
+
+
+def confirm(look: Look, seal: Seal) -> Seal:
+    bucket, tables = look.migration.bucket, _sealed_tables(look)
+    if seal not in read_seals(bucket):
+        raise MigrationError("Another cutover or an unseal has overtaken this one. Run it again.")
+    seal = replace(seal, at=moment(time.time()), is_confirmed=True, tables=tables)
+    write_seal(bucket, seal)
+    return seal
+
+
+def withdraw_unconfirmed(migration: Migration) -> None:
+    """What a killed cutover left."""
+    seals = Seals(migration)
+    for seal in seals.all:
+        if not seal.is_confirmed and seals.tables_of(seal):
+            remove_seal(migration.bucket, seal)
+
+
+def chosen_tables(
+    migration: Migration, seals: Seals, patterns: Sequence[str]
+) -> dict[str, list[SealedTable]]:
+    """By seal id. The source is not asked, since it may be gone."""
+    own = {seal.id: seals.tables_of(seal) for seal in seals.all}
+    names = sorted({table.source for tables in own.values() for table in tables})
+    chosen = choose_tables(migration.settings, names, patterns) if names else frozenset()
+    refuse_splitting(migration, names, chosen)
+    return {key: [t for t in tables if t.source in chosen] for key, tables in own.items()}
+
+
+def unseal(migration: Migration, patterns: Sequence[str]) -> list[TableName]:
+    seals = Seals(migration)
+    chosen = chosen_tables(migration, seals, patterns)
+    targets = {table.target for tables in chosen.values() for table in tables}
+    lifted = set()
+    for seal in seals.all:
+        kept = tuple(table for table in seal.tables if table.target not in targets)
+        lifted |= {table.source for table in seal.tables if table.target in targets}
+        if not kept:
+            remove_seal(migration.bucket, seal)
+        elif kept != seal.tables or (targets and seal is seals.whole):
+            write_seal(migration.bucket, replace(seal, tables=kept, selection=""))
+    return sorted(lifted)
+
+
+def _sealed_tables(look: Look) -> tuple[SealedTable, ...]:
+    migration = look.migration
+    tables = [
+        SealedTable(
+            source=plan.name,
+            target=plan.target.name,
+            uuid=plan.target.uuid,
+            receipts=Receipts(migration.bucket, plan.target).root,
+            position=migration.source.position(plan.name),
+            versions={p.key: p.version for p in state.partitions[plan.name].values()},
+        )
+        for state in look.found.targets
+        for plan in state.plans
+    ]
+    listed = {(table.source, table.target) for table in tables}
+    named = ((name, migration.settings.target_of(name)) for name in sorted(look.scope.tables))
+    return (*tables, *(SealedTable(source=s, target=t) for s, t in named if (s, t) not in listed))
+
+
+def _take_parcels(migration: Migration, plan: TablePlan) -> None:
+    """A sweep spares rows that are bound to be appended, and their run could still deliver them."""
+
+    def take() -> bool:
+        with migration.target.open(plan).claim(None) as claim:
+            return bool(claim.parcels())
+
+    if migration.retrying(take):
+        raise MigrationError(f"An append to {plan.target.name} is unfinished. Cut over again.")

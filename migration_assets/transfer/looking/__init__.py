@@ -1,0 +1,1 @@
+"""Answers questions about a migration, and changes no table."""

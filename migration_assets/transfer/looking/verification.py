@@ -1,0 +1,175 @@
+"""Runs the comparisons of `verify` side by side."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import CancelledError, MigrationError, UsageError
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.model.outcome import Comparison, Failed, Notice, Outcome, Started, Verified
+from migration_assets.model.plan import Mode
+from migration_assets.transfer.job import Feeder
+from migration_assets.transfer.looking.differences import Sampler
+from migration_assets.transfer.looking.dwindling import without_spent_partitions
+from migration_assets.transfer.looking.stamps import stamped
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.batching import batches
+from migration_assets.transfer.moving.mover import failure, set_aside_notices
+from migration_assets.transfer.moving.refresh import leftovers
+from migration_assets.transfer.planning.survey import TargetState, survey
+from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.transfer.tasks import Tasks
+from migration_assets.verify.compare import Comparer
+from migration_assets.verify.rows import RowComparer
+from migration_assets.verify.sums import compare_sums, summed_columns
+
+Compare = Callable[[], Sequence[Verified | Notice]]
+
+
+def verify(
+    migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
+) -> Iterator[list[Outcome]]:
+    found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    scope.narrow(found, memory)
+    for table, partitions in found.partitions.items():
+        memory.register(table, partitions.values())
+    tasks = Tasks(migration)
+    for table, error in found.problems.items():
+        if isinstance(error, UsageError):
+            raise error
+        chosen = scope.choose(table, found.partitions.get(table, {}).values())
+        yield [Failed(table, tuple(chosen), str(error), cause="schema")]
+    for state in found.targets:
+        chosen_by_plan = [
+            (plan, scope.choose(plan.name, state.partitions[plan.name].values()))
+            for plan in state.plans
+        ]
+        wanted = [
+            Feeder(plan, partition) for plan, chosen in chosen_by_plan for partition in chosen
+        ]
+        yield [
+            Started(plan, tuple(chosen))
+            for plan, chosen in chosen_by_plan
+            if plan.name in scope.tables
+        ]
+        if state.plan.statements:
+            yield _not_ready(state, wanted)
+            continue
+        sampler = Sampler(migration, state)
+        for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
+            tasks.submit(partial(_run, migration, tasks, state, sampler, compare, feeders))
+        if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
+            records = memory.records(list(state.partitions))
+            yield [*leftovers(without_spent_partitions(migration, state), records)]
+    yield from tasks.outcomes()
+
+
+def _not_ready(state: TargetState, wanted: Sequence[Feeder]) -> list[Outcome]:
+    plan = state.plan
+    if plan.target.uuid:
+        error = MigrationError(
+            f"The columns of {plan.target.name} lag the source's. `run` alters them."
+        )
+        return [replace(failure(wanted, own.name, error), cause="schema") for own in state.plans]
+    absent = Notice(
+        plan.name, f"{plan.target.name} does not exist on the target.", is_difference=True
+    )
+    return [
+        absent,
+        *(
+            Verified(
+                f.plan, f.partition, Comparison(Fingerprint(f.partition.rows), EMPTY), "not loaded"
+            )
+            for f in wanted
+        ),
+    ]
+
+
+def _comparisons(
+    migration: Migration, state: TargetState, wanted: list[Feeder], workers: int
+) -> Iterator[tuple[Compare, list[Feeder]]]:
+    comparer = Comparer(
+        migration.source,
+        migration.target.open(state.plan),
+        migration.bucket,
+        state.plans,
+        migration.target,
+    )
+    members = [
+        (plan, partition)
+        for plan in state.plans
+        for partition in state.partitions[plan.name].values()
+    ]
+    entry = migration.settings.entry_for(state.plan.name)
+    if entry and (columns := summed_columns(state.plan, entry.sum_columns)):
+        ids_of = {plan.name: list(state.partitions[plan.name]) for plan in state.plans}
+        # Sums cover the whole table, so a narrowed `verify` leaves them out.
+        if len(wanted) == len(members) and (state.aligned or not state.is_partial):
+            source, live = migration.source, comparer.live
+            yield partial(compare_sums, source, live, state.plans, ids_of, columns), wanted
+    if state.plan.mode is Mode.APPEND:
+        for feeder in wanted:
+            yield partial(_appended, comparer, feeder), [feeder]
+    elif state.plan.row_key:
+        log, patcher = migration.source.change_log(), migration.target.patcher()
+        rows = RowComparer(state.plan, log, patcher, migration.bucket)
+        for batch in batches(migration.source, wanted, workers):
+            yield partial(_by_rows, comparer, rows, batch), batch
+    elif not state.aligned:
+        yield partial(comparer.regrouped, members, is_partial=state.is_partial), wanted
+    else:
+        for batch in batches(
+            migration.source,
+            list({feeder.partition.id: feeder for feeder in wanted}.values()),
+            workers,
+        ):
+            ids = {feeder.partition.id for feeder in batch}
+            together = [member for member in members if member[1].id in ids]
+            yield partial(comparer.aligned, together), [f for f in wanted if f.partition.id in ids]
+
+
+def _by_rows(comparer: Comparer, rows: RowComparer, feeders: list[Feeder]) -> list[Verified]:
+    if rows.plan.source.skipped_changes:
+        return [rows.with_receipt(feeder.partition) for feeder in feeders]
+    verdicts = comparer.aligned([(feeder.plan, feeder.partition) for feeder in feeders])
+    return list(map(rows.apart_from_changes, verdicts))
+
+
+def _appended(comparer: Comparer, feeder: Feeder) -> list[Verified]:
+    return [comparer.appended(feeder.plan, feeder.partition)]
+
+
+def _run(
+    migration: Migration,
+    tasks: Tasks,
+    state: TargetState,
+    sampler: Sampler,
+    compare: Compare,
+    wanted: list[Feeder],
+) -> None:
+    names = {feeder.name for feeder in wanted}
+    try:
+        outcomes = migration.retrying(compare)
+        if any(feeder.plan.has_ttl for feeder in wanted) and not all(map(_is_equal, outcomes)):
+            # A merge may have dropped rows that fell due just after the instant compared.
+            outcomes = migration.retrying(compare)
+    except CancelledError:
+        raise
+    except MigrationError as error:
+        for table in {feeder.plan.name for feeder in wanted}:
+            tasks.report(failure(wanted, table, error))
+        return
+    for outcome in outcomes:
+        if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
+            tasks.report(
+                sampler.illustrate(stamped(state, outcome))
+                if isinstance(outcome, Verified)
+                else outcome
+            )
+            for notice in set_aside_notices(outcome) if isinstance(outcome, Verified) else ():
+                tasks.report(notice)
+
+
+def _is_equal(outcome: Verified | Notice) -> bool:
+    return isinstance(outcome, Verified) and outcome.verdict == "equal"

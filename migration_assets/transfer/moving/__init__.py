@@ -1,0 +1,1 @@
+"""Moves partitions from export to check, and publishes them."""

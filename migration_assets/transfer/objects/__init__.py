@@ -1,0 +1,1 @@
+"""Views, dictionaries and other definitions that hold no rows of their own."""

@@ -1,0 +1,1 @@
+"""Decides what each target table is, and how rows reach it. Changes nothing."""

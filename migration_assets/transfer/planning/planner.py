@@ -1,0 +1,279 @@
+"""Decides, for the source tables that feed one target, what the target is and how rows reach it."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from migration_assets.clickhouse.definition import ttl_rules
+from migration_assets.clickhouse.staged_files import FileLayout, backup_obstacle
+from migration_assets.config.row_sync import Ddl
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.errors import MigrationError, UsageError
+from migration_assets.model.files import FileShape
+from migration_assets.model.manifest import Field, Route
+from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, TablePlan
+from migration_assets.model.shaping import Shaping
+from migration_assets.model.table import Column, Table, TableName
+from migration_assets.staging.receipts import Receipts
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.objects.needs import with_target_names
+from migration_assets.transfer.planning import row_plan, shaping_plan
+from migration_assets.transfer.planning.evolution import changed, column_changes
+from migration_assets.transfer.planning.likeness import Likeness
+from migration_assets.transfer.planning.projection import Projection, copied_columns
+
+VIEW_STORAGE_SUFFIX = "__data"
+
+_SHAPING = (
+    "engine",
+    "partition_by",
+    "order_by",
+    "primary_key",
+    "ttl",
+    "storage_policy",
+    "shard_by",
+)
+
+
+def target_name(migration: Migration, source: Table) -> TableName:
+    database, table = migration.settings.target_of(source.name)
+    return TableName(database, table + VIEW_STORAGE_SUFFIX if source.is_view_storage else table)
+
+
+class Planner:
+    def __init__(self, migration: Migration) -> None:
+        self._migration = migration
+
+    def plan(self, sources: Sequence[Table], existing: Table | None) -> list[TablePlan]:
+        entries = [self._entry(source) for source in sources]
+        columns = [self._columns(s, e, existing) for s, e in zip(sources, entries, strict=True)]
+        entries = [
+            row_plan.with_digest(*feeder, self._digest)
+            for feeder in zip(entries, sources, columns, strict=True)
+        ]
+        feeders = list(zip(sources, entries, columns, strict=True))
+        shapings = [shaping_plan.shaping_of(self._migration, *feeder) for feeder in feeders]
+        _check_alike(sources, entries, list(map(_fields, columns, shapings)))
+        design = self._design(*feeders[0], shapings[0], existing)
+        plans = [
+            self._plan(*feeder, shaping, design, shared=len(sources) > 1)
+            for feeder, shaping in zip(feeders, shapings, strict=True)
+        ]
+        shaping_plan.refuse_unsound(plans, entries)
+        return row_plan.finished(self._migration, plans, entries)
+
+    def _rules(self, source: Table) -> tuple[Conversion, ...]:
+        own = (conversion.rule for conversion in self._migration.settings.conversions)
+        return (*own, *self._migration.target.conversions(source))
+
+    def _columns(
+        self, source: Table, entry: TableSettings, existing: Table | None
+    ) -> tuple[CopiedColumn, ...]:
+        omitted = self._migration.target.omits(source, entry, existing)
+        omitted |= row_plan.unwanted_columns(self._migration, source, entry, existing)
+        copied = copied_columns(source, entry, self._rules(source))
+        return tuple(column for column in copied if column.source_name not in omitted)
+
+    def _entry(self, source: Table) -> TableSettings:
+        entry = self._migration.settings.entry_for(source.name)
+        if entry is None:
+            raise UsageError(f"{source.name} is no longer in the configuration.")
+        return entry
+
+    def _design(
+        self,
+        source: Table,
+        entry: TableSettings,
+        columns: Sequence[CopiedColumn],
+        shaping: Shaping | None,
+        existing: Table | None,
+    ) -> Design:
+        migration = self._migration
+        renamed = with_target_names(migration.settings, source)
+        zone, wanted = migration.target_facts.time_zone, _fields(columns, shaping)
+        added = [Column(*field) for field in wanted[len(columns) :]]
+        projection = Projection(
+            renamed, entry, shaping_plan.as_written(columns, shaping), zone, added
+        )
+        if existing is None:
+            table = row_plan.versioned(projection.table(target_name(migration, source)), entry)
+            design = migration.target.design(shaping_plan.sharded_by_key(table, entry), entry)
+            return replace(design, notes=(*projection.notes, *design.notes))
+        same_server = set(migration.source_facts.names) & set(migration.target_facts.names)
+        if same_server and existing.stored_in == source.stored_in:
+            raise UsageError(f"{source.name} is its own target. Set another target host, or `to`.")
+
+        def written() -> dict[str, str] | None:
+            if migration.settings.source.type == "staged":
+                return None  # Its columns are the target's own.
+            record = Receipts(migration.bucket, existing).written_columns()
+            return dict(record.fields) if record else None
+
+        def has_rows() -> bool:
+            return bool(migration.target.slots([existing])[existing.name])
+
+        def renames() -> list[tuple[str, str]]:
+            history = (
+                migration.source.renamed_columns(source) if Ddl.RENAME_COLUMN in entry.ddl else []
+            )
+            return [(old, entry.rename.get(new, new)) for old, new in history]
+
+        changes = column_changes(
+            existing,
+            wanted,
+            projection.columns(),
+            written,
+            renames,
+            has_rows,
+            partial(row_plan.may_drop, source, entry),
+        )
+        row_plan.follow_ddl(changes, entry, existing, projection.columns(), source.comment)
+        notes = []
+        if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
+            notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")
+        design = Design(
+            changed(existing, changes), migration.target.alter(existing, changes), tuple(notes)
+        )
+        return row_plan.with_new_keys(design, source, existing, changes)
+
+    def _plan(
+        self,
+        source: Table,
+        entry: TableSettings,
+        columns: tuple[CopiedColumn, ...],
+        shaping: Shaping | None,
+        design: Design,
+        *,
+        shared: bool,
+    ) -> TablePlan:
+        target = design.table
+        likeness = Likeness(source, target, shaping_plan.as_written(columns, shaping))
+        shape = self._shape(entry)
+        as_stored = not shape and not entry.where and entry.mode is not Mode.APPEND
+        keeps_unmerged = (
+            source.engine.keeps_tombstones
+            and as_stored
+            and not shaping
+            and likeness.aligned
+            and likeness.merges_alike
+            and likeness.keeps_keys_together
+        )
+        obstacle = self._parts_obstacle(source, entry, likeness, shared=shared)
+        if entry.route is Route.PARTS and obstacle:
+            raise UsageError(f"{source.name} cannot take `route: parts`: {obstacle}.")
+        differences = self._migration.target.differences(source, target)
+        return TablePlan(
+            source=source,
+            target=target,
+            columns=columns,
+            mode=entry.mode,
+            digest=self._digest(),
+            where=entry.where,
+            query_settings=entry.query_settings,
+            conversions=self._rules(source),
+            aligned=likeness.aligned and not (entry.is_whole and source.partition_by),
+            shared=shared,
+            keeps_unmerged=keeps_unmerged,
+            forced_route=entry.route,
+            row_route=self._row_route(source, entry, _fields(columns)),
+            parts_obstacle=obstacle,
+            shape=shape,
+            shaping=shaping,
+            batch=entry.batch,
+            statements=design.statements,
+            origins=design.origins,
+            notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
+        )
+
+    def _shape(self, entry: TableSettings) -> FileShape | None:
+        is_plain = self._migration.settings.staging.layout == "vendor"
+        if not (is_plain or entry.is_whole or entry.split_count > 1):
+            return None
+        return FileShape(
+            is_plain=is_plain,
+            route=entry.route or "",
+            compression=entry.compression,
+            split_count=entry.split_count,
+            split_columns=entry.split_columns,
+            is_whole=entry.is_whole,
+            partitions=entry.partitions or () if entry.is_whole else (),
+            limit=entry.limit,
+        )
+
+    def _digest(self) -> str:
+        known = self._migration.target_facts.digests
+        return next(scheme for scheme in self._migration.source_facts.digests if scheme in known)
+
+    def _row_route(self, source: Table, entry: TableSettings, fields: Sequence[Field]) -> Route:
+        """The first route that both sides have and that carries every column exactly."""
+        migration, problem = self._migration, "the two sides share no such file format"
+        forced = entry.route not in (None, Route.PARTS)
+        for route in migration.source_facts.routes:
+            wanted = route is entry.route if forced else route is not Route.PARTS
+            if route is Route.NATIVE and migration.settings.hands_over:
+                continue
+            if wanted and route in migration.target_facts.routes:
+                try:
+                    FileLayout(route, fields, self._rules(source))
+                except MigrationError as error:
+                    problem = str(error)
+                else:
+                    return route
+        raise MigrationError(f"{source.name} has no exact route. {problem}")
+
+    def _parts_obstacle(
+        self, source: Table, entry: TableSettings, likeness: Likeness, *, shared: bool
+    ) -> str:
+        ours, theirs = self._migration.source_facts, self._migration.target_facts
+        obstacles = {
+            "only ClickHouse exchanges parts": Route.PARTS not in {*ours.routes} & {*theirs.routes},
+            "`where` filters the rows": entry.where,
+            "write controls act on rows": entry.shapes_rows or any(entry.batch),
+            "the settings shape the files": self._shape(entry),
+            "`mode: append` compares rows between exports": entry.mode is Mode.APPEND,
+            f"the target ({theirs.release}) is older than the source ({ours.release})": (
+                theirs.version[:2] < ours.version[:2]
+            ),
+            "rows from several places may combine": (
+                source.engine.combines_rows and (shared or source.shards > 1)
+            ),
+        }
+        reason = next((text for text, applies in obstacles.items() if applies), "")
+        return (
+            reason
+            or likeness.difference_in_parts
+            or backup_obstacle(self._migration.settings)
+            or self._migration.source.parts_obstacle(source)
+        )
+
+
+def _fields(columns: Sequence[CopiedColumn], shaping: Shaping | None = None) -> Sequence[Field]:
+    """As they are exported, or as the shaping writes them."""
+    copied = [Field(column.target_name, column.type) for column in columns]
+    return shaping.written(copied) if shaping else copied
+
+
+def _check_alike(
+    sources: Sequence[Table],
+    entries: Sequence[TableSettings],
+    columns: Sequence[Sequence[Field]],
+) -> None:
+    for source, entry, copied in zip(sources, entries, columns, strict=True):
+        pair = f"{sources[0].name} and {source.name} feed one table"
+        if odd := set(copied) ^ set(columns[0]):
+            raise MigrationError(
+                f"{pair}, but differ in column {min(odd).name}. "
+                "Make them alike with columns, exclude_columns or rename."
+            )
+        if entry.mode is not entries[0].mode:
+            raise UsageError(f"{pair}, so they need the same mode.")
+
+
+def _warnings(source: Table, target: Table) -> list[str]:
+    notes = []
+    if source.engine.merges_rows and source.engine.name != target.engine.name:
+        notes.append(f"The target is {target.engine.name}: it gets the rows that FINAL shows.")
+    expires = [any(rule.removes_rows for rule in ttl_rules(t.ttl)) for t in (source, target)]
+    if expires == [False, True]:
+        notes.append(f"The target expires rows that the source keeps: TTL {target.ttl}")
+    return notes

@@ -1,0 +1,1 @@
+"""What `sync: rows` does beyond moving whole partitions."""
