@@ -75,7 +75,9 @@ def _take_many(packets: Packets) -> bytes:
     escapes = marks[marks < ends[-1]]
     edited[escapes[edited[escapes] == ESCAPE[0]]] = ord("\\")
     # As `translate` would, but several times faster, and with no hold on the interpreter.
-    edited += (edited == SEPARATOR[0]).view(np.uint8) * _SEPARATOR_TO_TAB
+    shifts = (edited == SEPARATOR[0]).view(np.uint8)
+    shifts *= _SEPARATOR_TO_TAB
+    edited += shifts
     return bytes(memoryview(text)[:-1])
 
 
