@@ -16,6 +16,7 @@ from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.record.events import Event
 from migration_assets.orchestration.record.metadata import as_text, column_schema
+from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import TableEntry, describe_known
 from migration_assets.orchestration.steps import step
 from migration_assets.transfer.looking.verification import verify
@@ -82,7 +83,8 @@ def table_assets(project: Project, table: TableEntry, among: int) -> dg.AssetsDe
         scope = Scope(frozenset([name]), keys=chosen)
         reload = op.op_config["reload"]
         effort = Effort(everything=True, imports=imported in selected, reload=reload)
-        operation = partial(_materialize, effort=effort) if selected else verify
+        verdicts = Verdicts(project, context.instance, scope.tables)
+        operation = partial(_materialize, effort, verdicts) if selected else verify
         locate = partial(_locate, project, scope)
         yield from step(op, project, locate, operation, verifies=not selected)
         yield from _outputs(op)
@@ -133,7 +135,12 @@ def _locate(project: Project, scope: Scope, migration: Migration) -> tuple[Catal
 
 
 def _materialize(
-    migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, *, effort: Effort
+    effort: Effort,
+    verdicts: Verdicts,
+    migration: Migration,
+    catalogue: Catalogue,
+    scope: Scope,
+    memory: Memory,
 ) -> Iterator[list[Outcome]]:
     migration.precheck()
-    return refresh(migration, catalogue, scope, memory, effort)
+    return verdicts.upheld_through(refresh(migration, catalogue, scope, memory, effort))

@@ -16,6 +16,7 @@ from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.record.events import Event
 from migration_assets.orchestration.record.memory import DagsterMemory
+from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known, rediscover
 from migration_assets.orchestration.steps import step
 from migration_assets.transfer.looking.verification import verify
@@ -60,7 +61,7 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
         operations: dict[str, Operation] = {
             "refresh": partial(follow, context, project)
             if config.follow
-            else partial(_refresh, project, config, project.memory(context.instance)),
+            else partial(_refresh, project, config, context.instance),
             "verify": verify,
             "prune": prune,
             "restore": lambda migration, catalogue, scope, _: restore(migration, catalogue, scope),
@@ -108,7 +109,7 @@ def _exact_name(text: str) -> TableName:
 def _refresh(
     project: Project,
     selection: Selection,
-    intentions: DagsterMemory,
+    instance: dg.DagsterInstance,
     migration: Migration,
     catalogue: Catalogue,
     scope: Scope,
@@ -118,7 +119,8 @@ def _refresh(
     if is_by_hand:
         migration.precheck()
         if not selection.partitions:
-            follow_whole(project, selection, scope, intentions)
+            follow_whole(project, selection, scope, project.memory(instance))
     everything = selection.reload or (is_by_hand and not project.settings.resume)
     effort = Effort(everything, strict=is_by_hand, reload=selection.reload)
-    return refresh(migration, catalogue, scope, memory, effort)
+    verdicts = Verdicts(project, instance, scope.tables)
+    return verdicts.upheld_through(refresh(migration, catalogue, scope, memory, effort))

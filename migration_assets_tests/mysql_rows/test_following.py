@@ -142,7 +142,8 @@ def test_a_run_that_must_end_never_just_waits_for_a_repair(scenario, monkeypatch
     assert scenario.live("count(), sum(v)") == [(11, 2) if reason == "pool" else (10, 0)]
 
 
-def test_a_verify_that_fails_during_a_batch_still_gets_its_repair(scenario, monkeypatch):
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_a_verify_that_fails_during_a_batch_still_gets_its_repair(scenario, monkeypatch, by_hand):
     def verified_first(*arguments):
         assert "copy is wrong" in scenario.verify(expect=1).text
         return supersede(*arguments)
@@ -155,7 +156,12 @@ def test_a_verify_that_fails_during_a_batch_still_gets_its_repair(scenario, monk
     monkeypatch.setattr(ClickHousePatcher, "supersede", verified_first)
     monkeypatch.setattr(following, "BATCH_SECONDS", 0.1)
     monkeypatch.setattr(following, "IDLE_SECONDS", 0)
-    assert len(Sensor(scenario).tick()) == 1
+    if by_hand:
+        assert "will be compared" in scenario.run(expect=1).text
+        assert scenario.checks("t") == {"0": "FAILED"}
+        scenario.run()
+    else:
+        assert len(Sensor(scenario).tick()) == 1
     scenario.assert_live()
     assert scenario.checks("t") == {"0": "SUCCEEDED"}
 

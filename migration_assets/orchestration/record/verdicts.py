@@ -1,6 +1,6 @@
 """Keeps a failed `verify` from being lost under a batch, whose check covers only its own rows."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 import dagster as dg
 from dagster._core.storage.asset_check_execution_record import AssetCheckExecutionRecordStatus
@@ -19,8 +19,18 @@ class Verdicts:
         self, project: Project, instance: dg.DagsterInstance, tables: Collection[TableName]
     ) -> None:
         self._storage = instance.event_log_storage
-        self._keys = {t: dg.AssetCheckKey(project.keys.import_key(t), "checksum") for t in tables}
+        self._keys = {
+            table: dg.AssetCheckKey(project.keys.import_key(table), "checksum")
+            for table in filter(project.syncs_rows, tables)
+        }
         self._known = self._failures()
+
+    def upheld_through(self, batch: Iterable[list[Outcome]]) -> Iterator[list[Outcome]]:
+        patches: list[Outcome] = []
+        for outcomes in batch:
+            yield outcomes
+            patches += [done for done in outcomes if isinstance(done, Imported) and done.patch]
+        yield self.overruled(patches)
 
     def overruled(self, recorded: Iterable[Outcome]) -> list[Outcome]:
         """Fails again what was patched, and has failed since the last call."""
