@@ -1,7 +1,6 @@
 """Tells a run that is working from one that died, so that a dead run blocks nothing."""
 
 import json
-import threading
 import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +13,7 @@ from dagster._core.storage.tags import AUTO_RETRY_RUN_ID_TAG, WILL_RETRY_TAG
 
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
+from migration_assets.orchestration.repeating import repeating
 
 PROJECT_TAG = "migration/project"
 GONE = "The run's process has gone. Its work will be retried."
@@ -54,22 +54,14 @@ def beat_tags(instance: dg.DagsterInstance, run_id: str) -> dict[str, str]:
 
 @contextmanager
 def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> Iterator[None]:
-    stopped = threading.Event()
-
     def beat() -> None:
-        while not stopped.wait(_BEAT_SECONDS):
-            # The storage may be back in time for the next beat.
-            with suppress(Exception):
-                instance.add_run_tags(run_id, beat_tags(instance, run_id))
+        instance.add_run_tags(run_id, beat_tags(instance, run_id))
 
     instance.add_run_tags(run_id, {**tags, **beat_tags(instance, run_id)})
-    thread = threading.Thread(target=beat, daemon=True)
-    thread.start()
     try:
-        yield
+        with repeating(beat, _BEAT_SECONDS):
+            yield
     finally:
-        stopped.set()
-        thread.join()
         if f"{_TABLES_TAG}_0" in tags:
             # Our work is over. The user's own steps may follow, and they send no heartbeat.
             with suppress(Exception):

@@ -1,14 +1,14 @@
 """A command that waits for a pool may have no daemon to clear the way, so it does that itself."""
 
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import dagster as dg
 
 from migration_assets.orchestration.liveness import beat_tags, reap_dead_runs
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
+from migration_assets.orchestration.repeating import repeating
 
 _POLL_SECONDS = 1
 
@@ -16,7 +16,7 @@ _POLL_SECONDS = 1
 @contextmanager
 def clearing_the_way(project: Project, instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
     pools = {project.settings.dagster.source_pool, project.settings.dagster.target_pool} - {""}
-    storage, stopped, announced = instance.event_log_storage, threading.Event(), set[str]()
+    storage, announced = instance.event_log_storage, set[str]()
 
     def look(pool: str) -> None:
         steps = storage.get_concurrency_info(pool).pending_steps
@@ -33,17 +33,5 @@ def clearing_the_way(project: Project, instance: dg.DagsterInstance, run_id: str
             if run.is_finished:
                 storage.free_concurrency_slots_for_run(run.run_id)
 
-    def watch() -> None:
-        while pools and not stopped.wait(_POLL_SECONDS):
-            for pool in pools:
-                # The storage may be back in time for the next look.
-                with suppress(Exception):
-                    look(pool)
-
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
+    with repeating(lambda: list(map(look, pools)), _POLL_SECONDS):
         yield
-    finally:
-        stopped.set()
-        thread.join()
