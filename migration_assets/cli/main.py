@@ -215,7 +215,7 @@ def demo(no_ui: bool, port: int | None) -> int:
 
 def main() -> None:
     # Importing Dagster makes a great many objects that never become garbage.
-    gc.set_threshold(200_000, 20, 50)
+    gc.set_threshold(50_000, 20, 50)
     atexit.register(gc.freeze)  # Collecting them at exit would take half a second.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

@@ -19,8 +19,8 @@ __all__ = ["Engine", "Spool"]
 
 # Bounds the disk that one export needs, and stays under the size of a single upload.
 _LARGEST_FILL = 2**30
-# Of all pipes together. A pipe takes about twelve times its block in memory.
-_PIPED_BYTES, _LEAST_PIPED_BYTES = 11 * 2**20, 2 * 2**20
+# Of all pipes together. A pipe takes about fifteen times its block in memory.
+_PIPED_BYTES, _LEAST_PIPED_BYTES = 9 * 2**20, 2 * 2**20
 
 
 class Engine:
