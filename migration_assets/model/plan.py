@@ -54,6 +54,16 @@ class ServerFacts:
 
 
 @dataclass(frozen=True)
+class DefinitionDifference:
+    """A way in which the target's definition behaves otherwise, though the file does not ask."""
+
+    # What differs, such as "ttl" or "default.price". It ends the obstacle's ID.
+    item: str
+    message: str
+    remedy: str
+
+
+@dataclass(frozen=True)
 class Design:
     """A target table that does not exist yet."""
 
@@ -93,6 +103,8 @@ class TablePlan:
     # Set if the target must be made anew: each column, and the one that has its values now.
     origins: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
+    # Those that remain once `statements` have run.
+    definition_differences: tuple[DefinitionDifference, ...] = ()
 
     @property
     def name(self) -> TableName:
@@ -155,7 +167,8 @@ class TablePlan:
         """Changes with anything but the data that decides which values are exported."""
         return short_hash(
             [(c.expression, c.type, c.target_name) for c in self.columns],
-            [(c.name, c.default) for c in self.source.columns],
+            # Only ClickHouse computes a value from its default as it reads an older part.
+            [(c.name, "" if c.native_type else c.default) for c in self.source.columns],
             [(c.type, c.encode, c.wire_type, c.decode) for c in self.conversions],
             (self.where, self.digest, self.keeps_unmerged, str(self.source.engine)),
             *filter(None, [self.shape]),

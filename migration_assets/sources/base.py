@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from migration_assets.clickhouse.content_hashes import ContentHashes
 from migration_assets.clickhouse.row_sets import RowSet
 from migration_assets.config.patterns import Pattern
 from migration_assets.model.catalogue import Catalogue
@@ -15,6 +16,7 @@ from migration_assets.model.manifest import Manifest, Route, Snapshot
 from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
 from migration_assets.sources.change_log import ChangeLog
 
@@ -128,6 +130,22 @@ class Source(ABC):
     def position(self, table: TableName) -> str:
         """The place in its log that the last listing of partitions reached, if it has a log."""
         return ""
+
+    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
+        """Hashes the stored bytes of each partition for which metadata can."""
+        return {}
+
+    def find_unlogged_partitions(self, tables: Collection[Table]) -> None:
+        """Reads the tables for partitions that no log shows, so that later listings have them."""
+        return
+
+    def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
+        """Looks for writes to these tables that were accepted, and that reads do not show yet."""
+        return []
+
+    def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
+        """Returns how many seconds each table that is read from a lagging replica is behind."""
+        return {}
 
     def knows_setting(self, name: str) -> bool:
         return False

@@ -3,9 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from migration_assets.clickhouse.content_hashes import ContentHashes
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import RowSet
 from migration_assets.clickhouse.staged_files import StagingSql
@@ -18,23 +18,13 @@ from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.shaping import SetAside
-from migration_assets.model.table import Column, Table, TableName
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.objects import ObjectHost
 from migration_assets.targets.shaper import Shaper
 
 if TYPE_CHECKING:
     from migration_assets.targets.patcher import Patcher
-
-
-@dataclass
-class ColumnChanges:
-    renamed: dict[str, str] = field(default_factory=dict)
-    added: list[Column] = field(default_factory=list)
-    widened: dict[str, str] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
-    # New ones: each column's, and the table's.
-    comments: dict[str, str] = field(default_factory=dict)
-    comment: str | None = None
 
 
 class Parcel(ABC):
@@ -218,6 +208,10 @@ class Target(ABC):
     def parse_sql(self, sql: str) -> None:
         """Raises if it can tell that the statement is not valid, without running it."""
         raise UsageError("before_sql and after_sql need a target.")
+
+    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
+        """Hashes the stored bytes of each partition for which metadata can."""
+        return {}
 
     def objects(self) -> ObjectHost | None:
         """None if it cannot hold ClickHouse's views and dictionaries."""

@@ -162,6 +162,8 @@ def _schema_check(outcome: Imported | Verified) -> _Check:
     plan = outcome.plan
     if not plan.target.uuid:
         return _Check("schema", False, f"{plan.target.name} does not exist.")
+    if plan.definition_differences:
+        return _Check("schema", False, " ".join(d.message for d in plan.definition_differences))
     return _Check("schema", True, CHECKS["schema"], {"columns": len(plan.written)})
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import read_fingerprints
+from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import (
     check_not_pinned,
@@ -238,6 +239,10 @@ class ClickHouseSource(Source):
             return None
         reading, shards = reading_of(plan, instant), self._holders[plan.name]
         return [rows for shard in shards for rows in table_rows(shard.node, reading, ids)]
+
+    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
+        nodes = {t.name: [shard.node for shard in self._holders[t.name]] for t in tables}
+        return read_content_hashes(nodes, tables)
 
     def knows_setting(self, name: str) -> bool:
         return self._topology.entry.ask(lambda node: node.knows_setting(name))

@@ -11,7 +11,7 @@ from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Snapshot
 from migration_assets.sources.base import ExportOrder
 from migration_assets.sources.engine import Engine
-from migration_assets.sources.mysql import lines
+from migration_assets.sources.mysql import lines, row_hash
 from migration_assets.sources.mysql.connection import Session
 from migration_assets.sources.mysql.parsing import parsed, widest_row
 from migration_assets.sources.mysql.quoting import literal
@@ -85,7 +85,7 @@ class Export:
         fields = [
             lines.line_sql(self._reading.columns),
             *self._counted.values(),
-            lines.digest_sql(),
+            row_hash.digest_sql(),
         ]
         return f"SELECT CONCAT({lines.joined(fields)}, {literal(LINE_END)}) {rows}"
 

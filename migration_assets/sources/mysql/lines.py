@@ -1,4 +1,4 @@
-"""MySQL's half of the checksum: SQL that prints a row as one exact line, and digests it.
+"""SQL that has MySQL print a row as one exact line, which is what the checksum covers.
 
 clickhouse/digests/mysql.py prints the same line from the target's values.
 """
@@ -29,10 +29,6 @@ def line_sql(columns: Sequence[MySqlColumn]) -> str:
 
 def joined(fields: Sequence[str]) -> str:
     return f", {literal(SEPARATOR)}, ".join(fields)
-
-
-def digest_sql(line: str = "@line") -> str:
-    return f"CRC32({line}) * CRC32(REVERSE(@line))"
 
 
 def is_zero_date(column: MySqlColumn) -> str:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.plan import TablePlan
-from migration_assets.sources.mysql import lines
+from migration_assets.sources.mysql import lines, row_hash
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.connection import Row, Session
@@ -55,7 +55,7 @@ class Reading:
         self, session: Session, ids: Collection[str], condition: str = ""
     ) -> dict[str, Fingerprint]:
         """Empty partitions are left out."""
-        cut, digest = self.layout.partitioning, lines.digest_sql(lines.line_sql(self.columns))
+        cut, digest = self.layout.partitioning, row_hash.digest_sql(lines.line_sql(self.columns))
         sums = f"COUNT(*), SUM({digest}) {self.rows_sql(ids, condition)}"
         if len(ids) == 1:
             groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]

@@ -18,7 +18,6 @@ from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.plan import Design
 from migration_assets.model.table import Column, Table
-from migration_assets.targets.base import ColumnChanges
 from migration_assets.targets.bytehouse.column_types import (
     declared,
     in_dialect,
@@ -27,6 +26,7 @@ from migration_assets.targets.bytehouse.column_types import (
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, with_unique_key
 from migration_assets.targets.bytehouse.engines import argument, counterpart
 from migration_assets.targets.bytehouse.expressions import UnusableError, type_of
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.design import alter_statements
 
 _VERSION_TYPES = {

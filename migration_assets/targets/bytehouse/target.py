@@ -14,7 +14,7 @@ from migration_assets.model.manifest import Route
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, Target
+from migration_assets.targets.base import LiveTable, Target
 from migration_assets.targets.bytehouse import engines, probes
 from migration_assets.targets.bytehouse.claims import ByteHouseClaims, create_database
 from migration_assets.targets.bytehouse.column_types import (
@@ -26,6 +26,7 @@ from migration_assets.targets.bytehouse.design import Designer
 from migration_assets.targets.bytehouse.placement import ByteHousePlacement
 from migration_assets.targets.bytehouse.system_tables import read_tables, watch_slots
 from migration_assets.targets.bytehouse.tenant import TENANT_PINNED, CnchStaging, Tenant
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 
 # Native files and parts hold ClickHouse's own encodings, which have moved on since the fork.

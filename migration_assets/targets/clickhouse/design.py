@@ -16,7 +16,7 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Design
 from migration_assets.model.row_sync import ROW_ID
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges
+from migration_assets.targets.changes import ColumnChanges
 
 # Stands for the two arguments that differ from node to node, since DDL goes to each in turn.
 _REPLICA_ARGUMENTS = "/<shard>', '<replica>'"

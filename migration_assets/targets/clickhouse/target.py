@@ -22,7 +22,8 @@ from migration_assets.model.manifest import Route
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, Target
+from migration_assets.targets.base import LiveTable, Target
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.claims import Claims
 from migration_assets.targets.clickhouse.design import Designer, alter_statements, for_node
 from migration_assets.targets.clickhouse.live import ClickHouseTable

@@ -10,7 +10,7 @@ from migration_assets.clickhouse.types import same_type, type_change
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field
 from migration_assets.model.table import Column, Table
-from migration_assets.targets.base import ColumnChanges
+from migration_assets.targets.changes import ColumnChanges
 
 
 def column_changes(

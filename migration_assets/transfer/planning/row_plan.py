@@ -18,7 +18,7 @@ from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
 from migration_assets.model.row_sync import DIGEST, OWN_COLUMNS, ROW_ID, SIGN, VERSION
 from migration_assets.model.table import Column, Engine, Table
-from migration_assets.targets.base import ColumnChanges
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.transfer.migration import Migration
 
 _ENGINE = Engine("ReplacingMergeTree", (VERSION,))
