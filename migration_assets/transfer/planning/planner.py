@@ -182,6 +182,7 @@ class Planner:
             batch=entry.batch,
             statements=design.statements,
             origins=design.origins,
+            has_configured_ttl=bool(entry.ttl and target.ttl),
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
 
