@@ -1,11 +1,13 @@
 """A user's column expressions as SQL. They run on the target, whatever brings the rows there."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
+from migration_assets.clickhouse.determinism import parse_expression, read_determinism
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.object_text import read_functions
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import is_self_contained, substitute, tokens
+from migration_assets.clickhouse.sql_text import is_self_contained, tokens
 from migration_assets.clickhouse.types import pin_time_zone
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
 from migration_assets.model.manifest import Field
@@ -15,7 +17,11 @@ from migration_assets.model.table import TableName
 EXPORTED_AT = "exported_at"
 
 _PARAMETER = re.compile(r"\$\{(\w+)\}")
-# Their values differ from one reading of the same rows to the next, so nothing could check them.
+# The server calls these non-deterministic, but they only read a lookup table or their arguments.
+_ALLOWED = re.compile(
+    r"(dict|joinGet|region|naiveBayes|financial)\w+|joinGet|assignCentroid|arrayPartial\w*Sort"
+)
+# These two lists decide only where the server cannot tell, as on 23.8.
 _CLOCKS = re.compile(
     r"now(64|InBlock\w*)?|today|yesterday|curdate|current_(date|timestamp)|UTC_?timestamp"
     r"|localtime(stamp)?",
@@ -54,15 +60,18 @@ def parameters_in(sql: str) -> set[str]:
 
 def result_type(node: Node, name: str, sql: str, inputs: Sequence[Field], table: TableName) -> str:
     """Also the first parse, made with no keys: a server logs what it cannot parse as it is."""
-    _refuse_unrepeatable(name, sql, [field.name for field in inputs])
+    if not is_self_contained(sql):
+        raise UsageError(f"The SQL for column {name} has a stray bracket, quote or semicolon.")
     structure = ", ".join(f"{identifier(field.name)} {field.type}" for field in inputs)
     value = _bound(sql, table, 0)
     try:
+        if unrepeatable := _unrepeatable_functions(node, value, [field.name for field in inputs]):
+            raise _refusal(name, unrepeatable[0])
         # WHERE refuses aggregate and window functions.
         [described] = node.rows(
             f"DESCRIBE (SELECT {value} FROM null({literal(structure)}) WHERE NOT ignore({value}))"
         )
-    except (AccessError, TransientError):
+    except (AccessError, TransientError, UsageError):
         raise
     except MigrationError as error:
         raise UsageError(f"The SQL for column {name} of {table} cannot run. {error}") from None
@@ -92,17 +101,31 @@ def _bound(sql: str, table: TableName, exported_at: int) -> str:
     return f"({sql}\n)"
 
 
-def _refuse_unrepeatable(name: str, sql: str, columns: Sequence[str]) -> None:
-    if not is_self_contained(sql):
-        raise UsageError(f"The SQL for column {name} has a stray bracket, quote or semicolon.")
-    for token in tokens(substitute(sql, dict.fromkeys(columns, "0"))):
-        if _CLOCKS.fullmatch(token.name or ""):
-            raise UsageError(
-                f"Column {name} uses {token.name}, which no check could repeat. Write "
-                f"${{{EXPORTED_AT}}}, or give the target table a column with such a DEFAULT."
-            )
-        if _UNREPEATABLE.fullmatch(token.name or ""):
-            raise UsageError(
-                f"Column {name} uses {token.name}, whose value does not follow from one row, so "
-                "no check could repeat it. Give the target table a column with such a DEFAULT."
-            )
+def _unrepeatable_functions(node: Node, sql: str, columns: Collection[str]) -> list[str]:
+    """Returns the functions whose values may differ between two readings of one row."""
+    called, pending, user_defined = set[str](), [sql], read_functions(node)
+    while pending:
+        tree = parse_expression(node, pending.pop())
+        # Some functions need no brackets, such as current_date.
+        names = (tree.functions() | tree.free_names().difference(columns)) - called
+        called |= names
+        pending += [user_defined[name] for name in names & user_defined.keys()]
+    known = read_determinism(node, called)
+    return [
+        name
+        for name in sorted(called - user_defined.keys())
+        if not _ALLOWED.fullmatch(name)
+        and not known.get(name, not (_CLOCKS.fullmatch(name) or _UNREPEATABLE.fullmatch(name)))
+    ]
+
+
+def _refusal(column: str, function: str) -> UsageError:
+    if _CLOCKS.fullmatch(function):
+        return UsageError(
+            f"Column {column} uses {function}, which no check could repeat. Write "
+            f"${{{EXPORTED_AT}}}, or give the target table a column with such a DEFAULT."
+        )
+    return UsageError(
+        f"Column {column} uses {function}, whose value does not follow from one row, so "
+        "no check could repeat it. Give the target table a column with such a DEFAULT."
+    )

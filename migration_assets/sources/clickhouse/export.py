@@ -1,7 +1,6 @@
 """One shard writes its share of some partitions to the staging area, and says what it wrote."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -32,14 +31,6 @@ _MAX_FILES = 32
 _BACKUP_SETTINGS = {"s3_max_single_part_upload_size": 256 * 2**20}
 # Each attempt has a prefix of its own, so asking whether a file exists would be a wasted request.
 _NO_LOOK_FIRST = {"s3_truncate_on_insert": 1}
-_VOLATILE = re.compile(
-    r"\b(now|now64|today|yesterday|rand\w*|current_\w+|select|dictGet\w*)\b", re.IGNORECASE
-)
-
-
-def is_volatile(where: str) -> bool:
-    """Whether the filter may choose other rows the next time."""
-    return _VOLATILE.search(where) is not None
 
 
 def reading_of(plan: TablePlan, instant: int | None = None, *, settled: bool = True) -> Reading:
@@ -76,12 +67,13 @@ class ShardExport:
         self._exported_rows = reading_of(plan, settled=not plan.keeps_unmerged)
 
     def run(self, orders: Sequence[ExportOrder], *, cautious: bool) -> dict[str, Snapshot]:
+        """Exports the partitions. `cautious` assumes that the rows change as they are read."""
         plan, ids = self._plan, [order.partition.id for order in orders]
         # Every statement goes to the replica that answers this one.
         self._node, self._start = self._shard.ask(lambda node: (node, self._state(node, ids)))
         orders = [order for order in orders if order.partition.id in self._start]
         still: list[ExportOrder] = []
-        if plan.source.engine.has_parts and not cautious and not is_volatile(plan.where):
+        if plan.source.engine.has_parts and not cautious:
             settled = read_fingerprints(self._node, reading_of(plan), self._start)
             now = self._state(self._node, ids)
             still = [order for order in orders if not self._moved(order, now)]

@@ -23,11 +23,7 @@ from migration_assets.model.plan import CopiedColumn, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import TableName
 from migration_assets.sources.base import ExportOrder
-from migration_assets.sources.clickhouse.export import (
-    check_nothing_is_hidden,
-    is_volatile,
-    reading_of,
-)
+from migration_assets.sources.clickhouse.export import check_nothing_is_hidden, reading_of
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.vendor_layout import file_key
 
@@ -86,8 +82,15 @@ class ShapedExport:
     """Plain files carry no digests, so they are read back and compared with the table."""
 
     def __init__(
-        self, plan: TablePlan, shards: Sequence[Shard], staging: StagingSql, bucket: Bucket
+        self,
+        plan: TablePlan,
+        shards: Sequence[Shard],
+        staging: StagingSql,
+        bucket: Bucket,
+        *,
+        has_stable_filter: bool,
     ) -> None:
+        self._has_stable_filter = has_stable_filter
         self._plan, self._shards, self._staging, self._bucket = plan, shards, staging, bucket
         self._shape = plan.shape or FileShape()
         self._plain = exported_as(plan) if self._shape.is_plain else None
@@ -127,7 +130,7 @@ class ShapedExport:
         plan, prefix = self._plan, f"{order.prefix}shard{number:03d}-"
         comparison = self._write_files(share, prefix)
         has_moved = self._state(share.node, order.partition.id) != share.partitions
-        is_unsteady = has_moved or is_volatile(plan.where)
+        is_unsteady = has_moved or not self._has_stable_filter
         needs_second_try = is_unsteady and not comparison.equal
         if needs_second_try:
             # Only rows that stand still tell a change from a value that the format has lost.

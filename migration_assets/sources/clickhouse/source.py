@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import read_fingerprints
 from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
+from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import (
     check_not_pinned,
@@ -16,7 +17,7 @@ from migration_assets.clickhouse.probe import (
 )
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.sql_text import columns_in, tokens
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.system_tables import (
@@ -37,10 +38,10 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
-from migration_assets.model.table import Table, TableName
+from migration_assets.model.table import Column, Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
 from migration_assets.sources.clickhouse.catalogue import Describer
-from migration_assets.sources.clickhouse.export import ShardExport, is_volatile, reading_of
+from migration_assets.sources.clickhouse.export import ShardExport, reading_of
 from migration_assets.sources.clickhouse.shaped import ShapedExport, as_one
 from migration_assets.sources.clickhouse.tails import is_untouched, past
 from migration_assets.staging.bucket import Bucket
@@ -61,6 +62,7 @@ class ClickHouseSource(Source):
         self._bucket = bucket
         self._entry_for = settings.entry_for
         self._holders: dict[TableName, list[Shard]] = {}
+        self._stable_filters: dict[tuple[str, tuple[Column, ...]], bool] = {}
 
     def facts(self) -> ServerFacts:
         entry = self._topology.entry
@@ -115,13 +117,26 @@ class ClickHouseSource(Source):
             }
             for table in tables
         }
-        for name, own in joined.items():
-            entry = self._entry_for(name)
-            if entry and is_volatile(entry.where):
+        for table in tables:
+            name, own, entry = table.name, joined[table.name], self._entry_for(table.name)
+            if entry and not self._is_stable(table, entry.where):
                 own.update({key: replace(p, is_versioned=False) for key, p in own.items()})
             if entry and entry.is_whole:
                 joined[name] = as_one(name, own.values(), entry.partitions or ())
         return joined
+
+    def _is_stable(self, table: Table, where: str) -> bool:
+        """Returns whether the filter chooses the same rows for as long as the parts stay."""
+        if not where:
+            return True
+        # An ALIAS can be redefined, and no part shows it.
+        if columns_in(where, [column.name for column in table.columns if not column.is_stored]):
+            return False
+        key = where, table.columns
+        if key not in self._stable_filters:
+            shard = self._holders[table.name][0]
+            self._stable_filters[key] = shard.ask(lambda node: is_stable(node, table, where))
+        return self._stable_filters[key]
 
     def check(self, plan: TablePlan) -> None:
         check_not_pinned(plan.query_settings)
@@ -162,6 +177,7 @@ class ClickHouseSource(Source):
             return self._shaped(plan).run(orders)
         snapshots = {o.partition.id: tail for o in orders if (tail := self._export_tail(plan, o))}
         orders = [order for order in orders if order.partition.id not in snapshots]
+        cautious = cautious or not self._is_stable(plan.source, plan.where)
 
         def export_shard(number: int, shard: Shard) -> dict[str, Snapshot]:
             job = ShardExport(plan, shard, number, self._staging, self._bucket, self._file_size)
@@ -182,10 +198,16 @@ class ClickHouseSource(Source):
         return self._shaped(plan, self._outer).statements(partition.id)
 
     def _shaped(self, plan: TablePlan, staging: StagingSql | None = None) -> ShapedExport:
-        return ShapedExport(plan, self._holders[plan.name], staging or self._staging, self._bucket)
+        return ShapedExport(
+            plan,
+            self._holders[plan.name],
+            staging or self._staging,
+            self._bucket,
+            has_stable_filter=self._is_stable(plan.source, plan.where),
+        )
 
     def _export_tail(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
-        if not order.base or plan.source.shards > 1 or is_volatile(plan.where):
+        if not order.base or plan.source.shards > 1 or not self._is_stable(plan.source, plan.where):
             return None
         shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.mark
         if not shard.ask(lambda node: is_untouched(node, plan, key, mark)):
