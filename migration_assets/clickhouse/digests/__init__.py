@@ -1,12 +1,17 @@
-"""Checksum schemes in ClickHouse's SQL. Each module here has a `SCHEME` and its `row_digest`."""
+"""Checksum schemes in ClickHouse's SQL, by the names that manifests record."""
 
-import pkgutil
 from collections.abc import Callable, Sequence
-from importlib import import_module
+
+from migration_assets.clickhouse.digests import mysql, mysql_crc, mysql_quick, native, portable
 
 # An expression, its type on the source, and its type where it is read.
 Value = tuple[str, str, str]
 
-_MODULES = [import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-
-DIGESTS: dict[str, Callable[[Sequence[Value]], str]] = {m.SCHEME: m.row_digest for m in _MODULES}
+DIGESTS: dict[str, Callable[[Sequence[Value]], str]] = {
+    native.SCHEME: native.row_digest,
+    portable.SCHEME: portable.row_digest,
+    mysql.SCHEME: mysql.row_digest,
+    mysql_quick.SCHEME: mysql_quick.row_digest,
+    mysql_crc.SCHEME: mysql_crc.row_digest,
+    mysql_crc.QUICK_SCHEME: mysql_crc.quick_row_digest,
+}

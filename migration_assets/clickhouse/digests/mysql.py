@@ -1,8 +1,7 @@
-"""Between MySQL and a target: two CRC-32s of a line of text that both can print from a row.
+"""Between MySQL and a target: 64 bits of the SHA-256 of a line that both can print from a row.
 
-One CRC reads the line forwards and one backwards. Their product has some 60 bits and, unlike a
-CRC, is not linear, so values that swap rows change the sum. sources/mysql/lines.py is MySQL's half.
-Every function used here is in ByteHouse's fork of ClickHouse 21.8.
+sources/mysql/lines.py and row_hash.py are MySQL's half. MD5 would not do, since MySQL 9.6 lacks it
+by default. Every function used here is in ByteHouse's fork of ClickHouse 21.8.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +9,7 @@ from collections.abc import Callable, Sequence
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.layout import scale, underlying
 
-SCHEME = "mysql-1"
+SCHEME = "mysql-2"
 
 # Neither byte occurs in UTF-8, so only binary values need escapes.
 SEPARATOR, ESCAPE = b"\xff", b"\xfd"
@@ -21,13 +20,26 @@ NULL = ESCAPE + b"N"
 Printer = Callable[[str, DataType, DataType], str]
 
 
-def row_digest(values: Sequence[tuple[str, str, str]], text_of: Printer | None = None) -> str:
+def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+    return hash_sql(line_sql(values, as_text))
+
+
+def hash_sql(line: str) -> str:
+    return big_endian(f"substring(SHA256({line}), 1, 8)")
+
+
+def big_endian(eight_bytes: str) -> str:
+    """Reads the bytes as a number, in the order in which MySQL reads their hex."""
+    return f"reinterpretAsUInt64(reverse({eight_bytes}))"
+
+
+def line_sql(values: Sequence[tuple[str, str, str]], text_of: Printer) -> str:
+    """Prints a row as MySQL does. No two rows of a table give the same line."""
     fields = [
-        _field(f"({sql})", parse_type(ours), parse_type(held), text_of or as_text)
+        _field(f"({sql})", parse_type(ours), parse_type(held), text_of)
         for sql, ours, held in values
     ]
-    line = f"concat({f', {_bytes(SEPARATOR)}, '.join(fields)}, '')"
-    return f"(toUInt64(CRC32({line})) * CRC32(reverse({line})))"
+    return f"concat({f', {_bytes(SEPARATOR)}, '.join(fields)}, '')"
 
 
 def _field(value: str, source: DataType, held: DataType, text_of: Printer) -> str:

@@ -6,14 +6,14 @@ from migration_assets.clickhouse.digests import mysql
 from migration_assets.clickhouse.types import DataType
 from migration_assets.clickhouse.types.layout import scale
 
-SCHEME = "mysql-1-quick"
+SCHEME = "mysql-2-quick"
 
 
 def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
-    return mysql.row_digest(values, _as_text)
+    return mysql.hash_sql(mysql.line_sql(values, as_text))
 
 
-def _as_text(value: str, source: DataType, held: DataType) -> str:
+def as_text(value: str, source: DataType, held: DataType) -> str:
     # At any other scale it would round, and so hide a difference.
     if source.name == held.name == "Decimal" and scale(source) == scale(held):
         return f"toDecimalString({value}, {scale(source)})"

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
+from migration_assets.clickhouse.digests.mysql import big_endian
 from migration_assets.clickhouse.quoting import literal as clickhouse_literal
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.model.errors import MigrationError
@@ -85,7 +86,7 @@ class Export:
         fields = [
             lines.line_sql(self._reading.columns),
             *self._counted.values(),
-            row_hash.digest_sql(),
+            row_hash.hex_sql("@line"),
         ]
         return f"SELECT CONCAT({lines.joined(fields)}, {literal(LINE_END)}) {rows}"
 
@@ -94,7 +95,7 @@ class Export:
             f"{FILLER_COLUMN} String",
             *(f"{field.name} {field.spooled_as}" for field in self._parsed.values()),
             *(f"count{number} UInt32" for number in range(len(self._counted))),
-            f"{_DIGEST} UInt64",
+            f"{_DIGEST} FixedString({row_hash.HEX_DIGITS})",
         ]
         return ", ".join(columns)
 
@@ -102,8 +103,9 @@ class Export:
         key = self._reading.key_column
         counts = ", ".join(f"sum(count{n})" for n in range(len(self._counted)))
         misfits = ", ".join(field.misfit for field in self._checked.values())
+        digest = big_endian(f"unhex({_DIGEST})")
         return (
-            f"count() AS row_count, sum({_DIGEST}) AS checksum, "
+            f"count() AS row_count, sum({digest}) AS checksum, "
             f"{f'max({self._parsed[key.name].name})' if key else 0} AS last_key, "
             f"[{counts}]::Array(UInt64) AS counts, [{misfits}]::Array(Nullable(String)) AS misfits"
         )
