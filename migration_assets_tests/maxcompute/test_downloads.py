@@ -13,7 +13,7 @@ from migration_assets.model.manifest import Route
 from migration_assets.sandbox.ports import LOOPBACK, free_port
 from migration_assets.sources.base import ExportOrder
 from migration_assets.sources.maxcompute import export as exporting
-from migration_assets_tests.maxcompute.stand_in.http import RefusalError
+from migration_assets_tests.maxcompute.stand_in.http import RefusalError, Reply
 from migration_assets_tests.maxcompute.stand_in.service import ACCESS_KEY, SECRET_KEY
 from migration_assets_tests.waiting import wait_for
 
@@ -90,18 +90,67 @@ def test_a_timestamp_that_arrow_wraps_is_found_though_the_record_stream_fails(sc
         scenario.tunnel.faults += [None, fault]
         assert export(scenario)[0].fingerprint.rows == 300
         assert not scenario.tunnel.faults
-    assert "arrow" not in (second := scenario.requests("data")[1].query)
-    assert second["rowrange"] == "(128,172)"
+    assert "arrow" not in scenario.requests("data")[1].query
 
     table.write([*enumerate(times), (300, -62_135_596_800 * 10**9)])
     assert "at of" in (complaint := scenario.complaint())
     assert "holds 0001-01-01 00:00:00.000000000 UTC" in complaint
 
 
-def test_whole_microseconds_need_no_record_stream(scenario):
-    scenario.create("t", {"n": "int", "at": "timestamp"}, rows=[(1, -1000), (2, 10**18)])
-    assert export(scenario)[0].fingerprint.rows == 2
-    assert scenario.requests("data") == scenario.requests("arrow")
+def test_a_timestamp_that_wraps_to_a_whole_microsecond_is_named(scenario):
+    scenario.create("t", {"at": "timestamp"}, rows=[(2**64 + 1000,)])
+    assert "holds 2554-07-21 23:34:33.709552616 UTC" in scenario.complaint()
+
+
+@pytest.mark.parametrize("by_sql", [False, True])
+def test_a_timestamp_that_wraps_inside_a_collection_is_named(scenario, by_sql):
+    shapes = {
+        "array<timestamp>": lambda at: [None, 5, at],
+        "map<timestamp,array<timestamp_ntz>>": lambda at: [(1, []), (2, [at])],
+        "array<struct<s:string,b:boolean,f:float,d:double,n:decimal(3,0),day:date,at:timestamp>>": (
+            lambda at: [("x", True, 0.5, 1.5, 7, None, at)]
+        ),
+    }
+    scenario.configure({"name": "$db.t", "read_by_sql": by_sql})
+    for kind, shape in shapes.items():
+        table = scenario.create("t", {"n": "int", "v": kind}, rows=[(1, shape(-1)), (2, shape(9))])
+        assert export(scenario)[0].fingerprint.rows == 2
+        table.write([(1, shape(-1)), (2, shape(253_402_300_799 * 10**9))])
+        expected = f"Column v of {scenario.db}.t holds 9999-12-31 23:59:59.000000000 UTC"
+        assert expected in scenario.complaint()
+
+
+@pytest.mark.parametrize("by_sql", [False, True])
+def test_only_a_normal_download_session_is_believed(scenario, by_sql):
+    scenario.create("t", {"n": "int"}, rows=[(1,), (2,)])
+    scenario.configure({"name": "$db.t", "read_by_sql": by_sql})
+    statuses = ("expired", "closed", "critical", "failed", "unknown", "initiating", "", None)
+    opened = scenario.open()
+    for answer in (
+        *({"Status": status, "RecordCount": 0} for status in statuses),
+        *({"RecordCount": count} for count in (-1, None)),
+        {"Schema": None},
+    ):
+        scenario.tunnel.answers.append(answer)
+        assert export(scenario, opened)[0].fingerprint.rows == 2, answer
+
+
+def test_a_download_that_stays_expired_fails_and_keeps_the_loaded_rows(scenario):
+    table = scenario.create_orders("1")
+    scenario.run()
+    table.write([(7, "new")], "1")
+    scenario.tunnel.answers += [{"Status": "expired", "RecordCount": 0}] * 50
+    assert "the status EXPIRED" in scenario.run(expect=1).json["failures"][0]["message"]
+    assert "the status EXPIRED" in scenario.verify(expect=1).text
+    assert scenario.loaded() == {"1": 3}
+
+
+def test_another_document_is_not_taken_for_the_end_of_a_listing(scenario):
+    scenario.create_orders(*"123456789")
+    strays = [Reply("<html><body>Please wait</body></html>"), Reply("")]
+    scenario.service.before = lambda r: strays and "marker" in r.query and strays.pop()
+    assert len(scenario.open()[2]) == 9
+    assert not strays
 
 
 def test_an_expired_download_restarts_its_partition_and_leaves_no_old_file(

@@ -1,11 +1,13 @@
 """Which partitions, rows and columns move."""
 
 import time
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from migration_assets.sources.maxcompute.expressions import parse_expression
+from migration_assets.sources.maxcompute.filters import is_deterministic
+from migration_assets_tests.maxcompute.scenario import ORDERS
 
 DAYS = ("20240101", "20240102", "20240103")
 DAILY = {"name": "$db.orders", "partitions": "ds=${bizdate}"}
@@ -164,6 +166,38 @@ def test_a_filter_that_reads_the_clock_leaves_only_the_values_to_tell(scenario):
     for where, is_versioned in (("id > 1", True), ("note < GETDATE()", False)):
         scenario.configure({"name": "$db.orders", "where": where})
         assert scenario.open()[2][0].is_versioned == is_versioned
+
+
+def test_a_filter_is_stable_only_if_all_that_it_uses_is_known():
+    stable = (
+        "",
+        "ID > 1.5e3 AND `note` NOT IN ('now()', \"it's\") -- rand()",
+        "SUBSTR(note, 1, 8) = '${bizdate}' OR id = ${yyyymmdd-1}",
+        "CAST(note.city AS DECIMAL(10, 2)) BETWEEN 1L AND 2BD",
+    )
+    unstable = (
+        "is_allowed(id)",
+        "shop:length(note) > 1",
+        "shop.length(note) > 1",
+        "id IN (SELECT id FROM orders)",
+        "note < CURRENT_DATE",
+        "note = GET_USER_ID ()",
+        "SAMPLE(4, 1)",
+        "id = @chosen",
+    )
+    assert [w for w in (*stable, *unstable) if is_deterministic(w, ORDERS)] == list(stable)
+
+
+def test_rows_that_the_files_ttl_expires_are_no_difference(scenario):
+    today = datetime.now(UTC).date()
+    rows = [(1, today), (2, today - timedelta(days=800))]
+    scenario.create("t", {"id": "int", "d": "date"}, rows=rows, not_null=("d",))
+    scenario.configure({"name": "$db.t", "ttl": "d + INTERVAL 1 YEAR"})
+    scenario.run()
+    scenario.on_target("OPTIMIZE TABLE $db.t FINAL")
+    assert scenario.target_rows("SELECT id FROM $db.t") == [(1,)]
+    scenario.verify()
+    assert "Verified and sealed" in scenario.cli("cutover").text
 
 
 def test_a_second_write_within_the_same_second_is_not_missed(scenario):

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from migration_assets.model.errors import MigrationError
 from migration_assets.sources.maxcompute import types
 from migration_assets.sources.maxcompute.download import Download
+from migration_assets.sources.maxcompute.failures import RestartError
 from migration_assets.sources.maxcompute.reading import Reading, identifier
 from migration_assets.sources.maxcompute.values import Fitter
 
@@ -71,7 +72,12 @@ class Aggregates:
         selected = [f"{sql} AS a{number}" for number, (_, sql, _) in enumerate(figures)]
         session = reading.client.open_result(reading.select(selected, values))
         columns = {column.name: column.type for column in session.schema.simple_columns}
-        [batch] = Download(reading.client, session, columns, is_result=True).batches()
+        download = Download(
+            reading.client, str(reading.plan.name), session, columns, is_result=True
+        )
+        if len(batches := list(download.batches())) != 1:
+            raise RestartError("The result of compare_by_sql does not have one row.")
+        [batch] = batches
         for number, (name, sql, found) in enumerate(figures):
             array = batch[f"a{number}"]
             if pa.types.is_struct(array.type):

@@ -2,11 +2,12 @@
 
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+from xml.etree.ElementTree import ParseError, fromstring
 
 import requests
 from odps import ODPS, errors
@@ -27,7 +28,13 @@ from migration_assets.model.errors import (
     UnreachableError,
 )
 from migration_assets.model.table import TableName
-from migration_assets.sources.maxcompute.failures import DeadlineError, GoneError, Patience, explain
+from migration_assets.sources.maxcompute.failures import (
+    DeadlineError,
+    GoneError,
+    Patience,
+    RestartError,
+    explain,
+)
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 120
 _LONGEST_POLL = 5
@@ -52,6 +59,10 @@ class _Rest(RestClient):  # type: ignore[misc]
             try:
                 options["timeout"] = (_CONNECT_SECONDS, longest)
                 response = super().request(url, method, stream, **options)
+                if "expectmarker" in (options.get("params") or ()):
+                    _check_listing(response.content)
+            except TransientError as error:
+                patience.wait(error)
             except requests.exceptions.SSLError:
                 raise AccessError(
                     f"The TLS handshake with {self.endpoint} failed. Check the URL, or name its "
@@ -72,6 +83,14 @@ class _Rest(RestClient):  # type: ignore[misc]
                         response.headers.get("Date", "")
                     ).timestamp()
                 return response
+
+
+def _check_listing(page: bytes) -> None:
+    """pyodps would take any other XML document for the last page of a list with no items."""
+    with suppress(ParseError):
+        if fromstring(page).tag in ("Partitions", "Tables"):  # noqa: S314
+            return
+    raise TransientError(f"MaxCompute answered with {page[:80]!r} in place of a list.")
 
 
 class _OneTry(TunnelRetryHandler):  # type: ignore[misc]
@@ -137,13 +156,8 @@ class Client:
         spec = PartitionSpec(dict(values)) if values else None
         own = self.settings
         try:
-            return _TableSession(
-                self._tunnel.tunnel_rest,
-                table,
-                spec,
-                quota_name=own.quota,
-                timeout=own.retry_deadline,
-            )
+            create = partial(_TableSession, self._tunnel.tunnel_rest, table, spec)
+            return self._ready(partial(create, quota_name=own.quota, timeout=own.retry_deadline))
         except requests.Timeout:
             raise DeadlineError(
                 f"Tunnel took over {own.retry_deadline:g} s to prepare the download. Merge the "
@@ -154,7 +168,8 @@ class Client:
         """Runs a job, which is billed. Without `limit=False` a result may stop at 10,000 rows."""
         rest = self._tunnel.tunnel_rest
         instance = Projects(client=rest)[self.settings.project].instances[self.execute(sql)]
-        return _ResultSession(rest, instance, limit=False, quota_name=self.settings.quota)
+        quota = self.settings.quota
+        return self._ready(partial(_ResultSession, rest, instance, limit=False, quota_name=quota))
 
     def execute(self, sql: str) -> str:
         """Returns the job's id once it has succeeded."""
@@ -174,7 +189,27 @@ class Client:
         except MigrationError:
             self._stop(instance.id)
             raise
+        # pyodps takes a job with no tasks for a success.
+        if not instance.get_task_statuses():
+            raise TransientError(f"MaxCompute does not say whether job {instance.id} succeeded.")
         return str(instance.id)
+
+    def _ready(self, create: Callable[[], Any]) -> Any:
+        """Creates a download session. Its row count means something only in status NORMAL."""
+        patience = self.patience()
+        try:
+            session = create()
+            while session.status is session.Status.Initiating:
+                patience.wait("Tunnel is still preparing the download")
+                session.reload()
+        except (ValueError, AttributeError) as error:
+            raise RestartError(f"Tunnel's answer is unknown: {str(error)[:200]}.") from None
+        if session.status is not session.Status.Normal:
+            status = getattr(session.status, "value", None)
+            raise RestartError(f"Tunnel gives the download the status {status}.")
+        if not (session.id and session.schema is not None and str(session.count).isdigit()):
+            raise RestartError("Tunnel's answer lacks the download's id, columns or row count.")
+        return session
 
     def _table(self, name: TableName) -> Any:
         return self._odps.get_table(name.table, name.database, self.settings.default_schema)

@@ -25,11 +25,17 @@ _BROKEN_REPLY = (OSError, EOFError, pa.ArrowInvalid, DecodeError, urllib3.except
 
 class Download:
     def __init__(
-        self, client: Client, session: Any, columns: Mapping[str, Any], *, is_result: bool
+        self,
+        client: Client,
+        table: str,
+        session: Any,
+        columns: Mapping[str, Any],
+        *,
+        is_result: bool,
     ) -> None:
         self._client, self._rows = client, int(session.count)
         compress = client.settings.compress
-        self._streams = Streams(session, columns, is_result=is_result, compress=compress)
+        self._streams = Streams(table, session, columns, is_result=is_result, compress=compress)
         self._arrivals: queue.Queue[Any] = queue.Queue(_QUEUED_BATCHES)
         self._abandoned = threading.Event()
 

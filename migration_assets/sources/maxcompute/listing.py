@@ -11,13 +11,10 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.maxcompute.catalogue import Layout
+from migration_assets.sources.maxcompute.filters import is_deterministic
 
 # Times count whole seconds, so a write in the same second as our look would leave no trace.
 _SETTLING_SECONDS = 2
-# A filter that may choose other rows though no row of the partition has changed.
-_VOLATILE = re.compile(
-    r"\b(getdate|now|current_\w+|unix_timestamp|rand|uuid|max_pt|select)\b", re.IGNORECASE
-)
 _UNNAMEABLE = re.compile(r"""[,='"]|^\s|\s$|^$""")
 
 
@@ -101,6 +98,7 @@ def _partition(
     # A listing may lack these, and asking for them would then cost a request for each partition.
     rows, size = (max(item._getattr(figure) or 0, 0) for figure in ("record_num", "size"))
     is_settled = modified <= now - _SETTLING_SECONDS
+    is_stable = is_deterministic(layout.entry.where, [*layout.columns, *layout.levels])
     is_plain = all(re.fullmatch(r"[A-Za-z0-9-]+", value) for value in values.values())
     return Partition(
         id=key,
@@ -111,7 +109,7 @@ def _partition(
         version=short_hash(created, modified, size, is_settled or time.time_ns(), recipe),
         has_exact_rows=False,
         written_at=(modified,),
-        is_versioned=not (layout.virtual_kind or _VOLATILE.search(layout.entry.where)),
+        is_versioned=bool(modified) and not layout.virtual_kind and is_stable,
         # Comparing is a download too. The core leaves the target alone if the rows are the same.
         has_changed_for_sure=True,
     )

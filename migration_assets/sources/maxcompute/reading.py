@@ -76,4 +76,4 @@ class Reading:
                     f"The schema of {self.plan.name} changed during the run: column {name} was "
                     f"{kind.name} and {now}. Nothing was loaded; the next run plans anew."
                 )
-        return Download(self.client, session, self.columns, is_result=by_sql)
+        return Download(self.client, str(self.plan.name), session, self.columns, is_result=by_sql)

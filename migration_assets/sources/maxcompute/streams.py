@@ -15,7 +15,7 @@ from odps.tunnel.io.reader import TunnelRecordReader
 
 from migration_assets.sources.maxcompute import types
 from migration_assets.sources.maxcompute.frames import Unframed
-from migration_assets.sources.maxcompute.timestamps import SECONDS_AND_NANOS, TimestampWitness
+from migration_assets.sources.maxcompute.timestamps import SECONDS_AND_NANOS, TimestampCheck
 
 _RECORDS_AT_ONCE = 2048
 
@@ -24,16 +24,29 @@ class Streams:
     """Columns that Arrow cannot carry come from the record stream of the same download."""
 
     def __init__(
-        self, session: Any, columns: Mapping[str, Any], *, is_result: bool, compress: bool
+        self,
+        table: str,
+        session: Any,
+        columns: Mapping[str, Any],
+        *,
+        is_result: bool,
+        compress: bool,
     ) -> None:
-        self._session, self._compress = session, compress
+        self._table, self._session, self._compress = table, session, compress
         # The service sends columns in its own order, whatever the order asked for.
         kinds = {c.name: c.type for c in session.schema.simple_columns if c.name in columns}
         self._slow = {name: kind for name, kind in kinds.items() if types.needs_records(kind)}
-        times = [name for name, kind in kinds.items() if types.family(kind) in types.TIMESTAMPS]
-        self._narrow_times = [] if is_result else times
+        # A SQL result has room for every year, but only in a column that is itself a TIMESTAMP.
+        wide = [
+            n for n, kind in kinds.items() if is_result and types.family(kind) in types.TIMESTAMPS
+        ]
+        self._narrow_times = {
+            name: kind
+            for name, kind in kinds.items()
+            if types.has_timestamp(kind) and name not in wide
+        }
         self._schema = pa.schema(
-            (name, SECONDS_AND_NANOS if is_result and name in times else types.arrow_type(kind))
+            (name, SECONDS_AND_NANOS if name in wide else types.arrow_type(kind))
             for name, kind in kinds.items()
             if name not in self._slow
         )
@@ -51,14 +64,15 @@ class Streams:
                 closing(self._open(start, count, self._schema.names, True))
             )
             payload = Unframed(self._schema.serialize().to_pybytes(), stream)
-            witness = TimestampWitness(
+            times = TimestampCheck(
+                self._table,
                 self._narrow_times,
-                lambda name, done: self._open(start + done, count - done, [name], False),
+                lambda name: self._open(start, count, [name], False),
                 stack,
             )
             for received in pa.ipc.open_stream(payload):
                 received.validate()
-                batch = witness.confirm(received)
+                batch = times.confirm(received)
                 if not self._slow:
                     yield batch
                     continue

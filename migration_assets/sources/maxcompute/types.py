@@ -46,7 +46,7 @@ def is_collection(kind: Any) -> bool:
     return family(kind) in _COLLECTIONS
 
 
-def _children(kind: Any) -> list[Any]:
+def children(kind: Any) -> list[Any]:
     if family(kind) == "struct":
         return list(kind.field_types.values())
     names = ("key_type", "value_type", "element_type")
@@ -55,8 +55,12 @@ def _children(kind: Any) -> list[Any]:
 
 def _parts(kind: Any) -> Iterator[Any]:
     yield kind
-    for child in _children(kind):
+    for child in children(kind):
         yield from _parts(child)
+
+
+def has_timestamp(kind: Any) -> bool:
+    return any(family(part) in TIMESTAMPS for part in _parts(kind))
 
 
 def needs_records(kind: Any) -> bool:
@@ -71,7 +75,7 @@ def is_supported(kind: Any) -> bool:
     families = {family(part) for part in _parts(kind)}
     is_known = families <= {*_SCALARS, *_COLLECTIONS, "decimal"}
     # The record stream's reader would pass a TIMESTAMP through the host's time zone.
-    return is_known and not (needs_records(kind) and families & {*TIMESTAMPS})
+    return is_known and not (needs_records(kind) and has_timestamp(kind))
 
 
 def _digits(kind: Any) -> tuple[int, int]:
@@ -81,7 +85,7 @@ def _digits(kind: Any) -> tuple[int, int]:
 
 def arrow_type(kind: Any) -> Any:
     """The stream carries no schema, so this alone says what its bytes mean."""
-    inner = [arrow_type(child) for child in _children(kind)]
+    inner = [arrow_type(child) for child in children(kind)]
     match family(kind):
         case "array" | "vector":
             return pa.list_(*inner)
@@ -95,9 +99,17 @@ def arrow_type(kind: Any) -> Any:
     return _SCALARS[family(kind)].arrow
 
 
+def as_list(array: Any) -> Any:
+    """Returns an Arrow map as a list of its entries, and a list as it is."""
+    kind = array.type
+    if not pa.types.is_map(kind):
+        return array
+    return array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+
+
 def record_type(kind: Any) -> Any:
     """A type with the same encoding, whose values pyodps hands over without interpreting them."""
-    inner = [record_type(child) for child in _children(kind)]
+    inner = [record_type(child) for child in children(kind)]
     match family(kind):
         case "array":
             return odps.Array(*inner)
@@ -115,7 +127,7 @@ def clickhouse_type(kind: Any, zone: str, *, nullable: bool = True, digits: int 
     name = family(kind)
     inner = [
         clickhouse_type(child, zone, nullable=name != "map" or position > 0)
-        for position, child in enumerate(_children(kind))
+        for position, child in enumerate(children(kind))
     ]
     match name:
         case "array" | "vector":

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import pyarrow as pa
@@ -11,8 +10,8 @@ import pyarrow.compute as pc
 from migration_assets.model.errors import MigrationError
 from migration_assets.sources.maxcompute import types
 from migration_assets.sources.maxcompute.catalogue import FLAG_SUFFIX, Layout
+from migration_assets.sources.maxcompute.timestamps import NANOS, timestamp_text
 
-_NANOS = 10**9
 # The seconds whose every nanosecond fits in 64 bits.
 _FIRST_SECOND, _LAST_SECOND = -9_223_372_036, 9_223_372_035
 
@@ -48,10 +47,9 @@ class Fitter:
             is_misfit = pc.or_(pc.less(seconds, _FIRST_SECOND), pc.greater(seconds, _LAST_SECOND))
             complaint = "outside the years 1677 to 2262. Set `wide_timestamps: true`"
         if (row := pc.index(is_misfit, True).as_py()) >= 0:
-            moment = datetime(1970, 1, 1, tzinfo=UTC) + timedelta(seconds=seconds[row].as_py())
-            shown = f"{moment.isoformat(' ')[:19]}.{nanos[row].as_py():09d} UTC"
+            shown = timestamp_text(seconds[row].as_py() * NANOS + nanos[row].as_py())
             raise self._misfit(name, f"{shown}, {complaint}, or leave the row out with `where`.")
-        ticks = pc.add(pc.multiply(seconds, _NANOS // step), pc.divide(nanos, step))
+        ticks = pc.add(pc.multiply(seconds, NANOS // step), pc.divide(nanos, step))
         return ticks.cast(pa.timestamp(unit, "UTC"))
 
     def _collection(self, name: str, array: Any) -> Any:
@@ -73,19 +71,12 @@ class Fitter:
         return MigrationError(f"Column {name} of {self._layout.name} holds {what}")
 
 
-def _as_list(array: Any) -> Any:
-    kind = array.type
-    if not pa.types.is_map(kind):
-        return array
-    return array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-
-
 def _count_nulls(array: Any) -> int:
     """Of collections, at any depth."""
     if pa.types.is_struct(array.type):
         children = array.drop_null().flatten()
     elif pa.types.is_nested(array.type):
-        children = [_as_list(array).flatten()]
+        children = [types.as_list(array).flatten()]
     else:
         return 0
     return int(array.null_count) + sum(map(_count_nulls, children))
@@ -100,7 +91,7 @@ def _without_nulls(array: Any) -> Any:
         )
     if not pa.types.is_nested(kind):
         return array
-    rows = _as_list(array)
+    rows = types.as_list(array)
     ends = pc.cumulative_sum(rows.value_lengths().fill_null(0))
     offsets, items = (
         pa.concat_arrays([pa.array([0], pa.int32()), ends]),

@@ -55,7 +55,7 @@ class StandIn(ThreadingHTTPServer):
     def reset(self):
         self.tunnel, self.requests, self.jobs = Tunnel(), [], []
         self.page_size, self.jobs_hang = 7, False
-        # Sees each request first, and may refuse it.
+        # Sees each request first, and may refuse it or give a Reply.
         self.before = lambda request: None
 
     def __enter__(self):
@@ -84,7 +84,8 @@ class StandIn(ThreadingHTTPServer):
 
     def answer(self, request):
         self.requests.append(request)
-        self.before(request)
+        if isinstance(reply := self.before(request), Reply):
+            return reply
         if ACCESS_KEY not in (signature := request.headers["Authorization"]):
             raise RefusalError(403, "AccessKeyIdNotFound", f"Unknown: {signature}")
         for pattern, method in _ROUTES.items():

@@ -19,8 +19,8 @@ _ARROW = {
     "boolean": pa.bool_(),
     "date": pa.date32(),
     "datetime": pa.timestamp("ms"),
-    "timestamp": pa.timestamp("ns"),
-    "timestamp_ntz": pa.timestamp("ns"),
+    "timestamp": SECONDS_AND_NANOS,
+    "timestamp_ntz": SECONDS_AND_NANOS,
     "decimal": pa.decimal256(54, 18),
 }
 # Each write is a second after the last, and long enough ago to have settled.
@@ -40,9 +40,19 @@ def arrow_type(kind):
 
 
 def column(kind, values):
-    if not kind.startswith("timestamp"):
-        return pa.array(values, arrow_type(types.validate_data_type(kind)))
-    return pa.array([v if v is None else divmod(v, 10**9) for v in values], SECONDS_AND_NANOS)
+    stored = arrow_type(types.validate_data_type(kind))
+    return pa.array([_stored(value, stored) for value in values], stored)
+
+
+def _stored(value, kind):
+    """Splits each TIMESTAMP into seconds and nanoseconds, which have room for every year."""
+    if value is None or not pa.types.is_nested(kind):
+        return value
+    if kind == SECONDS_AND_NANOS:
+        return divmod(value, 10**9)
+    if pa.types.is_struct(kind):
+        return tuple(_stored(item, inner.type) for item, inner in zip(value, kind, strict=True))
+    return [_stored(item, kind.field(0).type) for item in value]
 
 
 @dataclass

@@ -27,6 +27,8 @@ class Tunnel:
     bytes_a_second: float | None = None
     # What becomes of the next requests for rows: a name from `read`, or a function to call.
     faults: list = field(default_factory=list)
+    # Fields that replace the true ones in the next answers about a download session.
+    answers: list = field(default_factory=list)
     downloads: list = field(default_factory=list)
 
     def create(self, request, table, values, *, is_result=False):
@@ -47,7 +49,8 @@ class Tunnel:
     def status(self, number, status="normal"):
         download = self.downloads[int(number)]
         facts = {"RecordCount": len(download.rows), "Schema": download.schema}
-        return Reply(json.dumps({"DownloadID": str(number), "Status": status, **facts}))
+        changes = self.answers.pop(0) if self.answers else {}
+        return Reply(json.dumps({"DownloadID": str(number), "Status": status, **facts, **changes}))
 
     def read(self, request):
         download = self.downloads[int(request.query["downloadid"])]

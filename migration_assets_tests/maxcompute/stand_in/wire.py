@@ -23,12 +23,28 @@ def _crc(data):
 def arrow_frames(rows, *, is_result, batch_rows):
     """Batches with no schema before them, in chunks that each end with a checksum."""
     for position, kind in enumerate(rows.schema.types):
-        if kind == SECONDS_AND_NANOS and not is_result:
-            seconds, nanos = rows[position].flatten()
-            ticks = pc.add(pc.multiply(seconds, 10**9), nanos)
-            rows = rows.set_column(position, rows.schema.names[position], ticks)
+        if pa.types.is_nested(kind) and not (is_result and kind == SECONDS_AND_NANOS):
+            wrapped = _in_nanoseconds(pa.concat_arrays(rows[position].chunks))
+            rows = rows.set_column(position, rows.schema.names[position], wrapped)
     batches = rows.to_batches(batch_rows)
     return frames(b"".join(pa.concat_batches([batch]).serialize() for batch in batches))
+
+
+def _in_nanoseconds(array):
+    """Puts each TIMESTAMP in 64 bits, where one outside 1677 to 2262 wraps around."""
+    kind, nulls = array.type, array.is_null()
+    if kind == SECONDS_AND_NANOS:
+        seconds, nanos = array.flatten()
+        return pc.add(pc.multiply(seconds, 10**9), nanos)
+    if pa.types.is_struct(kind):
+        fields = list(map(_in_nanoseconds, array.flatten()))
+        return pa.StructArray.from_arrays(fields, [field.name for field in kind], mask=nulls)
+    if pa.types.is_map(kind):
+        entries = map(_in_nanoseconds, (array.keys, array.items))
+        return pa.MapArray.from_arrays(array.offsets, *entries, mask=nulls)
+    if pa.types.is_list(kind):
+        return pa.ListArray.from_arrays(array.offsets, _in_nanoseconds(array.values), mask=nulls)
+    return array
 
 
 def frames(payload):
@@ -78,6 +94,10 @@ def _write(kind, value, out, summed):
         number = value.value if pa.types.is_temporal(value.type) else value.as_py()
         out += _varint((number << 1) ^ (number >> 63))
         summed += struct.pack("<q", number)
+    elif pa.types.is_floating(value.type) or pa.types.is_boolean(value.type):
+        packed = struct.pack({1: "?", 32: "<f", 64: "<d"}[value.type.bit_width], value.as_py())
+        out += packed
+        summed += packed
     else:
         text = value.as_py()
         text = text if isinstance(text, bytes) else f"{text:f}".encode()
