@@ -17,20 +17,34 @@ from pymysql.constants import COMMAND
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.model.errors import CancelledError
 from migration_assets.sources.mysql.failures import explain
+from migration_assets.sources.mysql.quoting import identifier, literals
 
 Row = tuple[Any, ...]
 
 _GREETING_SECONDS = 10
 # A server's defaults must not be able to cut, pad, shift or reinterpret what we read.
 _SET_UP = (
+    # The driver sets autocommit only if the greeting shows it off, and init_connect runs later.
     (
-        "SET SESSION sql_mode = '', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
+        "SET NAMES utf8mb4, autocommit = 1, completion_type = 'NO_CHAIN', timestamp = DEFAULT, "
+        "sql_mode = '', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
         "sql_big_selects = 1, sql_auto_is_null = 0, sql_quote_show_create = 1, "
         "net_write_timeout = 3600, @line = _binary ''"
     ),
+    "COMMIT",
+    "UNLOCK TABLES",
     "SET SESSION TRANSACTION ISOLATION LEVEL REPEATABLE READ, READ ONLY",
 )
-_OPTIONAL_SETTINGS = ("max_execution_time", "max_statement_time", "information_schema_stats_expiry")
+# Only some servers have these.
+_OPTIONAL_SETTINGS = {
+    "max_execution_time": "0",
+    "max_statement_time": "0",
+    "information_schema_stats_expiry": "0",
+    "idle_transaction_timeout": "0",
+    "idle_readonly_transaction_timeout": "0",
+    "skip_replication": "0",
+    "system_versioning_asof": "DEFAULT",
+}
 
 
 class Connection(pymysql.Connection):
@@ -56,6 +70,13 @@ class Session:
         with self._connection.cursor() as cursor:
             cursor.execute(sql)
             return list(cursor.fetchall())
+
+    def records(self, sql: str) -> list[dict[str, Any]]:
+        """Returns each row by its columns' names, in lower case."""
+        with self._connection.cursor() as cursor:
+            cursor.execute(sql)
+            names = [column[0].lower() for column in cursor.description or ()]
+            return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
 
     def value(self, sql: str) -> Any:
         return self.rows(sql)[0][0]
@@ -129,6 +150,16 @@ class Server:
         with self.session() as session:
             return session.rows(sql)
 
+    def status(self, *names: str) -> dict[str, str]:
+        """Returns those of these global status variables that the server has."""
+        with self.session() as session:
+            return session.named(f"SHOW GLOBAL STATUS WHERE Variable_name IN {literals(names)}")
+
+    def grant(self, privileges: str, on: str = "*.*") -> str:
+        """Returns the statement that gives our user these privileges."""
+        user, _, host = self.rows("SELECT CURRENT_USER()")[0][0].rpartition("@")
+        return f"GRANT {privileges} ON {on} TO {identifier(user)}@{identifier(host)};"
+
     def cancel(self) -> None:
         self._cancelled.set()
         busy = list(self._busy)
@@ -177,8 +208,10 @@ class Server:
         )
         for sql in _SET_UP:
             session.rows(sql)
-        known = session.named(f"SHOW VARIABLES WHERE Variable_name IN {_OPTIONAL_SETTINGS}")
-        session.rows("SET SESSION " + ", ".join(f"{name} = 0" for name in known))
+        known = session.named(
+            f"SHOW VARIABLES WHERE Variable_name IN {literals(_OPTIONAL_SETTINGS)}"
+        )
+        session.rows("SET " + ", ".join(f"{name} = {_OPTIONAL_SETTINGS[name]}" for name in known))
         session.wait_without_limit()
         return session
 

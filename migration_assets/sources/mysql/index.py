@@ -5,7 +5,8 @@ the log up to which it accounts for changes. So an older record that wins a race
 again, and a lost one starts over with versions that match nothing. Neither can hide a change.
 """
 
-from collections.abc import Collection
+import secrets
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -84,6 +85,17 @@ class TableIndex:
         if entry is None or order < entry.keyed_from:
             return None
         return [batch for batch in self.batches if batch.end > order and partition in batch.keys]
+
+    def add_unlogged(self, rows: Mapping[str, int]) -> None:
+        """Adds the partitions that it lacks. No batch holds their rows, so they load whole."""
+        for key in rows.keys() - self.partitions.keys():
+            token = secrets.token_hex(8)
+            self.partitions[key] = Entry(
+                changed=token,
+                rewritten=token,
+                rows=rows[key],
+                keyed_from=self.position.order if self.position else (0, 0),
+            )
 
     def drop_batches(self, kept: Collection[str]) -> None:
         for batch in (batch for batch in self.batches if batch.file not in kept):

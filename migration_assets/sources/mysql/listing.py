@@ -9,6 +9,8 @@ from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.schema import MySqlTable
 
 MAX_PARTITIONS = 10_000
+# For a table that was accepted once: a listing that gave up would lose rows.
+NO_LIMIT = 2**32
 
 
 def is_indexed(table: MySqlTable, partitioning: Partitioning) -> bool:
@@ -17,27 +19,29 @@ def is_indexed(table: MySqlTable, partitioning: Partitioning) -> bool:
     return column is None or (column.name in table.indexed and partitioning.has_ranges)
 
 
-def list_partitions(server: Server, table: MySqlTable, cut: Partitioning) -> dict[str, int]:
-    """Estimated rows by id. Gives up once there are too many."""
+def list_partitions(
+    server: Server, table: MySqlTable, cut: Partitioning, most: int = MAX_PARTITIONS
+) -> dict[str, int]:
+    """Returns estimated rows by id. Gives up once it has found over `most` partitions."""
     if cut.column is None:
         return {WHOLE_TABLE: table.rows}
     source = identifier(*table.name)
     if is_indexed(table, cut) and cut.is_ranged:
-        ids = _hop(server, source, identifier(cut.column.name), cut)
+        ids = _hop(server, source, identifier(cut.column.name), cut, most)
         return dict.fromkeys(ids, table.rows // max(len(ids), 1))
     # A month has up to 32 groups.
-    sql = f"SELECT {cut.group}, COUNT(*) FROM {source} GROUP BY 1 LIMIT {32 * MAX_PARTITIONS + 1}"
+    sql = f"SELECT {cut.group}, COUNT(*) FROM {source} GROUP BY 1 LIMIT {32 * most + 1}"
     rows: Counter[str] = Counter()
     for group, count in server.rows(sql):
         rows[cut.id_of_group(group)] += count
     return dict(rows)
 
 
-def _hop(server: Server, source: str, column: str, cut: Partitioning) -> set[str]:
+def _hop(server: Server, source: str, column: str, cut: Partitioning, most: int) -> set[str]:
     """One index look-up for each partition."""
     ids = {NO_VALUE for _ in server.rows(f"SELECT 1 FROM {source} WHERE {column} IS NULL LIMIT 1")}
     condition = "TRUE"
-    while len(ids) <= MAX_PARTITIONS:
+    while len(ids) <= most:
         first = f"SELECT {cut.group} FROM {source} WHERE {column} IS NOT NULL AND {condition}"
         found = server.rows(f"{first} ORDER BY {column} LIMIT 1")
         if not found:

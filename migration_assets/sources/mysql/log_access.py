@@ -10,6 +10,7 @@ from migration_assets.sources.mysql.binlog.stream import LogReader, Position
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.connection import Server, Session
 from migration_assets.sources.mysql.quoting import identifier
+from migration_assets.sources.mysql.replication import looks_like_replica, read_channels
 
 _LOGGED_ENGINES = ("innodb", "myisam", "aria", "memory", "rocksdb", "tokudb", "archive", "csv")
 _SETTLING_SECONDS, _SETTLING_PAUSE = 1.0, 0.005
@@ -67,12 +68,8 @@ def check_access(server: Server, migration: str = "") -> LogAccess:
                 "--log-slave-updates, or read from the primary."
             )
     except AccessError:
-        user, _, host = server.rows("SELECT CURRENT_USER()")[0][0].rpartition("@")
-        account = f"{identifier(user)}@{identifier(host)}"
-        return LogAccess(
-            "our user may not read it. Run: GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO "
-            f"{account};"
-        )
+        grant = server.grant("REPLICATION SLAVE, REPLICATION CLIENT")
+        return LogAccess(f"our user may not read it. Run: {grant}")
     only, ignored = (tuple(filter(None, names.split(","))) for names in (only, ignored))
     return LogAccess("", only, ignored, lock)
 
@@ -128,8 +125,5 @@ def _hides_replicated_changes(server: Server) -> bool:
     if variables.get("log_replica_updates", variables.get("log_slave_updates")) == "ON":
         return False
     if server.is_mariadb:  # Its SHOW SLAVE STATUS needs a further grant.
-        running = server.rows("SHOW GLOBAL STATUS LIKE 'Slaves_running'")
-        is_replica = variables.get("gtid_slave_pos") or any(int(count) for _, count in running)
-        return bool(is_replica) or variables.get("wsrep_on") == "ON"
-    role = "REPLICA" if server.version >= (8, 0, 22) else "SLAVE"
-    return bool(server.rows(f"SHOW {role} STATUS"))
+        return looks_like_replica(server) or variables.get("wsrep_on") == "ON"
+    return bool(read_channels(server))

@@ -18,6 +18,7 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
 from migration_assets.sources.change_log import ChangeLog
@@ -26,10 +27,14 @@ from migration_assets.sources.mysql.catalogue import Describer, Layout
 from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.export import Export, MisfitError
 from migration_assets.sources.mysql.index import TableIndex
+from migration_assets.sources.mysql.listing import NO_LIMIT, list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, advice, check_access
+from migration_assets.sources.mysql.partitioning import Partitioning
 from migration_assets.sources.mysql.polling import blind_spots
+from migration_assets.sources.mysql.prepared import check_prepared
 from migration_assets.sources.mysql.quoting import literals
 from migration_assets.sources.mysql.reading import Reading
+from migration_assets.sources.mysql.replication import check_replication, seconds_behind
 from migration_assets.sources.mysql.rows.eligibility import row_notes, unfitness
 from migration_assets.sources.mysql.tails import export_tail, mark_of
 from migration_assets.sources.mysql.tracking import Tracker
@@ -55,6 +60,8 @@ class MySqlSource(Source):
         )
         self._layouts: dict[TableName, Layout] = {}
         self._states: dict[TableName, TableIndex] = {}
+        # Kept here too, because another process may overwrite the stored index with an older one.
+        self._listed: dict[TableName, tuple[Partitioning, dict[str, int]]] = {}
         self._looking = threading.Lock()
 
     def facts(self) -> ServerFacts:
@@ -98,13 +105,37 @@ class MySqlSource(Source):
 
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
         layouts = [self._layouts[table.name] for table in tables]
+        listed = {
+            name: rows
+            for name, (cut, rows) in self._listed.items()
+            if cut == self._layouts[name].partitioning
+        }
         with self._looking:
-            states = self._tracker().look(layouts)
+            states = self._tracker().look(layouts, listed)
         self._states |= {t.name: state for t, state in zip(layouts, states, strict=True)}
         return {
             layout.name: _partitions(layout, self._states[layout.name], self._log_access)
             for layout in layouts
         }
+
+    def find_unlogged_partitions(self, tables: Collection[Table]) -> None:
+        for layout in (self._layouts[table.name] for table in tables):
+            # Rows that a skipped insert or update put in a partition are meant to stay away.
+            is_copy = {"insert", "update"}.isdisjoint(layout.entry.skipped_changes)
+            if is_copy and not self._log_access.obstacle_for(layout):
+                rows = list_partitions(self._server, layout.table, layout.partitioning, NO_LIMIT)
+                self._listed[layout.name] = layout.partitioning, rows
+        self.partitions(tables)
+
+    def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
+        tables = [catalogue.tables[name] for name in names if name in catalogue.tables]
+        self.partitions([table for table in tables if table.name not in self._states])
+        prepared = {table.name: self._states[table.name].prepared for table in tables}
+        return [*check_replication(self._server, prepared), *check_prepared(self._server, prepared)]
+
+    def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
+        seconds = seconds_behind(self._server)
+        return {table.name: seconds for table in tables if seconds}
 
     def check(self, plan: TablePlan) -> None:
         reading = self._reading(plan)

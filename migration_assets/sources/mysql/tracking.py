@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
@@ -25,7 +25,7 @@ from migration_assets.sources.mysql.index import (
     TableIndex,
     batches_folder,
 )
-from migration_assets.sources.mysql.listing import list_partitions
+from migration_assets.sources.mysql.listing import NO_LIMIT, list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, visible_end
 from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
 from migration_assets.sources.mysql.polling import poll
@@ -50,7 +50,10 @@ class Tracker:
         self._server, self._access, self._bucket = server, access, bucket
         self._index = ChangeIndex()
 
-    def look(self, layouts: Sequence[Layout]) -> list[TableIndex]:
+    def look(
+        self, layouts: Sequence[Layout], listed: Mapping[TableName, dict[str, int]] | None = None
+    ) -> list[TableIndex]:
+        """Updates these tables' entries. `listed` has partitions that were found in the tables."""
         before = deepcopy(self._load())
         logged = [layout for layout in layouts if not self._access.obstacle_for(layout)]
         if logged:
@@ -58,6 +61,8 @@ class Tracker:
         for layout in layouts:
             if self._access.obstacle_for(layout):
                 self._poll(layout)
+            elif listed and layout.name in listed:
+                self._index.tables[folder(*layout.name)].add_unlogged(listed[layout.name])
         if self._index != before:
             self._bucket.write(INDEX_KEY, self._index)
         return [self._index.tables[folder(*layout.name)] for layout in layouts]
@@ -166,7 +171,7 @@ class Tracker:
             if is_settled or now - since > _LONGEST_COMMIT_SECONDS:
                 entry.unsettled_since = 0
         if EVERY in marks.rewritten:
-            found = list_partitions(self._server, layout.table, layout.partitioning)
+            found = list_partitions(self._server, layout.table, layout.partitioning, NO_LIMIT)
             for key in state.partitions.keys() | found.keys():
                 old = state.partitions.get(key)
                 state.partitions[key] = Entry(
