@@ -1,5 +1,6 @@
 """Which partitions each kind of change in a real binlog marks."""
 
+import shutil
 import time
 
 import pytest
@@ -228,3 +229,22 @@ def test_another_server_with_the_same_log_is_compared_afresh(make_scenario, tmp_
         )
         scenario.configure("unlogged.t")
         assert not scenario.look()["t"]["all"].is_versioned
+
+
+def test_a_new_data_folder_at_the_same_address_is_another_server(make_scenario, tmp_path):
+    with MariaDbServer(tmp_path / "server") as server:
+        scenario = make_scenario(MySqlScenario, source=server)
+        scenario.create_hits()
+        scenario.marked()
+        names = scenario.open()[0].facts().names
+        server.kill()
+        server.start()
+        assert scenario.open()[0].facts().names == names
+        server.kill()
+        shutil.rmtree(server.folder / "data")
+        time.sleep(1)  # A folder is known by the second in which it was made.
+        server.start()
+        server.execute(f"CREATE DATABASE {scenario.db}")
+        scenario.create_hits()  # which ends at the very position that was recorded
+        assert scenario.open()[0].facts().names != names
+        assert scenario.marked() == {"hits": ALL}

@@ -190,6 +190,16 @@ class Server:
         names = ("server_uuid",) if "server_uuid" in self.variables else ("hostname", "port")
         return "/".join(self.variables[name] for name in ("server_id", *names))
 
+    def read_installation(self) -> str:
+        """Reads what tells this data folder from a new one on the same host, if anything."""
+        if not self.is_mariadb:
+            return str(self.rows("SELECT @@server_uuid")[0][0])
+        rows = self.rows(
+            "SELECT CONCAT_WS('/', @@hostname, UNIX_TIMESTAMP(create_time)) "
+            "FROM information_schema.tables WHERE table_schema = 'mysql' AND table_name = 'db'"
+        )
+        return str(rows[0][0]) if rows else ""
+
     def _connect(self) -> Session:
         settings = self.settings
         session = Session(

@@ -53,6 +53,8 @@ class Batch:
 @dataclass(kw_only=True)
 class TableIndex:
     server: str
+    # Tells apart servers that share an identity. Empty if unknown.
+    installation: str = ""
     # Of all in the table's definition that the marks depend on.
     basis: str
     # New at each fresh start, since a log that was reset repeats its positions.

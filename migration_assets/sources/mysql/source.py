@@ -66,8 +66,14 @@ class MySqlSource(Source):
 
     def facts(self) -> ServerFacts:
         # After a fail-over, the address leads to another server with the same tables.
-        names = (f"mysql/{self._server.identity}", f"mysql/{self._server.settings.address}")
-        return ServerFacts(self._server.version, "UTC", names, _DIGESTS, _ROUTES)
+        server = self._server
+        known_as = (
+            server.identity,
+            server.settings.address,
+            f"{server.identity}/{server.read_installation()}",
+        )
+        names = tuple(f"mysql/{name}" for name in known_as)
+        return ServerFacts(server.version, "UTC", names, _DIGESTS, _ROUTES)
 
     def precheck(self, probe_prefix: str) -> list[str]:
         server = self._server

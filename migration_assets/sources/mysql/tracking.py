@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from itertools import pairwise
 
 from migration_assets.model.hashing import short_hash
@@ -75,7 +76,7 @@ class Tracker:
             for name in news:
                 state, start = states[name], states[name].position
                 state.is_missing = True
-                if start and state.server == self._server.identity:
+                if start and self._is_same_server(state):
                     with suppress(LogGoneError), self._server.session() as session:
                         log = LogReader(start, end).read(session, self._access.lock)
                         state.departure = departure_in(log, name)
@@ -92,6 +93,14 @@ class Tracker:
         self._load().tables.pop(folder(*table), None)
         self._bucket.write(INDEX_KEY, self._index)
 
+    @cached_property
+    def _installation(self) -> str:
+        return self._server.read_installation()
+
+    def _is_same_server(self, state: TableIndex) -> bool:
+        known = {state.installation, self._installation} - {""}
+        return state.server == self._server.identity and len(known) < 2
+
     def _load(self) -> ChangeIndex:
         with suppress(UnreadableError):
             self._index = self._bucket.read(INDEX_KEY, ChangeIndex) or self._index
@@ -103,7 +112,7 @@ class Tracker:
         marks = {}
         for layout in layouts:
             state = self._index.tables.get(folder(*layout.name))
-            if state and state.position and state.server == self._server.identity:
+            if state and state.position and self._is_same_server(state):
                 waiting.setdefault(state.position, []).append(layout)
                 marks[layout.name] = Marks(
                     prepared=state.prepared, renamed_columns=state.renamed_columns
@@ -154,6 +163,7 @@ class Tracker:
             marks = Marks(rewritten={EVERY}, renamed_columns=marks.renamed_columns if marks else [])
         state.renamed_columns = marks.renamed_columns[-_RENAMES_KEPT:]
         state.position, state.prepared = end, marks.prepared
+        state.installation = self._installation or state.installation
         state.table = layout.name if layout.entry.syncs_rows else None
         state.is_missing, state.departure = False, None
         batches = marks.batches()
