@@ -108,5 +108,6 @@ class Delivery:
 class WrittenColumns:
     """The target columns that the migration fills, which tells a dropped column from an extra."""
 
-    format: Literal[1] = 1
+    # 1 until the table's records are upgraded: see transfer/moving/checksum_upgrade.py.
+    format: Literal[1, 2] = 2
     fields: tuple[Field, ...]

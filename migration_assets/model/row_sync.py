@@ -47,6 +47,8 @@ class Patch:
     live_rows: int
     # How long its oldest change had waited.
     lag_seconds: int
+    # Those of the superseded rows that no new row replaces.
+    deleted_rows: int = 0
 
 
 @dataclass(frozen=True)

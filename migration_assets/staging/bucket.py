@@ -90,6 +90,18 @@ class Bucket:
 
         return self._call(fetch)
 
+    def folders(self, prefix: str) -> list[str]:
+        """Lists the folders directly under the prefix, without the files in them."""
+
+        def fetch(s3: "S3Client") -> list[str]:
+            pages = s3.get_paginator("list_objects_v2").paginate(
+                Bucket=self._name, Prefix=self._prefix + prefix, Delimiter="/"
+            )
+            found = (item["Prefix"] for page in pages for item in page.get("CommonPrefixes", ()))
+            return [name.removeprefix(self._prefix) for name in found]
+
+        return self._call(fetch)
+
     def delete(self, keys: Iterable[str]) -> None:
         full_keys = [self._prefix + key for key in keys]
 

@@ -44,8 +44,10 @@ class ByteHouseClaims(Claims):
         with super().take(placement, names) as claim:
             yield claim
 
-    def sweep(self, nodes: Sequence[Node], tables: Collection[TableName]) -> None:
-        super().sweep(nodes, [*tables, *map(_probed, tables)])
+    def sweep(
+        self, nodes: Sequence[Node], tables: Collection[TableName], *, copies: bool = False
+    ) -> None:
+        super().sweep(nodes, [*tables, *map(_probed, tables)], copies=copies)
 
     def new_scratch(self, placement: Placement, name: TableName) -> ByteHouseScratch:
         return ByteHouseScratch(placement, name)

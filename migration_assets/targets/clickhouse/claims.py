@@ -40,6 +40,8 @@ _NAME = re.compile(
     rf"{SCRATCH_PREFIX}(?P<table>[0-9a-f]{{16}})_(?P<run>(?P<started>\d{{16}})[0-9a-f]{{4}})_\d+"
     rf"({SEALED_SUFFIX})?"
 )
+# A copy of rows that is kept for `restore`, with the second at which it may go.
+_COPY_NAME = re.compile(rf"{SCRATCH_PREFIX}kept_(?P<table>[0-9a-f]{{16}})_(?P<until>\d+)_\w+")
 _SUPERSEDED = "A newer run is working on this. Wait for it to end, then run again."
 
 
@@ -78,6 +80,10 @@ class Claims:
         name = f"{short_hash(*live)}_{self.run}_{next(self._numbers)}{suffix}"
         return TableName(self._database or live.database, SCRATCH_PREFIX + name)
 
+    def new_copy_name(self, live: TableName, until: float) -> TableName:
+        name = f"kept_{short_hash(*live)}_{int(until)}_{secrets.token_hex(4)}"
+        return TableName(self._database or live.database, SCRATCH_PREFIX + name)
+
     def new_scratch(self, placement: Placement, name: TableName) -> ClickHouseScratch:
         return ClickHouseScratch(placement, name)
 
@@ -93,14 +99,17 @@ class Claims:
         )
 
     def find(self, nodes: Sequence[Node], tables: Collection[TableName]) -> list[_Found]:
-        # Beside the live table too, for what a run left there under other settings.
-        databases = {table.database for table in tables} | {self._database} - {""}
         hashes = {short_hash(*table) for table in tables}
         return [
             found
             for node in nodes
-            for found in _recognise(node, self.scratch_tables(node, databases), hashes)
+            for found in _recognise(node, self._listing(node, tables), hashes)
         ]
+
+    def _listing(self, node: Node, tables: Collection[TableName]) -> list[Row]:
+        # Beside the live table too, for what a run left there under other settings.
+        databases = {table.database for table in tables} | {self._database} - {""}
+        return self.scratch_tables(node, databases)
 
     @contextmanager
     def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[Claim]:
@@ -118,11 +127,21 @@ class Claims:
         finally:
             claim.release()
 
-    def sweep(self, nodes: Sequence[Node], tables: Collection[TableName]) -> None:
+    def sweep(
+        self, nodes: Sequence[Node], tables: Collection[TableName], *, copies: bool = False
+    ) -> None:
+        """Drops what older runs left, and expired copies. With `copies`, all of these tables'."""
+
         def abandoned() -> list[_Found]:
             return [found for found in self.find(nodes, tables) if found.run < self.run]
 
         _drop_unsealed(nodes[0], abandoned)
+        unwanted = {short_hash(*table) for table in tables if copies}
+        for node in nodes:
+            for database, name, _, now in self._listing(node, tables):
+                copy = _COPY_NAME.fullmatch(name)
+                if copy and (copy["table"] in unwanted or int(copy["until"]) * 10**6 < now):
+                    drop_table(node, TableName(database, name))
 
 
 class _Claim(Claim):
