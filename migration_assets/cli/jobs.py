@@ -7,7 +7,15 @@ from dataclasses import replace
 from rich.console import Console
 
 from migration_assets.cli.call import Call
-from migration_assets.cli.output import console, count, duration, print_json, print_table, size
+from migration_assets.cli.output import (
+    console,
+    count,
+    duration,
+    print_json,
+    print_table,
+    rows_and_deletes,
+    size,
+)
 from migration_assets.cli.progress import Display
 from migration_assets.cli.tally import Tally
 from migration_assets.model.errors import MigrationError
@@ -72,7 +80,8 @@ def run_and_report(call: Call, job: str) -> int:
 
 
 def _verdict(job: str, tally: Tally, ok: bool, took: str) -> str:
-    rows, moved = count(tally.total("rows"), "row"), count(tally.total("moved"), "partition")
+    rows = rows_and_deletes(tally.total("rows"), tally.total("deleted"))
+    moved = count(tally.total("moved"), "partition")
     if job == "verify":
         if ok:
             return (

@@ -10,7 +10,16 @@ from rich.console import Console
 from rich.filesize import decimal as size
 from rich.table import Table
 
-__all__ = ["console", "count", "duration", "print_json", "print_table", "printable", "size"]
+__all__ = [
+    "console",
+    "count",
+    "duration",
+    "print_json",
+    "print_table",
+    "printable",
+    "rows_and_deletes",
+    "size",
+]
 
 _WIDTH_WHEN_PIPED = 200
 
@@ -49,6 +58,11 @@ def print_table(
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def rows_and_deletes(rows: int, deleted: int, noun: str = "row") -> str:
+    counts = [count(rows, noun)] * bool(rows or not deleted)
+    return " and ".join(counts + [count(deleted, "delete")] * bool(deleted))
 
 
 def duration(seconds: float) -> str:

@@ -14,7 +14,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-from migration_assets.cli.output import console, count, duration, printable, size
+from migration_assets.cli.output import console, count, duration, printable, rows_and_deletes, size
 from migration_assets.model.outcome import (
     Exported,
     Failed,
@@ -130,7 +130,10 @@ def _line(outcome: Outcome) -> tuple[str, str]:
     """The text and its style. Lines with a style show above the bars too."""
     match outcome:
         case Imported(plan=plan, partition=partition, manifest=manifest):
-            rows = count(outcome.comparison.found.rows, "changed row" if outcome.patch else "row")
+            noun, deleted = (
+                ("changed row", outcome.patch.deleted_rows) if outcome.patch else ("row", 0)
+            )
+            rows = rows_and_deletes(outcome.comparison.found.rows, deleted, noun)
             how = (
                 f"{size(manifest.bytes)} by {manifest.route}, checked"
                 if manifest

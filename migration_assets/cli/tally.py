@@ -28,6 +28,8 @@ class TableTally:
     # Of the partitions moved; for `verify`, of those compared.
     rows: int = 0
     bytes: int = 0
+    # Rows that batches of changes removed.
+    deleted: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Tally:
                     table.moved += 1
                     table.rows += manifest.fingerprint.rows
                     table.bytes += manifest.bytes
+                    if isinstance(outcome, Imported) and outcome.patch:
+                        table.deleted += outcome.patch.deleted_rows
                 case Verified():
                     self._add_verified(outcome)
                 case Failed():
