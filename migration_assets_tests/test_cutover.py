@@ -54,7 +54,7 @@ def before(monkeypatch, owner, name, action):
     monkeypatch.setattr(owner, name, intercepted)
 
 
-def test_a_seal_stops_every_writer_and_outlives_the_state_and_clean(scenario, blank_home):
+def test_a_seal_stops_every_writer_and_outlives_the_state_and_the_bucket(scenario, blank_home):
     scenario.create_events()
     scenario.configure({"name": "$db.*", "mode": "overwrite"}, refresh=AT_ONCE)
     scenario.run()
@@ -63,7 +63,7 @@ def test_a_seal_stops_every_writer_and_outlives_the_state_and_clean(scenario, bl
 
     report = cut_over(scenario)
 
-    assert (report["verdict"], scanned(report)) == ("ready", [])
+    assert (report["verdict"], len(scanned(report))) == ("ready", 3)
     scenario.assert_same(EVENTS)
     [seal] = seals(scenario)
     assert seal["is_confirmed"]
@@ -77,6 +77,7 @@ def test_a_seal_stops_every_writer_and_outlives_the_state_and_clean(scenario, bl
     scenario.cli("clean")
     shutil.rmtree(scenario.home)
     shutil.copytree(blank_home, scenario.home)
+    scenario.delete_staged(*scenario.staged())
     for command in ("run", "prune", "restore"):
         assert "sealed by the cutover" in scenario.cli(command, expect=1).text
     assert cut_over(scenario) == {"ok": True, "sealed_at": seal["at"]}
@@ -84,6 +85,7 @@ def test_a_seal_stops_every_writer_and_outlives_the_state_and_clean(scenario, bl
     assert scenario.target_parts() == written
 
     assert cut_over(scenario, "--unseal")["unsealed"] == [f"{scenario.db}.events"]
+    assert not scenario.scratch_tables()
     scenario.run()
     scenario.assert_same(f"{EVENTS} WHERE day >= '2024-02-01'")
 
@@ -93,7 +95,7 @@ def test_a_moving_source_or_a_difference_seals_nothing(scenario, monkeypatch):
     before(monkeypatch, sealing, "hold", lambda: scenario.add_events(300, 1, month=3))
     report = cut_over(scenario, expect=1)
     assert [p["state"] for p in report["tables"][0]["partitions"]][1:] == ["verified", "behind"]
-    assert (scanned(report), seals(scenario)) == (["202403"], [])
+    assert not seals(scenario)
 
     scenario.on_target("INSERT INTO $db.events VALUES (9999, '2025-01-01', 'theirs', 1)")
     [obstacle] = cut_over(scenario, expect=1)["obstacles"]
@@ -152,7 +154,7 @@ def test_a_cutover_that_was_killed_holds_writes_off_until_the_next(scenario, mon
 
     scenario.create_events(rows=2)
     with monkeypatch.context() as killed:
-        killed.setattr(orchestration, "remove_seal", lambda *_: None)
+        killed.setattr(sealing, "withdraw", lambda *_: None)
         before(killed, sealing, "confirm", die)
         scenario.cli("cutover", "--settle", "0", expect=130)
     assert "run `cutover` again" in scenario.cli("run", expect=1).text
@@ -205,7 +207,7 @@ def test_clean_leaves_what_is_not_ours(scenario, make_scenario):
     assert scenario.cli("clean", "--json").total("files") == len(ours)
 
     assert set(scenario.staged()) == everything - ours
-    assert scenario.scratch_tables() == ["_migration_x"]
+    assert [name for name in scenario.scratch_tables() if "_seal_" not in name] == ["_migration_x"]
     other.run()
 
 
@@ -215,7 +217,10 @@ def test_a_mysql_cutover_records_the_binlog_position(make_scenario, mariadb, ten
     report = cut_over(scenario)
     [(file, offset, *_)] = scenario.source_rows("SHOW MASTER STATUS")
     assert seals(scenario)[0]["tables"][0]["position"] == f"{file}:{offset}"
-    assert (report["tables"][0]["source_position"], scanned(report)) == (f"{file}:{offset}", [])
+    assert (report["tables"][0]["source_position"], len(scanned(report))) == (f"{file}:{offset}", 1)
     scenario.cli("clean")
     assert not scenario.staged("exports/")
-    scenario.run(expect=1)
+    scenario.delete_staged(*scenario.staged())
+    assert "sealed by the cutover" in scenario.run(expect=1).text
+    cut_over(scenario, "--unseal")
+    scenario.run()

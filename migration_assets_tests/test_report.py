@@ -10,7 +10,8 @@ import pandas as pd
 import pytest
 
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.model.report import Obstacle, Report
+from migration_assets.model.preflight import Obstacle
+from migration_assets.model.report import Report
 from migration_assets.report.plots import rates
 from migration_assets.report.sheet import as_csv
 
@@ -45,10 +46,14 @@ def assert_no_formula(text):
             assert not [cell for cell in row if re.match(r"\s*[=+@-]", cell)]
 
 
-def test_ready_needs_a_check_that_still_holds_and_only_what_moved_is_scanned(scenario):
+def test_ready_needs_a_scan_of_the_bytes_that_both_sides_store_now(scenario):
     scenario.create_events()
-    assert states(report(scenario, expect=1)) == [("not loaded", False)] * 3
+    document = report(scenario, expect=1)
+    assert states(document) == [("not loaded", False)] * 3
+    assert [p["source_rows"] for p in document["tables"][0]["partitions"]] == [100] * 3
     scenario.run()
+    assert states(report(scenario)) == [("verified", True)] * 3
+    assert states(report(scenario, "--full")) == [("verified", True)] * 3
     document = report(scenario)
     assert (document["verdict"], states(document)) == ("ready", [("verified", False)] * 3)
     first = document["tables"][0]["partitions"][0]
@@ -65,7 +70,7 @@ def test_ready_needs_a_check_that_still_holds_and_only_what_moved_is_scanned(sce
     assert report(scenario, "--partition", "202403")["verdict"] == "partial"
 
 
-def test_a_check_that_verify_passed_holds_until_a_version_moves_again(scenario):
+def test_a_check_that_verify_passed_holds_until_a_part_changes(scenario):
     scenario.create_events(rows=2)
     scenario.run()
     update = (
@@ -99,6 +104,7 @@ def test_the_rows_of_a_table_that_no_longer_feeds_a_partition_are_noticed(
         scenario.add_events(first, 2, table, month=1)
     scenario.configure({"name": "$db.*", "to": "$db.all", **entry})
     scenario.run()
+    assert states(report(scenario)) == [("verified", True)]
     assert states(report(scenario)) == [("verified", False)]
     scenario.verify()
     if leaving:
@@ -115,11 +121,13 @@ def test_foreign_rows_are_found_where_partitions_do_not_line_up(scenario):
     scenario.create_events(rows=2)
     scenario.configure({"name": "$db.events", "partition_by": "id"})
     scenario.run()
+    assert states(report(scenario)) == [("verified", True)]
     assert states(report(scenario)) == [("verified", False)]
     scenario.on_target("INSERT INTO $db.events VALUES (9999, '2024-01-01', 'theirs', 1)")
     # A run keeps them, and records the table as it then is.
     scenario.run()
-    assert "9999 holds rows that the source does not" in str(report(scenario, expect=1))
+    for _ in range(2):
+        assert "9999 holds rows that the source does not" in str(report(scenario, expect=1))
 
 
 def test_names_and_values_stay_text_and_rejected_rows_are_listed(scenario, tmp_path):
@@ -155,6 +163,7 @@ def test_names_and_values_stay_text_and_rejected_rows_are_listed(scenario, tmp_p
     assert [link[:10] for link in links if not link.startswith("#")] == ["data:image"] * 2
     [line] = csv.DictReader(io.StringIO(sheet.read_text()))
     assert (line["table"], line["rejected_rows"]) == (f"{scenario.db}.{TABLE}", "1")
+    assert (line["source_rows"], line["target_rows"]) == ("2", "1")
     assert_no_formula(sheet.read_text())
     for secret in (scenario.source.config()["password"], scenario.s3.config()["secret_key"]):
         assert secret not in page.read_text() + sheet.read_text()
@@ -169,7 +178,7 @@ def test_no_cell_is_a_formula_however_a_spreadsheet_splits_the_lines():
         at="",
         source="",
         target="",
-        obstacles=[Obstacle(text, text) for text in texts],
+        obstacles=[Obstacle(text, text, text, text) for text in texts],
         tables=[],
         objects=[],
         not_migrated={},

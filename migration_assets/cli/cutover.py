@@ -5,46 +5,53 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from migration_assets.cli.call import Call
-from migration_assets.cli.output import console, duration, print_json, print_table, printable
+from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
 from migration_assets.cli.progress import Display
+from migration_assets.model.errors import UsageError
+from migration_assets.model.preflight import Check
 from migration_assets.model.report import Report, State
 from migration_assets.model.seal import Seal
 from migration_assets.orchestration.cutover import SignOff
 from migration_assets.orchestration.local import open_instance
 from migration_assets.report.files import check_destination, write_report
+from migration_assets.transfer.cutover.readiness import QUICK_WINDOW_SECONDS, Depth
 from migration_assets.transfer.cutover.sealing import unseal
 
 _VERDICTS = {
-    "ready": "Ready: everything is verified against the source as it is now.",
+    "ready": "Ready: the target is verified against the source as it is now.",
     "partial": "What was chosen is verified. That is not the whole migration.",
     "not ready": "Not ready.",
 }
 
 
-def show_report(call: Call, *, outputs: Sequence[Path], full: bool) -> int:
+def show_report(call: Call, *, outputs: Sequence[Path], **options: Any) -> int:
     # With --json, what is printed is the report.
     outputs = _checked(outputs or [_beside(call, "report")] * (not call.as_json))
-    with _signing_off(call, full=full) as sign_off:
+    with _signing_off(call, **options) as sign_off:
         report = sign_off.report()
-    _deliver(report, outputs, _VERDICTS[report.verdict], as_json=call.as_json)
+    _deliver(report, sign_off, outputs, _VERDICTS[report.verdict], as_json=call.as_json)
     return int(not report.ok)
 
 
-def cut_over(call: Call, *, outputs: Sequence[Path], full: bool, settle: float) -> int:
+def cut_over(call: Call, *, outputs: Sequence[Path], settle: float, **options: Any) -> int:
     started = time.monotonic()
     outputs = _checked(outputs or [_beside(call, "cutover")])
-    with _signing_off(call, full=full) as sign_off:
+    with _signing_off(call, **options) as sign_off:
         result = sign_off.cut_over(settle, console(stderr=call.as_json).print)
     if isinstance(result, Seal):
         _say(f"Already {result.reason}.", {"sealed_at": result.at}, as_json=call.as_json)
         return 0
-    verdict = "Not ready, so nothing is sealed. Stop all writes to the source, and mend the above."
+    verdict = (
+        "Not ready, so nothing is sealed. Mend what is listed above, or pass a difference that you "
+        "can live with as --accept ID."
+    )
     if result.ok:
         took = duration(time.monotonic() - started)
         verdict = f"Verified and sealed in {took}. The application can now write to the target."
-    _deliver(result, outputs, verdict, as_json=call.as_json)
+    _deliver(result, sign_off, outputs, verdict, as_json=call.as_json)
     return int(not result.ok)
 
 
@@ -60,12 +67,23 @@ def lift_seal(call: Call) -> int:
 
 
 @contextmanager
-def _signing_off(call: Call, *, full: bool) -> Iterator[SignOff]:
+def _signing_off(
+    call: Call, *, full: bool, quick: bool, accept: Sequence[str]
+) -> Iterator[SignOff]:
+    if full and quick:
+        raise UsageError("--full scans everything and --quick as little as it can. Choose one.")
+    for text in accept:
+        if text.partition(":")[0] not in set(Check) or ":" not in text:
+            raise UsageError(
+                f"--accept {text}: that is not an obstacle's ID. `report` prints one for each "
+                "obstacle, such as definition:shop.orders:ttl."
+            )
+    depth = Depth.FULL if full else Depth.QUICK if quick else Depth.USUAL
     display = Display(console(stderr=call.as_json))
     project = replace(call.project, listener=display)
     try:
         with open_instance(project) as instance:
-            yield SignOff(project, instance, call.selection, full)
+            yield SignOff(project, instance, call.selection, depth, accept)
     finally:
         display.close()
 
@@ -87,34 +105,74 @@ def _say(message: str, document: dict[str, object], *, as_json: bool) -> None:
         console().print(message)
 
 
-def _deliver(report: Report, outputs: Sequence[Path], verdict: str, *, as_json: bool) -> None:
+def _deliver(
+    report: Report, sign_off: SignOff, outputs: Sequence[Path], verdict: str, *, as_json: bool
+) -> None:
     """The verdict comes first, since a write freeze may be waiting for it."""
+    out = console(stderr=as_json)
+    for unused in sorted({*sign_off.accepted} - {obstacle.id for obstacle in report.accepted}):
+        out.print(printable(f"--accept {unused}: no obstacle has this ID now."), style="yellow")
     if as_json:
         print_json(asdict(report))
     else:
         _print(report)
-        console().print(verdict, style="green" if report.ok else "red")
+        verdict = " ".join([verdict, *_reservations(report, sign_off.depth)])
+        out.print(verdict, style="green" if report.ok else "red")
     for path in outputs:
         write_report(report, path)
-        console(stderr=as_json).print(printable(f"Wrote {path}"))
+        out.print(printable(f"Wrote {path}"))
+
+
+def _reservations(report: Report, depth: Depth) -> Iterator[str]:
+    if report.accepted:
+        yield f"You accepted {count(len(report.accepted), 'obstacle')}."
+    if report.relies_on_log_since:
+        yield (
+            "With --quick, this relies on the log since the full verification of "
+            f"{report.relies_on_log_since}."
+        )
+    elif depth is Depth.QUICK:
+        yield (
+            "--quick was not needed, or had no log and full verification of the last "
+            f"{QUICK_WINDOW_SECONDS // 3600} hours to rely on, so every value was compared."
+        )
 
 
 def _print(report: Report) -> None:
     print_table(
-        ("table", "partitions", "verified", "scanned now", "rows", "rejected"),
+        (
+            "table",
+            "partitions",
+            "verified",
+            "scanned now",
+            "source rows",
+            "target rows",
+            "rejected",
+        ),
         [
             (
                 table.table,
                 len(table.partitions),
                 sum(p.state is State.VERIFIED for p in table.partitions),
                 sum(p.scanned for p in table.partitions),
+                sum(p.source_rows or 0 for p in table.partitions),
                 sum(p.target_rows or 0 for p in table.partitions),
                 sum(p.rejected_rows for p in table.partitions),
             )
             for table in report.tables
         ],
     )
-    for name, why in report.not_migrated.items():
-        console().print(printable(f"{name}: not migrated: {why}"), style="yellow")
+    named = {obstacle.table for obstacle in (*report.obstacles, *report.accepted)}
+    lines = [
+        f"{n}: not migrated: {why}" for n, why in report.not_migrated.items() if n not in named
+    ]
+    lines += [
+        f"Not checked on the {c.server}: {c.check}. It needs: {c.grant}"
+        for c in report.checks_not_made
+    ]
+    lines += [f"{o.table}: {o.message}\n  Accepted: {o.id}" for o in report.accepted]
+    for line in lines:
+        console().print(printable(line), style="yellow")
     for obstacle in report.obstacles:
-        console().print(printable(f"{obstacle.table}: {obstacle.message}"), style="red")
+        text = f"{obstacle.table}: {obstacle.message} {obstacle.remedy}".rstrip()
+        console().print(printable(f"{text}\n  ID: {obstacle.id}"), style="red")

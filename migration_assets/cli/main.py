@@ -128,10 +128,9 @@ def diff(call: "Call", **own: Any) -> int:
 
 @commands.command()
 @options.reporting
-@options.output
-@options.full
+@options.verdict
 def report(call: "Call", **own: Any) -> int:
-    """Verify what has changed, and write a report with one verdict."""
+    """Compare every value and definition, and write a report with one verdict."""
     from migration_assets.cli.cutover import show_report
 
     return show_report(call, **own)
@@ -139,8 +138,7 @@ def report(call: "Call", **own: Any) -> int:
 
 @commands.command()
 @options.takes_files("tables", "bizdate", "as_json")
-@options.output
-@options.full
+@options.verdict
 @click.option(
     "--settle",
     type=click.IntRange(0, 3600),

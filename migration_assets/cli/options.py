@@ -41,7 +41,17 @@ output = click.option(
     type=click.Path(path_type=Path),
     help="The report's file: .html, .csv or .json. Repeatable. [default: HTML beside FILE]",
 )
-full = click.option("--full", is_flag=True, help="Rely on no earlier check: scan everything.")
+_full = click.option(
+    "--full", is_flag=True, help="Scan every partition, even where its stored bytes are unchanged."
+)
+_quick = click.option(
+    "--quick",
+    is_flag=True,
+    help="For a short write freeze: rely on the log since a `verify` or `report` of the last day.",
+)
+_accept = click.option(
+    "--accept", metavar="ID", multiple=True, help="Let this obstacle pass. Repeatable."
+)
 
 _reload = click.option("--reload", is_flag=True, help="Load again even what is equal already.")
 
@@ -83,3 +93,8 @@ def takes_files(*options: str) -> Callable[[Command], Command]:
 
 
 reporting = takes_files(*USUAL)
+
+
+def verdict(command: Command) -> Command:
+    """Gives a command the options that `report` and `cutover` share."""
+    return output(_quick(_full(_accept(command))))

@@ -75,8 +75,11 @@ class Verified:
     ]
     set_aside: tuple[SetAside, ...] = ()
     sample: tuple[RowDifference, ...] = ()
-    # Of both sides, where an equal verdict holds for as long as they stay.
+    # Hashes of both sides' versions, and of their stored bytes, as an equal verdict found them.
     versions: str = ""
+    content: str = ""
+    # Of all the partition's rows, where `comparison` leaves some out.
+    whole: Comparison | None = None
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Obstacle:
     # What it concerns: a table, or else a server.
     table: str
     message: str
+    # Empty where the message gives it.
     remedy: str
 
 
@@ -40,6 +41,7 @@ class Check(StrEnum):
     NOT_COMPARED = "not-compared"
     EXTRA_ROWS = "extra-rows"
     DEFINITION = "definition"
+    NOT_MIGRATED = "not-migrated"
     VANISHED_TABLE = "vanished-table"
     EXTRA_VIEW = "extra-view"
     STALE_DICTIONARY = "stale-dictionary"

@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.preflight import CheckNotMade, Obstacle
+
 
 class State(StrEnum):
     VERIFIED = "verified"
@@ -13,18 +16,29 @@ class State(StrEnum):
     UNCHECKED = "unchecked"
 
 
+class Basis(StrEnum):
+    """What a partition's state rests on."""
+
+    SCAN = "scan"
+    # Both sides store the very bytes that an earlier scan found equal.
+    CONTENT = "content hashes"
+    # Under `--quick`: every change that was logged since a full verification has been applied.
+    LOG = "log"
+
+
 @dataclass(kw_only=True)
 class PartitionReport:
     partition: str
     state: State
     detail: str = ""
-    # Of the last check. None if there has been none.
+    basis: Basis | None = None
+    # Of the whole partition. None where they are not known.
     source_rows: int | None = None
     target_rows: int | None = None
     source_checksum: str = ""
     target_checksum: str = ""
     checked_at: str = ""
-    # Whether this report read its rows, or relied on a check that still holds.
+    # Whether this report read its rows.
     scanned: bool = False
     source_version: str = ""
     # Rows that the file allows to stay off the target, and the files that hold them.
@@ -35,6 +49,11 @@ class PartitionReport:
     # How many values a policy that the user chose has changed, by what it did.
     substitutions: dict[str, int] = field(default_factory=dict)
 
+    def show(self, source: Fingerprint, target: Fingerprint) -> None:
+        """Sets the rows and checksums of both sides."""
+        self.source_rows, self.source_checksum = source.rows, source.hex
+        self.target_rows, self.target_checksum = target.rows, target.hex
+
 
 @dataclass(kw_only=True)
 class TableReport:
@@ -44,6 +63,8 @@ class TableReport:
     where: str = ""
     source_position: str = ""
     sealed_at: str = ""
+    # The full verification since which `--quick` relied on the log. Empty if it did not.
+    relies_on_log_since: str = ""
     lag_seconds: int = 0
     partitions: list[PartitionReport] = field(default_factory=list)
     conversions: list[str] = field(default_factory=list)
@@ -64,12 +85,6 @@ class Load:
     lag_seconds: int | None
 
 
-@dataclass(frozen=True)
-class Obstacle:
-    table: str
-    message: str
-
-
 @dataclass(kw_only=True)
 class Report:
     format: Literal[1] = 1
@@ -81,6 +96,11 @@ class Report:
     source: str
     target: str
     obstacles: list[Obstacle]
+    # Obstacles that the user accepted by their IDs.
+    accepted: list[Obstacle] = field(default_factory=list)
+    checks_not_made: list[CheckNotMade] = field(default_factory=list)
+    # The earliest of the tables' own.
+    relies_on_log_since: str = ""
     tables: list[TableReport]
     # Views and the like that exist on the target.
     objects: list[str]

@@ -31,6 +31,8 @@ class Seal:
     # Set if a whole file was cut over: then its patterns bring in no new table either.
     selection: str
     tables: tuple[SealedTable, ...]
+    # The IDs of the obstacles that the user accepted.
+    accepted: tuple[str, ...] = ()
 
     @property
     def reason(self) -> str:

@@ -1,30 +1,42 @@
 """The last verification and the cutover, as runs of the `refresh` and `verify` jobs."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import dagster as dg
 
 from migration_assets.config.patterns import exact_pattern
+from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, SealedError, UsageError
 from migration_assets.model.outcome import Failed, Outcome
-from migration_assets.model.report import Obstacle, Report
+from migration_assets.model.preflight import Finding
+from migration_assets.model.report import Report
 from migration_assets.model.seal import Seal
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
-from migration_assets.orchestration.record.history import add_history, credit_verifications
-from migration_assets.staging.seals import remove_seal
-from migration_assets.transfer.cutover import sealing
-from migration_assets.transfer.cutover.readiness import Evidence, Look
+from migration_assets.orchestration.record.history import DagsterCheckHistory, add_history
+from migration_assets.transfer.cutover import preflight, sealing
+from migration_assets.transfer.cutover.readiness import (
+    Depth,
+    Evidence,
+    Look,
+    failure_obstacle,
+    recent_verification,
+)
 from migration_assets.transfer.cutover.reporting import build_report
+from migration_assets.transfer.cutover.row_counts import complete_row_counts
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.scope import Scope
 
 # A merge can move a version during a scan. A writer would move it every time.
 _MOST_SCANS = 3
+
+Announce = Callable[[str], None]
+Located = tuple[Migration, Catalogue, Scope]
 
 
 class _Collector(Listener):
@@ -43,40 +55,60 @@ class _Collector(Listener):
 
 @dataclass
 class SignOff:
+    """One `report` or `cutover` command."""
+
     project: Project
     instance: dg.DagsterInstance
     selection: Selection
-    # Rely on no earlier check.
-    is_full: bool = False
+    depth: Depth = Depth.USUAL
+    # The IDs of obstacles that are not to stand in the way.
+    accepted: Collection[str] = ()
 
     def __post_init__(self) -> None:
         if not self.project.settings.imports:
             raise UsageError("This migration only exports, so it has no target to cut over to.")
+        self._history = DagsterCheckHistory(self.instance, self.project.keys)
+        self._patterns, self._began_at = self.selection.tables, time.time()
+        self._evidence = Evidence()
 
     def report(self) -> Report:
-        return self._with_history(*self._assess(Evidence(self.is_full)))
+        """Compares both sides and gives a verdict. It changes no table."""
+        located = self._locate()
+        self._find_unlogged_partitions(*located)
+        findings = preflight.before_comparing(*located, reloads=False)
+        return self._completed(*self._assess(located, findings))
 
-    def cut_over(self, settle_seconds: float, announce: Callable[[str], None]) -> Report | Seal:
-        """The report, or the seal of a cutover that has already happened."""
-        is_whole = not self.selection.tables
-        if sealed := self._leave_out_sealed():
-            return sealed
+    def cut_over(self, settle_seconds: float, announce: Announce) -> Report | Seal:
+        """Catches up, verifies and seals. Returns the report, or the seal of an earlier cutover."""
+        located = self._locate_unsealed()
+        if isinstance(located, Seal):
+            return located
+        self._find_unlogged_partitions(*located)
         announce("Catching up.")
-        started, evidence = time.monotonic(), Evidence(self.is_full)
+        look, report = self._attempt(settle_seconds, announce)
+        if not report.ok and self._evidence.has_only_unlogged_differences(look):
+            announce("Some partitions differ though no log shows a change. Repairing them.")
+            self._evidence.forget_differences()
+            look, report = self._attempt(0, announce)
+        return self._completed(look, report)
+
+    def _attempt(self, settle_seconds: float, announce: Announce) -> tuple[Look, Report]:
+        """Leaves a confirmed seal if the report is ok, and otherwise none."""
+        started, is_whole = time.monotonic(), not self._patterns
         outcomes = self._run("refresh", self.selection)
-        if failures := [outcome for outcome in outcomes if isinstance(outcome, Failed)]:
-            evidence.obstacles += [Obstacle(f.subject, f.message) for f in failures]
-            return self._with_history(*self._assess(evidence))
+        findings: list[Finding] = [failure_obstacle(o) for o in outcomes if isinstance(o, Failed)]
         announce("Verifying.")
-        first = self._look()
+        first = self._look(self._locate())
         seal, is_confirmed = sealing.draft_seal(first, is_whole=is_whole), False
         try:
             sealing.hold(first, seal)
             # A writer that is still at work gets the time to show itself.
             time.sleep(max(started + settle_seconds - time.monotonic(), 0))
-            look, report = self._assess(evidence)
+            located = self._locate()
+            findings += preflight.before_comparing(*located, reloads=True)
+            look, report = self._assess(located, findings)
             if report.ok:
-                at, is_confirmed = sealing.confirm(look, seal).at, True
+                at, is_confirmed = sealing.confirm(look, seal, report.accepted).at, True
                 # The report's history takes a while to read, and the freeze need not wait for it.
                 announce(f"Sealed at {at}: the write freeze can end.")
                 report.tables = [replace(table, sealed_at=at) for table in report.tables]
@@ -85,14 +117,15 @@ class SignOff:
             if not is_confirmed:
                 # If this fails too, the seal says how to lift it.
                 with suppress(MigrationError):
-                    remove_seal(first.migration.bucket, seal)
-        return self._with_history(look, report)
+                    sealing.withdraw(first.migration, seal)
+        return look, report
 
-    def _leave_out_sealed(self) -> Seal | None:
-        """Returns a seal if that leaves nothing."""
+    def _locate_unsealed(self) -> Located | Seal:
+        """Narrows the selection to what is not sealed. Returns a seal if that leaves nothing."""
+        sealing.withdraw_unconfirmed(Migration(self.project.settings))
         migration = Migration(self.project.settings)
-        sealing.withdraw_unconfirmed(migration)
         seals = Seals(migration)
+        sealing.complete_earlier(migration, seals)
         if seals.whole:
             return seals.whole
         catalogue, scope = locate_selection(self.project, self.selection, migration)
@@ -101,36 +134,46 @@ class SignOff:
         for name, seal in sealed.items():
             if not seal.is_confirmed or name not in {t.source for t in seals.tables_of(seal)}:
                 raise SealedError(f"For another migration, the target of {name} is {seal.reason}.")
+        others = scope.tables - sealed.keys()
+        if sealed and not others:
+            return max(sealed.values(), key=lambda seal: seal.at)
         if sealed:
-            if not (others := sorted(scope.tables - sealed.keys())):
-                return max(sealed.values(), key=lambda seal: seal.at)
-            tables = [exact_pattern(name) for name in others]
+            tables = [exact_pattern(name) for name in sorted(others)]
             self.selection = Selection(tables=tables, bizdate=self.selection.bizdate)
-        return None
+        return migration, catalogue, replace(scope, tables=others)
 
-    def _assess(self, evidence: Evidence) -> tuple[Look, Report]:
+    def _find_unlogged_partitions(
+        self, migration: Migration, catalogue: Catalogue, scope: Scope
+    ) -> None:
+        tables = [
+            table
+            for name, table in catalogue.tables.items()
+            if name in scope.tables
+            and not (self.depth is Depth.QUICK and recent_verification(self._history, name))
+        ]
+        migration.retrying(lambda: migration.source.find_unlogged_partitions(tables))
+
+    def _assess(self, located: Located, findings: Sequence[Finding]) -> tuple[Look, Report]:
         """A scan counts only if the look after it finds the versions of the look before it."""
-        look = self._credited_look()
+        look, evidence = self._look(located), self._evidence
         for _ in range(_MOST_SCANS):
             if not (due := evidence.due(look)):
                 break
             chosen = {exact_pattern(table): keys for table, keys in due.items()}
             scan = Selection(due=chosen, bizdate=self.selection.bizdate)
             evidence.add(look, self._run("verify", scan))
-            look = self._credited_look()
+            look = self._look(self._locate())
             if not evidence.is_clear:
                 break
-        return look, build_report(look, evidence)
+        findings = [*findings, *preflight.after_comparing(look, self._patterns)]
+        return look, build_report(look, evidence, findings, self.accepted)
 
-    def _look(self) -> Look:
+    def _locate(self) -> Located:
         migration = Migration(self.project.settings)
-        located = locate_selection(self.project, self.selection, migration)
-        return Look(migration, *located, self.project.memory(self.instance))
+        return migration, *locate_selection(self.project, self.selection, migration)
 
-    def _credited_look(self) -> Look:
-        look = self._look()
-        credit_verifications(self.instance, self.project.keys, look)
-        return look
+    def _look(self, located: Located) -> Look:
+        return Look(*located, self.project.memory(self.instance), self._history, self.depth)
 
     def _run(self, job: str, selection: Selection) -> list[Outcome]:
         collector = _Collector(self.project.listener)
@@ -139,11 +182,12 @@ class SignOff:
             raise collector.error
         return collector.outcomes
 
-    def _with_history(self, look: Look, report: Report) -> Report:
-        add_history(
-            self.instance,
-            self.project.keys,
-            report,
-            {str(name): name for name in look.scope.tables},
+    def _completed(self, look: Look, report: Report) -> Report:
+        """Adds the figures that the verdict does not need, and notes what was verified in full."""
+        names = {str(name): name for name in look.scope.tables}
+        add_history(self.instance, self.project.keys, report, names)
+        complete_row_counts(look, self._evidence, report)
+        self._history.record_full_verification(
+            self._evidence.compared_in_full(look), self._began_at
         )
         return report

@@ -93,12 +93,13 @@ def _evaluation(
 ) -> dg.AssetCheckEvaluation:
     add_rates(project, instance, table, standing)
     waiting = f"The oldest change that is missing has waited {standing.lag_seconds:,} s."
+    is_current = standing.is_done and not standing.replica_lag_seconds
     figures = ("phase", "lag_seconds", "rows_per_second", "bytes_per_second")
     return dg.AssetCheckEvaluation(
         asset_key=project.keys.import_key(table),
         check_name=FRESHNESS,
         passed=_is_fresh(project, table, standing),
-        description=standing.problem or ("Nothing is waiting." if standing.is_done else waiting),
+        description=standing.problem or ("Nothing is waiting." if is_current else waiting),
         metadata={figure: getattr(standing, figure) for figure in figures},
         severity=dg.AssetCheckSeverity.ERROR,
     )

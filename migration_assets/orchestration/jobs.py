@@ -1,5 +1,6 @@
 """Jobs over many tables. They emit the assets' own events, without a range run's limits."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -15,6 +16,7 @@ from migration_assets.orchestration.following import follow
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.record.events import Event
+from migration_assets.orchestration.record.history import DagsterCheckHistory
 from migration_assets.orchestration.record.memory import DagsterMemory
 from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known, rediscover
@@ -62,7 +64,7 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
             "refresh": partial(follow, context, project)
             if config.follow
             else partial(_refresh, project, config, context.instance),
-            "verify": verify,
+            "verify": partial(_verify, project, context.instance),
             "prune": prune,
             "restore": lambda migration, catalogue, scope, _: restore(migration, catalogue, scope),
         }
@@ -124,3 +126,18 @@ def _refresh(
     effort = Effort(everything, strict=is_by_hand, reload=selection.reload)
     verdicts = Verdicts(project, instance, scope.tables)
     return verdicts.upheld_through(refresh(migration, catalogue, scope, memory, effort))
+
+
+def _verify(
+    project: Project,
+    instance: dg.DagsterInstance,
+    migration: Migration,
+    catalogue: Catalogue,
+    scope: Scope,
+    memory: Memory,
+) -> Iterator[list[Outcome]]:
+    began_at = time.time()
+    yield from verify(migration, catalogue, scope, memory)
+    if project.settings.imports:
+        whole = filter(scope.is_whole, catalogue.tables)
+        DagsterCheckHistory(instance, project.keys).record_full_verification(whole, began_at)

@@ -17,7 +17,7 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
 
 CHECKS = {
-    "schema": "The target has every copied column, in a type that holds its values.",
+    "schema": "The target has every copied column, and a definition that behaves alike.",
     "row_count": "The target has as many rows as the source.",
     "checksum": "Every value of every row is the same on both sides.",
 }

@@ -19,7 +19,7 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.looking.shares import Share, share_out
-from migration_assets.transfer.looking.status import statuses_of
+from migration_assets.transfer.looking.status import add_replica_lag, statuses_of
 from migration_assets.transfer.looking.watch import Due, Timers, Watch
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects.creation import due_objects
@@ -111,6 +111,7 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
         if project.syncs_rows(name) and not seals.on_sources([name])
     }
     statuses = statuses_of(found, Scope(frozenset(watched.values())), records, {})
+    add_replica_lag(migration, catalogue, statuses)
     pairs = [(watched[own.table], own) for own in statuses if own.table in watched]
     # If one is due, all share its run, and so its reading of the log.
     hot &= followed - busy

@@ -13,6 +13,7 @@ _COLUMNS = [
     *("source_checksum", "target_checksum", "checked_at", "scanned", "source_version"),
     *("rejected_rows", "conflicting_rows", "set_aside_in"),
     *("source_position", "sealed_at", "conversions", "substitutions", "left_out", "detail"),
+    *("basis", "relies_on_log_since", "id", "remedy"),
 ]
 _COUNTS = ["source_rows", "target_rows", "rejected_rows", "conflicting_rows"]
 # A spreadsheet runs a cell that starts so, even in quotes. Where it splits lines at another
@@ -46,5 +47,13 @@ def _lines(report: Report) -> Iterator[dict[str, object]]:
         yield {"table": name, "state": "created"}
     for name, why in report.not_migrated.items():
         yield {"table": name, "state": "not migrated", "detail": why}
-    for obstacle in report.obstacles:
-        yield {"table": obstacle.table, "state": "obstacle", "detail": obstacle.message}
+    for state, obstacles in (("obstacle", report.obstacles), ("accepted", report.accepted)):
+        for obstacle in obstacles:
+            yield {**asdict(obstacle), "state": state, "detail": obstacle.message}
+    for check in report.checks_not_made:
+        yield {
+            "table": check.server,
+            "state": "check not made",
+            "id": check.check,
+            "remedy": check.grant,
+        }

@@ -17,14 +17,17 @@ from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
+from migration_assets.model.preflight import Finding
 from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.objects import ObjectHost
+from migration_assets.targets.seal_tables import SealTables
 from migration_assets.targets.shaper import Shaper
 
 if TYPE_CHECKING:
     from migration_assets.targets.patcher import Patcher
+    from migration_assets.targets.publisher import Publisher
 
 
 class Parcel(ABC):
@@ -138,6 +141,9 @@ class LiveTable(ABC):
     ) -> tuple[Fingerprint, Fingerprint]:
         """The export's rows, and those of them that these partitions hold among others."""
 
+    def publisher(self) -> "Publisher":
+        raise UsageError("This migration only exports.")
+
 
 class Target(ABC):
     """Built from the settings, without connecting. Safe across threads."""
@@ -182,8 +188,8 @@ class Target(ABC):
     def open(self, plan: TablePlan) -> LiveTable: ...
 
     @abstractmethod
-    def sweep(self, tables: Collection[Table]) -> None:
-        """Drops the scratch tables that older runs left for these tables."""
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
+        """Drops the scratch tables of older runs. With `copies`, also rows kept to restore."""
 
     @abstractmethod
     def cancel(self) -> None: ...
@@ -212,6 +218,14 @@ class Target(ABC):
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
         """Hashes the stored bytes of each partition for which metadata can."""
         return {}
+
+    def preflight(self, tables: Collection[Table]) -> list[Finding]:
+        """Looks for replicas of these tables that could not serve the application yet."""
+        return []
+
+    def seal_tables(self) -> SealTables:
+        """Returns the place on the target where seals are kept."""
+        raise UsageError("This migration only exports, so it has no target to seal.")
 
     def objects(self) -> ObjectHost | None:
         """None if it cannot hold ClickHouse's views and dictionaries."""

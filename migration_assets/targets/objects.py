@@ -32,6 +32,14 @@ class ObjectHost(ABC):
     def materialized_views(self) -> dict[TableName, str]: ...
 
     @abstractmethod
+    def loaded_dictionaries(self, names: Collection[TableName]) -> set[TableName]:
+        """Returns the dictionaries among these names, less those known to hold nothing yet."""
+
+    @abstractmethod
+    def reload_dictionary(self, name: TableName, *, dry_run: bool) -> None:
+        """Has every node read its rows again. A dry run only raises if the grant is missing."""
+
+    @abstractmethod
     def is_same(self, wanted: str, found: str) -> bool:
         """Whether two statements differ only in how servers print them."""
 

@@ -46,6 +46,10 @@ class Patcher(ABC):
         """In these partitions, or with None in all. Tombstones count."""
 
     @abstractmethod
+    def let_inserts_win(self, table: Table) -> None:
+        """Gives rows that are inserted with no version a higher one than any that it holds."""
+
+    @abstractmethod
     def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
         """Gives this version to the rows that it will load, and one less to its tombstones."""
 

@@ -1,6 +1,7 @@
 """Comparisons for a table that is synchronized row by row, and may be moving meanwhile."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from migration_assets.model.errors import BadExportError
 from migration_assets.model.fingerprint import EMPTY
@@ -52,13 +53,9 @@ class RowComparer:
                 break
             comparison = self._compare(partition, receipt, position)
             if comparison and comparison.equal:
-                return Verified(self.plan, partition, comparison, "in flight")
+                return _narrowed(verified, comparison)
             if self._is_still(partition, receipt):
-                return (
-                    Verified(self.plan, partition, comparison, "copy is wrong")
-                    if comparison
-                    else verified
-                )
+                return _narrowed(verified, comparison) if comparison else verified
         return verified
 
     def _compare(self, partition: Partition, receipt: Receipt, position: str) -> Comparison | None:
@@ -87,3 +84,11 @@ class RowComparer:
     def _is_still(self, partition: Partition, receipt: Receipt | None) -> bool:
         is_publishing = Receipts(self.bucket, self.plan.target).intents()
         return not is_publishing and self._receipt(partition) == receipt
+
+
+def _narrowed(first: Verified, unchanged: Comparison) -> Verified:
+    """Gives the verdict on the rows that have no change on its way."""
+    verdict: Literal["in flight", "copy is wrong"] = (
+        "in flight" if unchanged.equal else "copy is wrong"
+    )
+    return Verified(first.plan, first.partition, unchanged, verdict, whole=first.comparison)

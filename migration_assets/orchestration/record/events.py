@@ -29,6 +29,7 @@ from migration_assets.orchestration.record.memory import (
     import_version,
 )
 from migration_assets.orchestration.record.metadata import (
+    CONTENT,
     VERSIONS,
     Metadata,
     export_metadata,
@@ -186,8 +187,8 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     severity = dg.AssetCheckSeverity.WARN if has_moved else dg.AssetCheckSeverity.ERROR
     rows, checksum = _value_checks(verified.comparison, description, severity, verified.set_aside)
     checksum.metadata.update(sample_metadata(verified.sample))
-    if verified.versions:
-        checksum.metadata[VERSIONS] = verified.versions
+    stamps = {VERSIONS: verified.versions, CONTENT: verified.content}
+    checksum.metadata.update({name: stamp for name, stamp in stamps.items() if stamp})
     return [_schema_check(verified), rows, checksum]
 
 

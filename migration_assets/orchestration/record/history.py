@@ -1,7 +1,7 @@
 """What a report takes from Dagster's event log."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import dagster as dg
@@ -9,18 +9,50 @@ import dagster as dg
 from migration_assets.model.report import Load, PartitionReport, Report
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.record.metadata import SUBSTITUTIONS, VERSIONS
-from migration_assets.transfer.cutover.readiness import Look
+from migration_assets.orchestration.record.metadata import CONTENT, SUBSTITUTIONS, VERSIONS
+from migration_assets.transfer.cutover.readiness import Stamps
 from migration_assets.transfer.cutover.reporting import moment
-from migration_assets.transfer.looking.stamps import stamp
 
 _FIGURES = (
     *("source_rows", "target_rows", "source_checksum", "target_checksum"),
     *("rejected_rows", "rejected_files", "conflicting_rows", "conflicting_files"),
 )
+_VERIFIED_AT = "verified_in_full_at"
+# Others may observe the asset too.
+_LATEST_OBSERVATIONS = 20
 _PAGE = 1000
 # Of each table, for the plots.
 _LATEST_LOADS = 1000
+
+
+@dataclass(frozen=True)
+class DagsterCheckHistory:
+    """Earlier comparisons: the checks of each partition, and an observation for a whole table."""
+
+    instance: dg.DagsterInstance
+    keys: Keys
+
+    def stamps(self, table: TableName, keys: Collection[str]) -> dict[str, Stamps]:
+        check = dg.AssetCheckKey(self.keys.import_key(table), "checksum")
+        return {
+            key: Stamps(*(found[n].value if n in found else "" for n in (VERSIONS, CONTENT)))
+            for key, _, found in (_last_checks(self.instance, check, set(keys)) if keys else ())
+        }
+
+    def verified_in_full_at(self, table: TableName) -> float | None:
+        found = self.instance.fetch_observations(self.keys.import_key(table), _LATEST_OBSERVATIONS)
+        for record in found.records:
+            if (event := record.asset_observation) and _VERIFIED_AT in event.metadata:
+                return float(str(event.metadata[_VERIFIED_AT].value))
+        return None
+
+    def record_full_verification(self, tables: Iterable[TableName], began_at: float) -> None:
+        """Notes that every partition was compared. Those that differed now have failed checks."""
+        metadata = {_VERIFIED_AT: dg.MetadataValue.timestamp(began_at)}
+        for table in tables:
+            self.instance.report_runless_asset_event(
+                dg.AssetObservation(self.keys.import_key(table), metadata=metadata)
+            )
 
 
 def add_history(
@@ -45,22 +77,6 @@ def add_history(
                 figures = values["rows"], values["duration_seconds"], values.get("lag_seconds")
                 report.loads.append(Load(table.table, record.timestamp, *figures))
     report.loads.sort(key=lambda load: load.at)
-
-
-def credit_verifications(instance: dg.DagsterInstance, keys: Keys, look: Look) -> None:
-    """A look knows only the versions of each partition's last load, not of a later `verify`."""
-    for state in look.found.targets:
-        for plan in state.plans:
-            stamps = {
-                key: stamp(state, plan, own.partition)
-                for key, record in look.records[plan.name].items()
-                if record.passed and (own := look.standings.get((plan.name, key))) and not own.holds
-            }
-            check = dg.AssetCheckKey(keys.import_key(plan.name), "checksum")
-            for key, _, metadata in _last_checks(instance, check, set(stamps)) if stamps else ():
-                if VERSIONS in metadata and metadata[VERSIONS].value == stamps[key]:
-                    name = plan.name, key
-                    look.standings[name] = replace(look.standings[name], holds=True)
 
 
 def _add_checks(

@@ -19,6 +19,7 @@ Metadata = dict[str, Any]
 
 SUBSTITUTIONS = "values_changed"
 VERSIONS = "holds_for_versions"
+CONTENT = "holds_for_content"
 
 
 def as_text(text: str) -> str:
@@ -93,6 +94,7 @@ def _row_sync(imported: Imported) -> Metadata:
         "phase": "incremental",
         "position": position,
         "superseded_rows": patch.superseded_rows,
+        "deleted_rows": patch.deleted_rows,
         "lag_seconds": patch.lag_seconds,
         "dagster/partition_row_count": patch.live_rows,
     }

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from migration_assets.clickhouse.digests import DIGESTS, mysql_quick, native, portable
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import check_not_pinned
+from migration_assets.clickhouse.quoting import literal
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
@@ -22,12 +23,14 @@ from migration_assets.targets.bytehouse.column_types import (
     conversion_for,
     refuse_types_not_held,
 )
+from migration_assets.targets.bytehouse.definition import comment_of, create_sql
 from migration_assets.targets.bytehouse.design import Designer
 from migration_assets.targets.bytehouse.placement import ByteHousePlacement
 from migration_assets.targets.bytehouse.system_tables import read_tables, watch_slots
 from migration_assets.targets.bytehouse.tenant import TENANT_PINNED, CnchStaging, Tenant
 from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.live import ClickHouseTable
+from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
 
 # Native files and parts hold ClickHouse's own encodings, which have moved on since the fork.
 _ROUTES = (Route.PARQUET, Route.JSON)
@@ -107,8 +110,18 @@ class ByteHouseTarget(Target):
     def open(self, plan: TablePlan) -> LiveTable:
         return ClickHouseTable(ByteHousePlacement(plan, self._tenant, self._staging), self._claims)
 
-    def sweep(self, tables: Collection[Table]) -> None:
-        self._claims.sweep([self._tenant], [table.stored_in for table in tables])
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
+        self._claims.sweep([self._tenant], [table.stored_in for table in tables], copies=copies)
+
+    def seal_tables(self) -> SealTables:
+        def find() -> dict[TableName, str]:
+            rows = self._tenant.rows(
+                "SELECT database, name, definition FROM system.cnch_tables "
+                f"WHERE startsWith(name, {literal(SEAL_PREFIX)})"
+            )
+            return {TableName(database, name): comment_of(text) for database, name, text in rows}
+
+        return SealTables(self._tenant, find, create_sql)
 
     def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
         return self._tenant, CnchStaging(staging.seen_from(self._settings.staging), self._tenant)

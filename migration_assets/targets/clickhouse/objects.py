@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from migration_assets.clickhouse.node import Node
@@ -12,8 +13,9 @@ from migration_assets.clickhouse.object_text import (
     spelling,
 )
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.system_tables import Entry, read_entries
+from migration_assets.clickhouse.system_tables import Entry, among, read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.errors import AccessError
 from migration_assets.model.table import TableName
 from migration_assets.targets.objects import ObjectHost, Present
 
@@ -24,6 +26,7 @@ _SETTINGS: dict[str, str | int] = {
     "default_normal_view_sql_security": "INVOKER",
     "allow_materialized_view_with_bad_select": 0,
 }
+_RELOAD_GRANT = "SYSTEM RELOAD DICTIONARY ON *.*"
 _FORMATS_QUERIES = (23, 11)
 
 
@@ -48,6 +51,29 @@ class ClickHouseObjects(ObjectHost):
             "WHERE engine = 'MaterializedView' AND create_table_query != ''"
         )
         return {TableName(*row[:2]): row[2] for row in self._nodes[0].rows(sql)}
+
+    def loaded_dictionaries(self, names: Collection[TableName]) -> set[TableName]:
+        def loaded(_: int, node: Node) -> set[TableName]:
+            chosen = among(names, "name")
+            sql = (
+                f"SELECT database, name FROM system.tables WHERE engine = 'Dictionary' AND {chosen}"
+            )
+            found = {TableName(*row) for row in node.rows(sql)}
+            sql = "SELECT database, name FROM system.dictionaries WHERE status = 'NOT_LOADED'"
+            with suppress(AccessError):
+                found -= {TableName(*row) for row in (node.rows(sql) if found else ())}
+            return found
+
+        return set().union(*on_each(self._nodes, loaded))
+
+    def reload_dictionary(self, name: TableName, *, dry_run: bool) -> None:
+        def reload(_: int, node: Node) -> None:
+            if not node.has_grant(_RELOAD_GRANT):
+                raise AccessError(f"The user lacks a grant on the {node}: GRANT {_RELOAD_GRANT}.")
+            if not dry_run:
+                node.execute(f"SYSTEM RELOAD DICTIONARY {identifier(*name)}", heavy=True)
+
+        on_each(self._nodes, reload)
 
     def is_same(self, wanted: str, found: str) -> bool:
         node, texts = self._nodes[0], [essence(wanted), essence(found)]

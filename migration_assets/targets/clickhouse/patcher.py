@@ -113,6 +113,16 @@ class ClickHousePatcher(Patcher):
         nodes = self._place(plan).nodes
         return max(on_each(nodes, lambda _, node: int(node.rows(sql, heavy=True)[0][0])))
 
+    def let_inserts_win(self, table: Table) -> None:
+        shards = self._shards(table.cluster)
+        sql = f"SELECT max({VERSION}) FROM {identifier(*table.stored_in)}"
+        newest = max(on_each(shards, lambda _, s: int(s.replicas[0].rows(sql, heavy=True)[0][0])))
+        # Among equal versions the engine keeps the last insert, so one number serves them all.
+        default = f"MODIFY COLUMN {VERSION} DEFAULT {newest + 1}"
+        nodes = [node for shard in shards for node in shard.replicas]
+        for name, node in product(dict.fromkeys((table.stored_in, table.name)), nodes):
+            node.execute(f"ALTER TABLE {identifier(*name)} {default}")
+
     def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
         default = f"toUInt64(if({IS_LIVE}, {version}, {version - 1}))"
         name = identifier(*_own(scratch).name)

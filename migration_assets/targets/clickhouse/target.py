@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
+from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
+from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
 from migration_assets.clickhouse.digests import DIGESTS
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import check_rules, check_server, read_probe
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, read_entries
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
@@ -31,7 +32,9 @@ from migration_assets.targets.clickhouse.objects import ClickHouseObjects
 from migration_assets.targets.clickhouse.patcher import ClickHousePatcher
 from migration_assets.targets.clickhouse.placement import Placement, read_slots
 from migration_assets.targets.clickhouse.shaper import ClickHouseShaper
+from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
 
+_LOCAL_DATABASES = ("Atomic", "Ordinary", "Replicated", "Shared")
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
 _SCRATCH_GRANTS = f"CREATE TABLE, DROP TABLE, {_LIVE_GRANTS}"
 
@@ -154,10 +157,27 @@ class ClickHouseTarget(Target):
     def parse_sql(self, sql: str) -> None:
         self._entry.execute(f"EXPLAIN AST {sql}")
 
-    def sweep(self, tables: Collection[Table]) -> None:
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
         for cluster in {table.cluster for table in tables}:
             members = [table.stored_in for table in tables if table.cluster == cluster]
-            self._claims.sweep(self._loaders(cluster), members)
+            self._claims.sweep(self._loaders(cluster), members, copies=copies)
+
+    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
+        return read_content_hashes({t.name: self._loaders(t.cluster) for t in tables}, tables)
+
+    def seal_tables(self) -> SealTables:
+        def find() -> dict[TableName, str]:
+            # Listing a database of another engine could reach out to another server.
+            local = (
+                f"SELECT name FROM system.databases WHERE engine IN {literals(_LOCAL_DATABASES)}"
+            )
+            rows = self._entry.rows(
+                f"SELECT database, name, comment FROM system.tables WHERE database IN ({local}) "
+                f"AND startsWith(name, {literal(SEAL_PREFIX)})"
+            )
+            return {TableName(database, name): comment for database, name, comment in rows}
+
+        return SealTables(self._entry, find, lambda table: create_sql(table, str(table.engine)))
 
     def objects(self) -> ClickHouseObjects:
         cluster = self._settings.cluster

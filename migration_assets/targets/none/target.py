@@ -75,7 +75,7 @@ class NoTarget(Target):
     def open(self, plan: TablePlan) -> LiveTable:
         return _ExportedTable(self, plan)
 
-    def sweep(self, tables: Collection[Table]) -> None:
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
         """It makes no scratch tables."""
 
     def cancel(self) -> None:

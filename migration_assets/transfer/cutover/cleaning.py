@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import StagedFile
-from migration_assets.model.receipt import Delivery, Feed, Intent, Receipt
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import folder
+from migration_assets.transfer.cutover.receipt_keys import RECEIPT_KEY, read_feeds
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.cutover.sealing import chosen_tables
 from migration_assets.transfer.looking.differences import STAND_IN_ROOT
@@ -20,9 +20,6 @@ from migration_assets.transfer.migration import Migration
 # What follows a table's folder in a key of ours: the partition, the attempt, and a file.
 # Rejected rows stay, since the target does not have them.
 _OUR_KEY = re.compile(r"[^/]+/(?P<attempt>\d{8}T\d{12}-[0-9a-f]{6})(/(?!rejected-).+|\.json)")
-_RECEIPT_KEY = re.compile(
-    r"(?P<root>receipts/[^/]+/)(?P<kind>published|intents|append\w+)/.+\.json"
-)
 _PARALLEL_READS = 8
 
 
@@ -61,7 +58,9 @@ def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> li
         results.append(Cleaned(str(name), len(own), sum(file.size for file in own), left))
     if not dry_run:
         targets = migration.target.describe({table.target for table in tables}).values()
-        migration.target.sweep([table for table in targets if isinstance(table, Table)])
+        migration.target.sweep(
+            [table for table in targets if isinstance(table, Table)], copies=True
+        )
     return results
 
 
@@ -76,12 +75,12 @@ def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]
 
 def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, set[str]]]:
     """By source table: those that our receipts name, and those that any others do."""
-    matches = [m for file in bucket.files("receipts/") if (m := _RECEIPT_KEY.fullmatch(file.key))]
+    matches = [m for file in bucket.files("receipts/") if (m := RECEIPT_KEY.fullmatch(file.key))]
     if all(match["root"] in roots for match in matches):
         return [{}, {}]
     ours, theirs = (defaultdict[TableName, set[str]](set) for _ in range(2))
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
-        found = pool.map(lambda match: _feeds(bucket, match[0], match["kind"]), matches)
+        found = pool.map(lambda match: read_feeds(bucket, match), matches)
         for match, feeds in zip(matches, found, strict=True):
             for feed in feeds:
                 (ours if match["root"] in roots else theirs)[feed.table] |= {
@@ -89,14 +88,3 @@ def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, se
                     feed.base,
                 }
     return [ours, theirs]
-
-
-def _feeds(bucket: Bucket, key: str, kind: str) -> Sequence[Feed]:
-    if kind == "published":
-        receipt = bucket.read(key, Receipt)
-        return receipt.feeds if receipt else ()
-    if kind == "intents":
-        intent = bucket.read(key, Intent)
-        return [feed for draft in intent.receipts for feed in draft.feeds] if intent else ()
-    delivery = bucket.read(key, Delivery)
-    return [delivery.feed] if delivery else ()

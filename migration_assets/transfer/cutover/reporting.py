@@ -1,29 +1,37 @@
-"""Turns a look and its evidence into a report."""
+"""Turns what the checks and scans found into a report with one verdict."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from datetime import UTC, datetime
 
-from migration_assets.model.outcome import Failed
-from migration_assets.model.plan import Mode, TablePlan
-from migration_assets.model.report import Obstacle, PartitionReport, Report, State, TableReport
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.preflight import Check, CheckNotMade, Finding, Obstacle
+from migration_assets.model.report import Basis, PartitionReport, Report, State, TableReport
+from migration_assets.model.seal import Seal
 from migration_assets.model.table import TableName
 from migration_assets.transfer.cutover.readiness import Evidence, Look, Standing
 from migration_assets.transfer.cutover.sealed import Seals
-from migration_assets.transfer.looking.dwindling import without_spent_partitions
 from migration_assets.transfer.looking.preview import conversions_of, described_server
 from migration_assets.transfer.looking.status import count_partitions
-from migration_assets.transfer.moving.refresh import leftovers
-from migration_assets.transfer.objects.creation import preview_objects
+from migration_assets.transfer.objects.creation import ObjectsPreview, preview_objects
 from migration_assets.transfer.planning.shaping_plan import describe
 
 _MOST_PARTITIONS_NAMED = 5
+# For each state that is an obstacle: its check, what it means, and the remedy.
 _MEANINGS = {
-    State.BEHIND: "behind a change to the source or to the settings",
-    State.NOT_LOADED: "not loaded",
-    State.DIFFERENT: "different on the target; `diff` shows the rows",
-    State.UNCHECKED: "not checked",
+    State.BEHIND: (
+        Check.BEHIND,
+        "behind a change to the source or to the settings",
+        "Stop all writes to the source. `run` and `cutover` then catch up.",
+    ),
+    State.NOT_LOADED: (Check.NOT_LOADED, "not loaded", "`run` and `cutover` load it."),
+    State.DIFFERENT: (
+        Check.DIFFERENT_ROWS,
+        "different on the target",
+        "`diff` shows the rows, and `run` repairs those that this migration wrote.",
+    ),
+    State.UNCHECKED: (Check.NOT_COMPARED, "not compared", "Mend what stopped the comparison."),
 }
 
 
@@ -31,28 +39,27 @@ def moment(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def build_report(look: Look, evidence: Evidence) -> Report:
-    """Without the figures that only the orchestrator's history has."""
-    migration, scope, found = look.migration, look.scope, look.found
-    standings: dict[TableName, list[Standing]] = {}
+def build_report(
+    look: Look, evidence: Evidence, findings: Sequence[Finding], accepted: Collection[str]
+) -> Report:
+    """Gives the verdict. The figures that it does not need are added afterwards."""
+    migration, scope = look.migration, look.scope
+    standings: dict[TableName, list[Standing]] = {plan.name: [] for plan in look.plans}
     for (name, _), standing in look.standings.items():
-        standings.setdefault(name, []).append(standing)
-    plans = [plan for state in found.targets for plan in state.plans if plan.name in scope.tables]
-    tables = [_table(look, evidence, plan, standings.get(plan.name, [])) for plan in plans]
-    seals = Seals(migration).on_sources([plan.name for plan in plans])
-    for plan, table in zip(plans, tables, strict=True):
-        if (seal := seals.get(plan.name)) and seal.is_confirmed:
-            table.sealed_at = seal.at
-    objects = preview_objects(migration, look.catalogue, scope, look.memory, found)
-    obstacles = [
-        *(Obstacle(str(name), str(error)) for name, error in found.problems.items()),
-        *(Obstacle(name, why) for name, why in objects.problems.items()),
-        *(Obstacle(o.name, "It is not on the target.") for o in objects.objects if not o.exists),
-        *(Obstacle(str(m.table), m.message) for m in scope.missing(found) if isinstance(m, Failed)),
-        *_of_tables(look),
-        *(obstacle for table in tables for obstacle in _of_partitions(table)),
+        standings[name].append(standing)
+    seals = {n: s for n, s in Seals(migration).on_sources(standings).items() if s.is_confirmed}
+    tables = [_table(look, evidence, p, standings[p.name], seals.get(p.name)) for p in look.plans]
+    objects = preview_objects(migration, look.catalogue, scope, look.memory, look.found)
+    found = [
+        *(finding for finding in findings if isinstance(finding, Obstacle)),
+        *_of_objects(objects),
+        *(o for name, own in standings.items() for o in _of_partitions(name, own, evidence)),
         *evidence.obstacles,
     ]
+    # Two checks may tell of one thing, as of a table that failed to load and then to compare.
+    by_id = {obstacle.id: obstacle for obstacle in found}
+    accepted = {*accepted, *(known for seal in seals.values() for known in seal.accepted)}
+    obstacles = [obstacle for obstacle in by_id.values() if obstacle.id not in accepted]
     skipped = {str(n): why for n, why in look.catalogue.skipped.items() if n in scope.tables}
     is_whole = all(map(scope.is_whole, look.catalogue.names))
     settings = migration.settings
@@ -62,7 +69,10 @@ def build_report(look: Look, evidence: Evidence) -> Report:
         at=moment(look.at),
         source=described_server(settings.source.type, migration.source_facts),
         target=described_server(settings.target.type, migration.target_facts),
-        obstacles=list(dict.fromkeys(obstacles)),
+        obstacles=obstacles,
+        accepted=[obstacle for obstacle in by_id.values() if obstacle.id in accepted],
+        checks_not_made=[f for f in dict.fromkeys(findings) if isinstance(f, CheckNotMade)],
+        relies_on_log_since=min(filter(None, (t.relies_on_log_since for t in tables)), default=""),
         tables=sorted(tables, key=lambda table: table.table),
         objects=[item.name for item in objects.objects if item.exists],
         not_migrated=skipped | objects.not_migrated,
@@ -70,28 +80,36 @@ def build_report(look: Look, evidence: Evidence) -> Report:
 
 
 def _table(
-    look: Look, evidence: Evidence, plan: TablePlan, standings: Sequence[Standing]
+    look: Look,
+    evidence: Evidence,
+    plan: TablePlan,
+    standings: Sequence[Standing],
+    seal: Seal | None,
 ) -> TableReport:
     partitions, lagging = [], set()
     for standing in sorted(standings, key=lambda own: _in_natural_order(own.partition.key)):
-        finding = evidence.finding(standing)
-        lagging |= set() if finding.state is State.VERIFIED else {standing.partition.id}
+        result = evidence.result(standing)
+        lagging |= set() if result.state is State.VERIFIED else {standing.partition.id}
         partitions.append(
             PartitionReport(
                 partition=standing.partition.key,
-                state=finding.state,
-                detail=finding.detail,
-                scanned=finding.versions is not None,
+                state=result.state,
+                detail=result.detail,
+                basis=result.basis,
+                scanned=result.basis is Basis.SCAN,
                 source_version=standing.partition.version,
             )
         )
     chosen = [standing.partition for standing in standings]
+    uses_log = any(partition.basis is Basis.LOG for partition in partitions)
     return TableReport(
         table=str(plan.name),
         target=str(plan.target.name),
         mode=plan.mode,
         where=plan.where,
         source_position=look.migration.source.position(plan.name),
+        sealed_at=seal.at if seal else "",
+        relies_on_log_since=moment(look.log_trusted_since[plan.name]) if uses_log else "",
         lag_seconds=count_partitions(
             plan.name, chosen, lagging, look.records[plan.name]
         ).lag_seconds,
@@ -118,33 +136,32 @@ def _left_out(look: Look, plan: TablePlan) -> Iterator[str]:
             yield f"rows past the first {entry.limit:,}"
 
 
-def _of_tables(look: Look) -> Iterator[Obstacle]:
-    for state in look.found.targets:
-        plan = state.plan
-        if plan.statements:
-            lack = "lags the source's columns" if plan.target.uuid else "does not exist yet"
-            yield Obstacle(str(plan.name), f"{plan.target.name} {lack}.")
-        if look.scope.partitions:
-            continue
-        for table in sorted({table for table, _ in look.former_feeds(state)}):
-            yield Obstacle(
-                str(plan.name),
-                f"{plan.target.name} keeps rows of {table} that the source or the file no longer "
-                "has. `prune` drops those that have left the source.",
-            )
-        if state.aligned:
-            extra = leftovers(without_spent_partitions(look.migration, state), look.records)
-            yield from (Obstacle(str(notice.table), notice.message) for notice in extra)
-        elif state.slots and not any(state.partitions.values()) and plan.mode is not Mode.APPEND:
-            yield Obstacle(str(plan.name), "The source is empty, and the target is not.")
+def _of_objects(objects: ObjectsPreview) -> Iterator[Obstacle]:
+    for name, why in objects.problems.items():
+        yield Check.TABLE_PROBLEM.obstacle(name, why, "")
+    for name in (item.name for item in objects.objects if not item.exists):
+        yield Check.NOT_LOADED.obstacle(name, "It is not on the target.", "`run` creates it.")
+    for name, why in objects.not_migrated.items():
+        remedy = "If the application does not need it, list it in `exclude`."
+        yield Check.NOT_MIGRATED.obstacle(name, f"It is not on the target: {why}.", remedy)
 
 
-def _of_partitions(table: TableReport) -> Iterator[Obstacle]:
-    counts = Counter(partition.state for partition in table.partitions)
-    for state, meaning in _MEANINGS.items():
-        if counts[state]:
-            keys = [p.partition for p in table.partitions if p.state is state]
+def _of_partitions(
+    table: TableName, standings: Sequence[Standing], evidence: Evidence
+) -> Iterator[Obstacle]:
+    results = {standing.partition.key: evidence.result(standing) for standing in standings}
+    versions = {standing.partition.key: standing.partition.version for standing in standings}
+    for state, (check, meaning, remedy) in _MEANINGS.items():
+        if keys := sorted(
+            (k for k, r in results.items() if r.state is state), key=_in_natural_order
+        ):
             named = ", ".join(keys[:_MOST_PARTITIONS_NAMED])
             rest = len(keys) - _MOST_PARTITIONS_NAMED
             more = f" and {rest:,} more" if rest > 0 else ""
-            yield Obstacle(table.table, f"Partition {named}{more}: {meaning}.")
+            # Accepting a difference must not accept a greater one later.
+            extent = [
+                (key, found.comparison if (found := results[key].verified) else versions[key])
+                for key in keys
+            ]
+            message = f"Partition {named}{more}: {meaning}."
+            yield check.obstacle(table, message, remedy, item=short_hash(extent)[:6])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
@@ -14,6 +15,8 @@ from migration_assets.staging.seals import read_seals
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.scope import Scope
 
+_TARGET_SEALS: WeakKeyDictionary[Migration, list[Seal]] = WeakKeyDictionary()
+
 
 def selection_of(settings: MigrationSettings) -> str:
     entries = sorted((entry.name, entry.to or "", entry.exclude) for entry in settings.tables)
@@ -25,8 +28,10 @@ class Seals:
 
     def __init__(self, migration: Migration) -> None:
         self._migration = migration
-        found = read_seals(migration.bucket) if migration.settings.imports else []
-        self.all = [seal for seal in found if self._is_on_our_target(seal)]
+        imports = migration.settings.imports
+        staged = filter(self._is_on_our_target, read_seals(migration.bucket) if imports else [])
+        self.on_the_target = _read_from_target(migration) if imports else []
+        self.all = list({seal.id: seal for seal in (*self.on_the_target, *staged)}.values())
         self._by_target = {table.target: seal for seal in self.all for table in seal.tables}
         selection = selection_of(migration.settings)
         # The seal on all that the file's patterns may ever match.
@@ -62,6 +67,13 @@ class Seals:
         known = {t.target: t.uuid for t in seal.tables if t.uuid and not t.uuid.startswith("`")}
         found = self._migration.target.describe(known) if known else {}
         return any(isinstance(t, Table) and t.uuid == known[name] for name, t in found.items())
+
+
+def _read_from_target(migration: Migration) -> list[Seal]:
+    """Asks once in a run: a seal that comes later is written to the staging folder first."""
+    if migration not in _TARGET_SEALS:
+        _TARGET_SEALS[migration] = migration.retrying(migration.target.seal_tables().read)
+    return _TARGET_SEALS[migration]
 
 
 def refuse_sealed(migration: Migration, target: TableName) -> None:

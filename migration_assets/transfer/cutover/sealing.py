@@ -7,11 +7,13 @@ drops every scratch table. So a run either sees the seal, or has nothing left to
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.preflight import Obstacle
 from migration_assets.model.seal import Seal, SealedTable
-from migration_assets.model.table import TableName
+from migration_assets.model.table import Table, TableName
 from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.staging.seals import read_seals, remove_seal, write_seal
@@ -57,21 +59,48 @@ def hold(look: Look, seal: Seal) -> None:
             _take_parcels(migration, plan)
 
 
-def confirm(look: Look, seal: Seal) -> Seal:
-    bucket, tables = look.migration.bucket, _sealed_tables(look)
-    if seal not in read_seals(bucket):
+def confirm(look: Look, seal: Seal, accepted: Sequence[Obstacle]) -> Seal:
+    """Makes the target ready for the application's writes, and the seal final."""
+    migration = look.migration
+    if seal not in read_seals(migration.bucket):
         raise MigrationError("Another cutover or an unseal has overtaken this one. Run it again.")
-    seal = replace(seal, at=moment(time.time()), is_confirmed=True, tables=tables)
-    write_seal(bucket, seal)
+    seal = replace(
+        seal,
+        at=moment(time.time()),
+        is_confirmed=True,
+        tables=_sealed_tables(look),
+        accepted=tuple(obstacle.id for obstacle in accepted),
+    )
+    _let_inserts_win(migration, [plan.target for plan in look.plans if plan.source.syncs_rows])
+    _store(migration, seal)
     return seal
 
 
+def complete_earlier(migration: Migration, seals: Seals) -> None:
+    """Does for a seal that only the staging folder has what `confirm` does on the target."""
+    settings, done = migration.settings, {seal.id for seal in seals.on_the_target}
+    for seal in seals.all:
+        if seal.is_confirmed and seal.id not in done and (tables := seals.tables_of(seal)):
+            names = [
+                t.target for t in tables if (e := settings.entry_for(t.source)) and e.syncs_rows
+            ]
+            found = migration.target.describe(names).values()
+            _let_inserts_win(migration, [table for table in found if isinstance(table, Table)])
+            migration.target.seal_tables().write(seal)
+
+
+def withdraw(migration: Migration, seal: Seal) -> None:
+    """Removes a seal. The staging folder's goes last, so that a retry still finds it."""
+    migration.target.seal_tables().remove(seal)
+    remove_seal(migration.bucket, seal)
+
+
 def withdraw_unconfirmed(migration: Migration) -> None:
-    """What a killed cutover left."""
+    """Removes what a killed cutover left."""
     seals = Seals(migration)
     for seal in seals.all:
         if not seal.is_confirmed and seals.tables_of(seal):
-            remove_seal(migration.bucket, seal)
+            withdraw(migration, seal)
 
 
 def chosen_tables(
@@ -94,10 +123,22 @@ def unseal(migration: Migration, patterns: Sequence[str]) -> list[TableName]:
         kept = tuple(table for table in seal.tables if table.target not in targets)
         lifted |= {table.source for table in seal.tables if table.target in targets}
         if not kept:
-            remove_seal(migration.bucket, seal)
+            withdraw(migration, seal)
         elif kept != seal.tables or (targets and seal is seals.whole):
-            write_seal(migration.bucket, replace(seal, tables=kept, selection=""))
+            _store(migration, replace(seal, tables=kept, selection=""))
     return sorted(lifted)
+
+
+def _store(migration: Migration, seal: Seal) -> None:
+    """The staging folder's copy overrules the target's, so it is written last."""
+    if seal.is_confirmed:
+        migration.retrying(lambda: migration.target.seal_tables().write(seal))
+    write_seal(migration.bucket, seal)
+
+
+def _let_inserts_win(migration: Migration, tables: Sequence[Table]) -> None:
+    for table in (table for table in tables if table.uuid):
+        migration.retrying(partial(migration.target.patcher().let_inserts_win, table))
 
 
 def _sealed_tables(look: Look) -> tuple[SealedTable, ...]:

@@ -26,6 +26,8 @@ class TableStatus:
     not_loaded: int = 0
     # The age of the oldest change that the target lacks.
     lag_seconds: int = 0
+    # The part of that by which the source, if it is a replica, trails its primary.
+    replica_lag_seconds: int = 0
     failed_partitions: list[str] = field(default_factory=list)
     problem: str = ""
     notes: list[str] = field(default_factory=list)
@@ -45,7 +47,22 @@ def status(
     found = survey(migration, catalogue, scope.tables)
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
-    return statuses_of(found, scope, records, Seals(migration).on_sources(scope.tables))
+    statuses = statuses_of(found, scope, records, Seals(migration).on_sources(scope.tables))
+    add_replica_lag(migration, catalogue, statuses)
+    return statuses
+
+
+def add_replica_lag(
+    migration: Migration, catalogue: Catalogue, statuses: Collection[TableStatus]
+) -> None:
+    """A target that equals a lagging replica is as far behind as that replica."""
+    by_name = {own.table: own for own in statuses}
+    tables = [table for name, table in catalogue.tables.items() if str(name) in by_name]
+    for name, seconds in (migration.source.replica_lag(tables) if tables else {}).items():
+        own = by_name[str(name)]
+        own.replica_lag_seconds = seconds
+        own.lag_seconds += seconds
+        own.notes.append(f"The source is a replica, {seconds:,} s behind its primary.")
 
 
 def statuses_of(

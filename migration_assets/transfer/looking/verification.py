@@ -12,7 +12,7 @@ from migration_assets.model.plan import Mode
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.looking.differences import Sampler
 from migration_assets.transfer.looking.dwindling import without_spent_partitions
-from migration_assets.transfer.looking.stamps import stamped
+from migration_assets.transfer.looking.stamps import ContentStamps, content_stamps, stamped
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.moving.batching import batches
 from migration_assets.transfer.moving.mover import failure, set_aside_notices
@@ -30,11 +30,14 @@ Compare = Callable[[], Sequence[Verified | Notice]]
 def verify(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
 ) -> Iterator[list[Outcome]]:
+    """Compares every value of the partitions in scope, and the definitions of their tables."""
+    whole = [table for name, table in catalogue.tables.items() if scope.is_whole(name)]
+    migration.retrying(lambda: migration.source.find_unlogged_partitions(whole))
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
     scope.narrow(found, memory)
     for table, partitions in found.partitions.items():
         memory.register(table, partitions.values())
-    tasks = Tasks(migration)
+    tasks, contents = Tasks(migration), content_stamps(migration, found.targets)
     for table, error in found.problems.items():
         if isinstance(error, UsageError):
             raise error
@@ -56,9 +59,17 @@ def verify(
         if state.plan.statements:
             yield _not_ready(state, wanted)
             continue
+        yield [
+            Notice(plan.name, f"{difference.message} {difference.remedy}", is_difference=True)
+            for plan in state.plans
+            if scope.is_whole(plan.name)
+            for difference in plan.definition_differences
+        ]
         sampler = Sampler(migration, state)
         for compare, feeders in _comparisons(migration, state, wanted, tasks.workers):
-            tasks.submit(partial(_run, migration, tasks, state, sampler, compare, feeders))
+            tasks.submit(
+                partial(_run, migration, tasks, state, contents, sampler, compare, feeders)
+            )
         if all(scope.is_whole(plan.name) for plan in state.plans) and state.aligned:
             records = memory.records(list(state.partitions))
             yield [*leftovers(without_spent_partitions(migration, state), records)]
@@ -69,7 +80,7 @@ def _not_ready(state: TargetState, wanted: Sequence[Feeder]) -> list[Outcome]:
     plan = state.plan
     if plan.target.uuid:
         error = MigrationError(
-            f"The columns of {plan.target.name} lag the source's. `run` alters them."
+            f"The definition of {plan.target.name} lags the source's. `run` alters it."
         )
         return [replace(failure(wanted, own.name, error), cause="schema") for own in state.plans]
     absent = Notice(
@@ -144,6 +155,7 @@ def _run(
     migration: Migration,
     tasks: Tasks,
     state: TargetState,
+    contents: ContentStamps,
     sampler: Sampler,
     compare: Compare,
     wanted: list[Feeder],
@@ -160,10 +172,12 @@ def _run(
         for table in {feeder.plan.name for feeder in wanted}:
             tasks.report(failure(wanted, table, error))
         return
+    if any(isinstance(outcome, Notice) and outcome.is_difference for outcome in outcomes):
+        contents = {}  # Skipping this comparison next time would hide that difference.
     for outcome in outcomes:
         if isinstance(outcome, Notice) or (outcome.plan.name, outcome.partition.id) in names:
             tasks.report(
-                sampler.illustrate(stamped(state, outcome))
+                sampler.illustrate(stamped(state, contents, outcome))
                 if isinstance(outcome, Verified)
                 else outcome
             )

@@ -108,6 +108,7 @@ class Review:
         unloaded = [table for table in sorted(draft.tables) if not self._is_loaded(table)]
         if present and not unloaded:
             self._check_same(draft, present)
+            self._check_functions(draft)
         if _is_everywhere(present):
             return Verdict(State.EXISTS)
         return self._judge_absent(draft, needed, unloaded)

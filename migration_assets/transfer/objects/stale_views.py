@@ -1,6 +1,9 @@
-"""Publishing a partition fires no view, so a view's rows stay right only if they are copied too."""
+"""Finds the target's materialized views that do not fit the migration.
 
-from collections.abc import Collection
+Publishing a partition fires no view, so a view's rows stay right only if they are copied too.
+"""
+
+from collections.abc import Collection, Iterator
 
 from migration_assets.clickhouse.object_mentions import Role, mentions
 from migration_assets.clickhouse.object_text import split_statement
@@ -25,12 +28,8 @@ def stale_views(
 ) -> list[Notice]:
     fed = {name: plan.name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
     routes = []
-    for view, statement in host.materialized_views().items() if fed else ():
-        body = split_statement(statement)[1]
-        named = {role: name for name, role in mentions(body, view.database, is_triggered=True)}
-        trigger, destination = named.get(Role.TRIGGER), named.get(Role.WRITES, view)
-        is_fired = not body.startswith("REFRESH ")
-        if trigger and trigger in fed and destination not in fed and is_fired:
+    for view, trigger, destination in _views(host) if fed else ():
+        if trigger and trigger in fed and destination not in fed:
             routes.append((fed[trigger], view, destination))
     migrated = _migrated(migration, whole_catalogue(migration, catalogue)) if routes else set()
     return [
@@ -42,6 +41,35 @@ def stale_views(
         for table, view, destination in routes
         if destination not in migrated
     ]
+
+
+def extra_views(
+    migration: Migration, host: ObjectHost, catalogue: Catalogue, plans: Collection[TablePlan]
+) -> dict[TableName, TableName]:
+    """Maps each view that only the target has, and that writes to these tables, to its table."""
+    settings = migration.settings
+    fed = {name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
+    known = set(map(settings.target_of, catalogue.names))
+
+    def is_excluded(view: TableName) -> bool:
+        return any(e.pattern.matches(view) for e in settings.tables) and not settings.entry_for(
+            view
+        )
+
+    return {
+        view: destination
+        for view, _, destination in (_views(host) if fed else ())
+        if destination in fed and view not in known and not is_excluded(view)
+    }
+
+
+def _views(host: ObjectHost) -> Iterator[tuple[TableName, TableName | None, TableName]]:
+    """Yields each materialized view, the table that fires it if any, and the one that it fills."""
+    for view, statement in host.materialized_views().items():
+        body = split_statement(statement)[1]
+        named = {role: name for name, role in mentions(body, view.database, is_triggered=True)}
+        trigger = None if body.startswith("REFRESH ") else named.get(Role.TRIGGER)
+        yield view, trigger, named.get(Role.WRITES, view)
 
 
 def _migrated(migration: Migration, catalogue: Catalogue) -> set[TableName]:
