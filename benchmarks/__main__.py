@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 import migration_assets
-from benchmarks import interfaces, mysql, row_sync, scaling, shapes, speed
+from benchmarks import interfaces, mysql, row_sync, scaling, shapes, speed, write_freeze
 from benchmarks.chart import draw
 from benchmarks.figures import Figure, Sizing
 
@@ -26,6 +26,7 @@ _CASES = {
         scaling.small_append,
         mysql.mysql_load,
         row_sync.binlog,
+        write_freeze.write_freeze,
         scaling.start_up,
         scaling.idle_tick,
         shapes.shapes,

@@ -1,8 +1,7 @@
-"""Times `diff` on three changed rows against one checksum pass, and then a cutover."""
+"""Times `diff` on three changed rows against one checksum pass."""
 
 import os
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,7 +12,6 @@ import click
 import dagster as dg
 
 from benchmarks.command import environment_for, run_migration
-from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig, fresh_rig
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.model.table import TableName
@@ -58,11 +56,6 @@ def main(rows: int, repeats: int) -> None:
         os.environ.update(environment_for(rig))
         click.echo(f"{'table':10}{'checksum pass':>15}{'diff':>9}{'passes':>9}")
         ratios = [_measure(rig, table, rows, repeats) for table in _SHAPES]
-        run_migration(rig, ["bench.*"])
-        source.execute("INSERT INTO bench.monthly SELECT * FROM bench.monthly LIMIT 1000")
-        click.echo(
-            f"cutover with 1,000 rows to catch up: {_cutover_seconds():.1f} s to the verdict"
-        )
     if max(ratios) >= _MOST_PASSES:
         raise click.ClickException(f"`diff` took {max(ratios):.1f} checksum passes.")
 
@@ -96,16 +89,6 @@ def _median_seconds(work: Callable[[], object], repeats: int) -> float:
         work()
         times.append(time.perf_counter() - started)
     return statistics.median(times)
-
-
-def _cutover_seconds() -> float:
-    started = time.perf_counter()
-    command = [MIGRATION_ASSETS, "cutover", os.environ["MIGRATION_CONFIG"]]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        lines = [(line, time.perf_counter() - started) for line in process.stdout or ()]
-    if process.returncode:
-        raise click.ClickException("".join(line for line, _ in lines))
-    return next(seconds for line, seconds in lines if line.startswith("Verified and sealed"))
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ import click
 
 from benchmarks.figures import Figure, Sizing, Timing, medians, race, timed
 from benchmarks.mysql_contenders import CONTENDERS, Contender, install_dlt
-from benchmarks.mysql_data import TABLE, load_lineitem
+from benchmarks.mysql_data import TABLE, lineitem_in_mariadb
 from benchmarks.mysql_marking import marking_rates
-from benchmarks.rig import CACHE, Rig
+from benchmarks.rig import Rig
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.s3 import S3Server
@@ -27,9 +27,7 @@ _SUMMARY = (
 
 def mysql_load(sizing: Sizing) -> Iterator[Figure]:
     install_dlt()
-    folder = CACHE / f"mariadb-{sizing.factor:g}"
-    with MariaDbServer(folder, "--innodb-buffer-pool-size=4G") as source:
-        load_lineitem(source, sizing.factor)
+    with lineitem_in_mariadb(sizing.factor) as source:
         expected = source.rows(_SUMMARY.format(TABLE))  # Nobody should pay for a cold cache.
         turns = (partial(_time, contender, source, expected) for contender in CONTENDERS)
         ours, unindexed, dlt, bare = medians(sizing.rounds, *turns)

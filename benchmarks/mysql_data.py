@@ -1,10 +1,13 @@
 """TPC-H lineitem in MariaDB."""
 
 import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from benchmarks.programs import TPCHGEN
+from benchmarks.rig import CACHE
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sources.mysql.quoting import literal
 
@@ -24,6 +27,14 @@ COLUMNS = {
     "l_comment": ("VARCHAR(44)", "String"),
 }
 KEY = "(l_orderkey, l_linenumber)"
+
+
+@contextmanager
+def lineitem_in_mariadb(scale: float) -> Iterator[MariaDbServer]:
+    """Runs a server that has the table. Its data is kept for later runs."""
+    with MariaDbServer(CACHE / f"mariadb-{scale:g}", "--innodb-buffer-pool-size=4G") as server:
+        load_lineitem(server, scale)
+        yield server
 
 
 def load_lineitem(server: MariaDbServer, scale: float) -> None:

@@ -9,7 +9,7 @@ from benchmarks.rig import CACHE
 from benchmarks.tpch import load_tpch
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 
-_TABLE, _SCALE = "tpch.lineitem", 8
+_TABLE, SCALE = "tpch.lineitem", 8
 _RESHAPED = {
     "filtered": Copy(_TABLE, where="l_shipmode != 'AIR'"),
     "with a new sorting key": Copy(_TABLE, order_by="(l_suppkey, l_orderkey)"),
@@ -17,27 +17,27 @@ _RESHAPED = {
 
 
 def parts(sizing: Sizing) -> Iterator[Figure]:
-    with _lineitem(_SCALE * sizing.factor) as (source, rows):
+    with lineitem_in_clickhouse(SCALE * sizing.factor) as (source, rows):
         ours, recipe, remote = compete(
             source, Copy(_TABLE), sizing.rounds, whole_command, vendor_recipe, remote_insert
         )
     yield race(f"ClickHouse, {rows}", ours, RECIPE, recipe, 3)
     yield race(f"ClickHouse, {rows}", ours, "remote()", remote)
-    with _lineitem(_SCALE * sizing.factor / 10) as (source, few):
+    with lineitem_in_clickhouse(SCALE * sizing.factor / 10) as (source, few):
         [tenth] = compete(source, Copy(_TABLE), sizing.rounds, whole_command)
     against = f"{few}, in {tenth.peak_bytes / 1e6:.0f} MB"
     yield Figure("Ten times the rows", *ours, against, tenth.seconds, 10)
 
 
 def without_parts(sizing: Sizing) -> Iterator[Figure]:
-    with _lineitem(_SCALE * sizing.factor) as (source, rows):
+    with lineitem_in_clickhouse(SCALE * sizing.factor) as (source, rows):
         for name, copy in _RESHAPED.items():
             ours, recipe = compete(source, copy, sizing.rounds, whole_command, vendor_recipe)
             yield race(f"ClickHouse, {rows}, {name}", ours, RECIPE, recipe, 1)
 
 
 @contextmanager
-def _lineitem(scale: float) -> Iterator[tuple[ClickHouseServer, str]]:
+def lineitem_in_clickhouse(scale: float) -> Iterator[tuple[ClickHouseServer, str]]:
     """The source, and its size in words. The table is kept for later runs."""
     with ClickHouseServer(CACHE / f"scale-{scale:g}") as source:
         load_tpch(source, scale, ["lineitem"])
