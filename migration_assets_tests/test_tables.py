@@ -189,7 +189,9 @@ def test_partitions_that_the_time_zone_shifts_are_regrouped(
     scenario.on_source("INSERT INTO $db.t VALUES (1761500001)")
     assert scenario.run().total("moved") == 1
     scenario.assert_same("SELECT toUInt32(at) FROM $db.t")
-    scenario.verify()
+    verified = scenario.verify(expect=int(exists))
+    assert verified.total("different") == 0
+    assert ("'UTC' on the target and 'Asia/Tokyo' on the source" in verified.text) == exists
 
 
 def test_a_rule_can_convert_a_type_for_good_or_only_for_the_journey(scenario):

@@ -1,4 +1,7 @@
-"""Applies both sides' TTLs at one instant, since each server applies its own when it likes."""
+"""Applies TTLs to both sides at one instant, since each server applies its own when it likes.
+
+A TTL that only the target has is not applied, unless the file asks for it: what it removes is lost.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,12 +42,13 @@ def _rules(plan: TablePlan, instant: int) -> Iterator[tuple[str, str]]:
     """Each column ("" for the row) and when it is due, in the target's column names."""
     on_target = {column.target_name: column.target_name for column in plan.columns}
     on_source = {column.source_name: column.target_name for column in plan.columns}
-    for table, copied in ((plan.source, on_source), (plan.target, on_target)):
+    sides = (plan.source, on_source, ()), (plan.target, on_target, plan.definition.foreign_ttls)
+    for table, copied, ignored in sides:
         # Rows that GROUP BY rolls up stay for good, so they must be compared.
         deleting = (r for r in ttl_rules(table.ttl) if r.removes_rows and not r.rolls_up)
         rules = [("", rule.expires_at, rule.condition) for rule in deleting]
         rules += [(copied[c.name], c.ttl, "") for c in table.columns if c.ttl and c.name in copied]
-        for column, expires_at, condition in rules:
+        for column, expires_at, condition in (rule for rule in rules if rule[0] not in ignored):
             moment = f"toInt64(toDateTime64({expires_at}, 0, {literal(table.time_zone)}))"
             # To the engine, a moment of zero means never.
             due = f"ifNull({moment} BETWEEN 1 AND {instant} AND ({condition or 1}), 0)"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 
+from migration_assets.model.definitions import DefinitionPlan
 from migration_assets.model.files import FileShape
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Field, Route
@@ -71,6 +72,7 @@ class Design:
     statements: tuple[str, ...]
     notes: tuple[str, ...] = ()
     origins: tuple[tuple[str, str], ...] = ()
+    definition: DefinitionPlan = field(default_factory=DefinitionPlan)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +105,7 @@ class TablePlan:
     # Set if the target must be made anew: each column, and the one that has its values now.
     origins: tuple[tuple[str, str], ...] = ()
     notes: tuple[str, ...] = ()
+    definition: DefinitionPlan = field(default_factory=DefinitionPlan)
     # Those that remain once `statements` have run.
     definition_differences: tuple[DefinitionDifference, ...] = ()
     # The target's table TTL is the one that the file's `ttl` asks for.
@@ -185,6 +188,12 @@ class TablePlan:
     @property
     def has_ttl(self) -> bool:
         return self.source.has_ttl or self.target.has_ttl
+
+    @property
+    def waived_constraints(self) -> list[str]:
+        """Those that a load must not check: the source keeps rows older than its constraints."""
+        applies = self.target.engine.has_parts and not self.shaping
+        return sorted(self.definition.shared_constraints) if applies else []
 
     @property
     def target_may_hold_more(self) -> bool:

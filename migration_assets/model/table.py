@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from migration_assets.model.definitions import Item, Kind
+
 # Engines whose merges fold rows with one key into a row that stands for all of them.
 _COMBINING = ("Summing", "Aggregating", "Coalescing", "Graphite")
 
@@ -96,6 +98,10 @@ class Table:
     skipped_changes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # for `plan`
     uuid: str = ""  # empty until the table exists
+    # The kinds of item that a target other than ClickHouse cannot have, or does not show.
+    lacks: tuple[Kind, ...] = ()
+    # On a cluster: the Distributed table and the other shards' tables, each with its server.
+    peers: tuple[tuple[str, "Table"], ...] = ()
 
     @property
     def stored_columns(self) -> tuple[Column, ...]:
@@ -116,6 +122,10 @@ class Table:
             return self.order_by
         unique = (e for e in self.elements if e.startswith("UNIQUE KEY "))
         return next(unique, "").removeprefix("UNIQUE KEY ")
+
+    def supports(self, item: Item) -> bool:
+        """Every target has a TTL and a comment for the table as a whole."""
+        return not item.name or item.kind not in self.lacks
 
     def column(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)

@@ -2,7 +2,19 @@
 
 from dataclasses import dataclass, field
 
+from migration_assets.model.definitions import Item
 from migration_assets.model.table import Column
+
+
+@dataclass(frozen=True)
+class ItemChange:
+    """Sets one item of a definition to `text`, or removes it if that is empty."""
+
+    item: Item
+    text: str
+    # The item's column before and after the change.
+    old: Column | None
+    new: Column | None
 
 
 @dataclass
@@ -14,3 +26,4 @@ class ColumnChanges:
     # New ones: each column's, and the table's.
     comments: dict[str, str] = field(default_factory=dict)
     comment: str | None = None
+    items: list[ItemChange] = field(default_factory=list)

@@ -147,7 +147,7 @@ class Comparer:
                 verdict = Verified(
                     plan, partition, whole, "copy is wrong" if wrong else verdict.verdict
                 )
-            elif self._is_shaped and key and key not in receipts and whole.found.rows:
+            elif key and key not in receipts and whole.found.rows:
                 verdict = Verified(plan, partition, Comparison(EMPTY, whole.found), "copy is wrong")
             verdicts.append(verdict)
         return verdicts

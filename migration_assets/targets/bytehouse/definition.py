@@ -17,11 +17,14 @@ from migration_assets.clickhouse.sql_text import (
     tokens,
     unquote,
 )
+from migration_assets.model.definitions import ELEMENT_KINDS, Kind
 from migration_assets.model.table import Column, Engine, Table, TableName
 from migration_assets.targets.bytehouse.column_types import BITMAP, BITMAP_MEMBERS, in_dialect
 
 ENGINE = "CnchMergeTree"
 PLAIN = Engine("MergeTree")
+# Codecs can be declared, but the system tables do not show them.
+LACKS = (Kind.TTL, Kind.CODEC, *ELEMENT_KINDS)
 
 _UNIQUE_KEY = "UNIQUE KEY"
 _CLAUSES = (
@@ -99,6 +102,7 @@ def parse_table(
         uuid=uuid,
         time_zone=time_zone,
         has_wide_dates=False,
+        lacks=LACKS,
     )
     if _UNIQUE_KEY not in clauses:
         return table

@@ -1,4 +1,4 @@
-"""The DDL for a table that the tenant lacks, or whose source gained columns."""
+"""The DDL for a table that the tenant lacks, or whose source has been altered."""
 
 import re
 from dataclasses import replace
@@ -23,7 +23,7 @@ from migration_assets.targets.bytehouse.column_types import (
     in_dialect,
     refuse_types_not_held,
 )
-from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, with_unique_key
+from migration_assets.targets.bytehouse.definition import LACKS, PLAIN, create_sql, with_unique_key
 from migration_assets.targets.bytehouse.engines import argument, counterpart
 from migration_assets.targets.bytehouse.expressions import UnusableError, type_of
 from migration_assets.targets.changes import ColumnChanges
@@ -83,6 +83,7 @@ class Designer:
             comment=wanted.comment,
             time_zone=wanted.time_zone,
             has_wide_dates=False,
+            lacks=LACKS,
         )
         if counterpart(wanted.engine).is_unique:
             table = with_unique_key(table, self._unique_key(table.order_by), self._version())
@@ -99,7 +100,8 @@ class Designer:
             for name, kind in changes.widened.items()
         }
         columns = [in_dialect(column) for column in map(self._column, added) if column]
-        return alter_statements(self._wanted, ColumnChanges(changes.renamed, columns, widened))
+        own = ColumnChanges(changes.renamed, columns, widened, items=changes.items)
+        return alter_statements(self._wanted, own)
 
     def _left_out(self, what: str, items: list[str]) -> None:
         if items:

@@ -1,25 +1,41 @@
-"""The DDL for a table that the target lacks, or whose source gained columns."""
+"""The DDL for a table that the target lacks, or whose source has been altered."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 from migration_assets.clickhouse.definition import column_sql, create_sql, ttl_rules
+from migration_assets.clickhouse.definition_items import element_sql
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import key_items, unquote
 from migration_assets.clickhouse.topology import Shard
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.tables import TableSettings
-from migration_assets.model.errors import AccessError
+from migration_assets.model.definitions import ELEMENT_KINDS, Kind
+from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Design
 from migration_assets.model.row_sync import ROW_ID
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.changes import ColumnChanges
+from migration_assets.targets.changes import ColumnChanges, ItemChange
 
 # Stands for the two arguments that differ from node to node, since DDL goes to each in turn.
 _REPLICA_ARGUMENTS = "/<shard>', '<replica>'"
+# Otherwise parts keep the expiry times of the old TTL, and are dropped by those.
+_RECOMPUTE_TTL = " SETTINGS materialize_ttl_after_modify = 1"
+_NOTHING_TO_REMOVE = re.compile(r"doesn't have [^,]*, cannot remove")
+
+
+def execute_ddl(statement: str, shard: int, node: Node) -> None:
+    """Runs a statement that replication, or an interrupted run, may have applied already."""
+    try:
+        node.execute(for_node(statement, shard, node), {"mutations_sync": 1})
+    except MigrationError as error:
+        # REMOVE has no IF EXISTS.
+        if not _NOTHING_TO_REMOVE.search(str(error)):
+            raise
 
 
 def for_node(statement: str, shard: int, node: Node) -> str:
@@ -150,7 +166,41 @@ def alter_statements(table: Table, changes: ColumnChanges) -> tuple[str, ...]:
         ]
         if changes.comment is not None:
             statements.append(f"{alter} MODIFY COMMENT {literal(changes.comment)}")
+        for change in changes.items:
+            if name == table.stored_in or change.item.kind not in (Kind.TTL, *ELEMENT_KINDS):
+                is_ttl = change.item.kind is Kind.TTL and change.text and not table.lacks
+                statements.append(f"{alter} {_command(change)}{_RECOMPUTE_TTL if is_ttl else ''}")
     return tuple(statements)
+
+
+def _command(change: ItemChange) -> str:
+    (kind, name), text, old, new = change.item, change.text, change.old, change.new
+    quoted = identifier(name)
+    if kind in ELEMENT_KINDS:
+        element = element_sql(change.item, text).removeprefix(kind.upper())
+        keyword = kind.upper()
+        return (
+            f"ADD {keyword} IF NOT EXISTS{element}"
+            if text
+            else f"DROP {keyword} IF EXISTS {quoted}"
+        )
+    if kind is Kind.COMMENT:
+        return f"{f'COMMENT COLUMN {quoted}' if name else 'MODIFY COMMENT'} {literal(text)}"
+    if not old and not new:
+        return f"MODIFY TTL {text}" if text else "REMOVE TTL"
+    if not new:
+        return f"DROP COLUMN IF EXISTS {quoted}"
+    if not old:
+        return f"ADD COLUMN IF NOT EXISTS {column_sql(new)}"
+    if not text:
+        removed = old.default_kind if kind is Kind.DEFAULT else kind.upper()
+        return f"MODIFY COLUMN {quoted} REMOVE {removed}"
+    clause = {
+        Kind.COLUMN: f"{new.type} {new.default_kind} {new.default}",
+        Kind.TIME_ZONE: new.type,
+        Kind.TTL: f"{new.type} TTL {text}",
+    }.get(kind, f"{new.declared_type or new.type} {text}")
+    return f"MODIFY COLUMN {quoted} {clause}"
 
 
 def _local_name(table: Table) -> TableName:

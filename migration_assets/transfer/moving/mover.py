@@ -24,14 +24,13 @@ from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.job import Feeder, FeedName, Request, Results, TableJob
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.altering import altered, record_definitions
 from migration_assets.transfer.moving.append import append
 from migration_assets.transfer.moving.batching import batches
 from migration_assets.transfer.moving.exporting import export
 from migration_assets.transfer.moving.hooks import AFTER, BEFORE, Hooks
 from migration_assets.transfer.moving.mirror import mirror
 from migration_assets.transfer.moving.regroup import Change, regroup
-from migration_assets.transfer.moving.settling import settle_intents
-from migration_assets.transfer.planning.planner import Planner
 from migration_assets.transfer.planning.survey import TargetState
 from migration_assets.transfer.rows import patching
 from migration_assets.transfer.rows.rebuilding import rebuilt
@@ -122,17 +121,11 @@ class _TableMove:
         if is_new:
             Receipts(migration.bucket, state.plan.target).announce_creation(columns)
         if state.plan.statements:
-            settle_intents(migration, state.plan)
-            migration.target.apply(state.plan)
-            name = state.plan.target.name
-            table = migration.target.describe([name]).get(
-                name, f"{name} was dropped as it was created."
-            )
-            if isinstance(table, str):
-                raise MigrationError(table)
-            plans = Planner(migration).plan([plan.source for plan in state.plans], table)
-            state = TargetState(plans, state.partitions, state.slots, state.is_partial)
+            state = altered(migration, state, self._tasks.report)
             self._work = replace(self._work, state=state)
+        else:
+            for notice in record_definitions(migration, [state]):
+                self._tasks.report(notice)
         receipts = Receipts(migration.bucket, state.plan.target)
         receipts.record_columns(WrittenColumns(fields=state.plan.written))
         if is_new:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import column_sql
+from migration_assets.clickhouse.definition_items import with_renamed_columns
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import rename_columns
 from migration_assets.clickhouse.types import same_type, type_change
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field
@@ -68,11 +68,10 @@ def column_changes(
 
 def changed(table: Table, changes: ColumnChanges) -> Table:
     """The table as it will be."""
-    columns = [replace(c, name=changes.renamed.get(c.name, c.name)) for c in table.columns]
-    columns = [replace(c, type=changes.widened.get(c.name, c.type)) for c in columns]
+    table = with_renamed_columns(table, changes.renamed)
+    columns = [replace(c, type=changes.widened.get(c.name, c.type)) for c in table.columns]
     columns = [column for column in columns if column.name not in changes.dropped]
-    ttl = rename_columns(table.ttl, changes.renamed)
-    return replace(table, columns=(*columns, *changes.added), ttl=ttl)
+    return replace(table, columns=(*columns, *changes.added))
 
 
 def _renames(history: list[tuple[str, str]], gone: set[str], new: set[str]) -> dict[str, str]:

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Sequence
 
+from migration_assets.clickhouse.canonical_sql import canonical
+from migration_assets.clickhouse.definition_items import same_item
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import (
     columns_in,
@@ -11,6 +13,7 @@ from migration_assets.clickhouse.sql_text import (
     tokens,
 )
 from migration_assets.clickhouse.types import pin_time_zone, same_type
+from migration_assets.model.definitions import Item, Kind
 from migration_assets.model.plan import CopiedColumn
 from migration_assets.model.table import Table
 
@@ -70,7 +73,9 @@ class Likeness:
             return "the target's engine or keys differ"
         if _indexes(source) != _indexes(target):
             return "the target's indexes, projections or constraints differ"
-        if source.ttl != target.ttl or _column_storage(source) != _column_storage(target):
+        if not same_item(Item(Kind.TTL), source.ttl, target.ttl) or _column_storage(
+            source
+        ) != _column_storage(target):
             return "the target's TTL or codecs differ"
         if any(source.settings.get(key) != target.settings.get(key) for key in _LAYOUT_SETTINGS):
             return "the target's index granularity differs"
@@ -108,7 +113,7 @@ _LAYOUT_SETTINGS = ("index_granularity", "index_granularity_bytes")
 
 
 def _indexes(table: Table) -> list[str]:
-    return sorted(table.elements)
+    return sorted(map(canonical, table.elements))
 
 
 def _column_storage(table: Table) -> set[tuple[str, str, str]]:

@@ -15,10 +15,17 @@ from migration_assets.model.plan import Conversion, CopiedColumn, Design, Mode, 
 from migration_assets.model.shaping import Shaping
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.changes import ColumnChanges
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.objects.needs import with_target_names
 from migration_assets.transfer.planning import row_plan, shaping_plan
-from migration_assets.transfer.planning.evolution import changed, column_changes
+from migration_assets.transfer.planning.definition_differences import with_differences
+from migration_assets.transfer.planning.definition_plan import (
+    DefinitionPlanner,
+    Wanted,
+    for_new_table,
+)
+from migration_assets.transfer.planning.evolution import column_changes
 from migration_assets.transfer.planning.likeness import Likeness
 from migration_assets.transfer.planning.projection import Projection, copied_columns
 
@@ -54,11 +61,22 @@ class Planner:
         feeders = list(zip(sources, entries, columns, strict=True))
         shapings = [shaping_plan.shaping_of(self._migration, *feeder) for feeder in feeders]
         _check_alike(sources, entries, list(map(_fields, columns, shapings)))
-        design = self._design(*feeders[0], shapings[0], existing)
+        projections = [self._projection(*f, s) for f, s in zip(feeders, shapings, strict=True)]
+        definitions = None
+        if existing is None:
+            design = self._new_table(sources[0], entries[0], projections[0])
+        else:
+            fields = _fields(columns[0], shapings[0])
+            changes = self._column_changes(sources[0], entries[0], fields, projections[0], existing)
+            wanted = list(map(self._wanted, entries, projections))
+            definitions = DefinitionPlanner(self._migration, wanted, existing, changes)
+            design = _altered_table(sources[0], entries[0], definitions, changes)
         plans = [
             self._plan(*feeder, shaping, design, shared=len(sources) > 1)
             for feeder, shaping in zip(feeders, shapings, strict=True)
         ]
+        if definitions:
+            plans = [with_differences(plan, definitions, n) for n, plan in enumerate(plans)]
         shaping_plan.refuse_unsound(plans, entries)
         return row_plan.finished(self._migration, plans, entries)
 
@@ -80,25 +98,43 @@ class Planner:
             raise UsageError(f"{source.name} is no longer in the configuration.")
         return entry
 
-    def _design(
+    def _projection(
         self,
         source: Table,
         entry: TableSettings,
         columns: Sequence[CopiedColumn],
         shaping: Shaping | None,
-        existing: Table | None,
-    ) -> Design:
-        migration = self._migration
-        renamed = with_target_names(migration.settings, source)
-        zone, wanted = migration.target_facts.time_zone, _fields(columns, shaping)
-        added = [Column(*field) for field in wanted[len(columns) :]]
-        projection = Projection(
-            renamed, entry, shaping_plan.as_written(columns, shaping), zone, added
+    ) -> Projection:
+        renamed = with_target_names(self._migration.settings, source)
+        added = [Column(*field) for field in _fields(columns, shaping)[len(columns) :]]
+        written = shaping_plan.as_written(columns, shaping)
+        return Projection(renamed, entry, written, self._migration.target_facts.time_zone, added)
+
+    def _wanted(self, entry: TableSettings, projection: Projection) -> Wanted:
+        return Wanted(
+            projection.definition(),
+            entry,
+            projection.configured_ttl(),
+            projection.computed_columns(),
+            is_from_files=self._migration.settings.source.type == "staged",
         )
-        if existing is None:
-            table = row_plan.versioned(projection.table(target_name(migration, source)), entry)
-            design = migration.target.design(shaping_plan.sharded_by_key(table, entry), entry)
-            return replace(design, notes=(*projection.notes, *design.notes))
+
+    def _new_table(self, source: Table, entry: TableSettings, projection: Projection) -> Design:
+        migration = self._migration
+        table = row_plan.versioned(projection.table(target_name(migration, source)), entry)
+        design = migration.target.design(shaping_plan.sharded_by_key(table, entry), entry)
+        notes = (*projection.notes, *design.notes)
+        return replace(design, notes=notes, definition=for_new_table(design.table))
+
+    def _column_changes(
+        self,
+        source: Table,
+        entry: TableSettings,
+        wanted: Sequence[Field],
+        projection: Projection,
+        existing: Table,
+    ) -> ColumnChanges:
+        migration = self._migration
         same_server = set(migration.source_facts.names) & set(migration.target_facts.names)
         if same_server and existing.stored_in == source.stored_in:
             raise UsageError(f"{source.name} is its own target. Set another target host, or `to`.")
@@ -128,13 +164,7 @@ class Planner:
             partial(row_plan.may_drop, source, entry),
         )
         row_plan.follow_ddl(changes, entry, existing, projection.columns(), source.comment)
-        notes = []
-        if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
-            notes.append(f"The table exists, so it keeps its own {', '.join(given)}.")
-        design = Design(
-            changed(existing, changes), migration.target.alter(existing, changes), tuple(notes)
-        )
-        return row_plan.with_new_keys(design, source, existing, changes)
+        return changes
 
     def _plan(
         self,
@@ -182,7 +212,10 @@ class Planner:
             batch=entry.batch,
             statements=design.statements,
             origins=design.origins,
-            has_configured_ttl=bool(entry.ttl and target.ttl),
+            definition=design.definition,
+            has_configured_ttl=bool(
+                entry.ttl and target.ttl and "" not in design.definition.foreign_ttls
+            ),
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
 
@@ -246,6 +279,21 @@ class Planner:
             or backup_obstacle(self._migration.settings)
             or self._migration.source.parts_obstacle(source)
         )
+
+
+def _altered_table(
+    source: Table, entry: TableSettings, definitions: DefinitionPlanner, changes: ColumnChanges
+) -> Design:
+    design, existing = definitions.design(), definitions.existing
+    if row_plan.with_new_keys(design, source, existing, changes).origins:
+        # The rest of the definition follows once the table has been made anew.
+        design = row_plan.with_new_keys(
+            definitions.design(follows=False), source, existing, changes
+        )
+    if given := [key for key in _SHAPING if getattr(entry, key) is not None]:
+        note = f"The table exists, so it keeps its own {', '.join(given)}."
+        return replace(design, notes=(note, *design.notes))
+    return design
 
 
 def _fields(columns: Sequence[CopiedColumn], shaping: Shaping | None = None) -> Sequence[Field]:

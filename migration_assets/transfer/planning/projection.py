@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import parse_engine, shard_key
+from migration_assets.clickhouse.definition_items import renamed_element
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import (
     columns_in,
@@ -87,6 +88,34 @@ class Projection:
         own = (self._column(c) for c in chosen if c.name in self._types or not c.is_stored)
         return (*own, *self._added)
 
+    def definition(self) -> Table:
+        """The source's own definition in the target's column names, to compare a target with."""
+        source = self._source
+
+        def renamed(sql: str) -> str:
+            return rename_columns(sql, self._entry.rename) if self._entry.rename else sql
+
+        return replace(
+            source,
+            columns=self.columns(),
+            engine=replace(source.engine, arguments=tuple(map(renamed, source.engine.arguments))),
+            partition_by=renamed(source.partition_by),
+            order_by=renamed(source.order_by),
+            ttl=self._optional(source.ttl),
+            elements=self._elements(),
+            time_zone=self._time_zone,
+        )
+
+    def computed_columns(self) -> frozenset[str]:
+        """The columns that the file adds or gives another type, by their names on the target."""
+        types, names = self._types, self._entry.rename
+        retyped = (c.name for c in self._source.columns if types.get(c.name, c.type) != c.type)
+        return frozenset([*(names.get(n, n) for n in retyped), *(c.name for c in self._added)])
+
+    def configured_ttl(self) -> str | None:
+        """The file's `ttl`: empty for `none`, and None if it sets none."""
+        return None if self._entry.ttl is None else _as_clause("ttl", self._entry.ttl)
+
     def table(self, name: TableName) -> Table:
         source, entry = self._source, self._entry
         engine = replace(source.engine, arguments=()) if entry.engine else source.engine
@@ -118,7 +147,7 @@ class Projection:
             columns=self.columns(),
             engine=parse_engine(entry.engine) if entry.engine else engine,
             sample_by=self._optional(sample_by),
-            elements=tuple(filter(None, map(self._optional, source.elements))),
+            elements=self._elements(),
             settings=settings,
             time_zone=self._time_zone,
             is_view_storage=False,
@@ -155,6 +184,10 @@ class Projection:
             default_kind=column.default_kind if default or not column.default else "",
             ttl=self._optional(column.ttl),
         )
+
+    def _elements(self) -> tuple[str, ...]:
+        kept = (element for element in self._source.elements if self._optional(element))
+        return tuple(renamed_element(element, self._entry.rename) for element in kept)
 
     def _lacks(self, sql: str) -> set[str]:
         return columns_in(sql, self._left_out) if self._left_out else set()

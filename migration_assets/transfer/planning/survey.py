@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from migration_assets.clickhouse.canonical_sql import canonical
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError, UsageError
 from migration_assets.model.hashing import short_hash
@@ -38,12 +39,17 @@ class Record:
 
 def target_version(plan: TablePlan, slots: Mapping[Slot, SlotState]) -> str:
     """Of the slots that one source partition's record watches: see `TargetState.watched`."""
+    # The `schema` check must be made again when a difference comes or goes.
+    differences = [difference.item for difference in plan.definition_differences]
     if plan.mode is Mode.APPEND:
-        return short_hash(plan.target.uuid, bool(slots))
+        return short_hash(plan.target.uuid, bool(slots), *differences)
     identity = plan.target.uuid if plan.target.engine.has_parts else ""
-    return short_hash(
-        identity, plan.target_shape, sorted((*s, v.version) for s, v in slots.items())
-    )
+    versions = sorted((*slot, state.version) for slot, state in slots.items())
+    # Under another TTL, other rows count: those that the old one expired may be missing.
+    ttls = [
+        canonical(ttl) for ttl in (plan.target.ttl, *(c.ttl for c in plan.target.columns)) if ttl
+    ]
+    return short_hash(identity, plan.target_shape, versions, *ttls, *differences)
 
 
 def slots_by_partition(slots: Mapping[Slot, SlotState]) -> dict[str, dict[Slot, SlotState]]:
@@ -84,6 +90,8 @@ class TargetState:
         self, plan: TablePlan, records: Mapping[TableName, Mapping[str, Record]]
     ) -> list[Partition]:
         """A comparison of versions, so no failure or lost cursor can skip a change."""
+        if plan.definition.affects_rows:
+            return list(self.partitions[plan.name].values())
         own = records.get(plan.name, {})
         whole = "" if self.aligned else target_version(self.plan, self.slots)
         # Any one record that saw the table as it is now vouches for all its feeders.

@@ -5,16 +5,16 @@ from dataclasses import replace
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.outcome import Notice
 from migration_assets.model.plan import Mode
-from migration_assets.model.receipt import Receipt, WrittenColumns
-from migration_assets.model.table import Table
+from migration_assets.model.receipt import WrittenColumns
+from migration_assets.staging.definitions import DefinitionRecords
 from migration_assets.staging.receipts import Receipts
 from migration_assets.targets.base import Claim
 from migration_assets.transfer.job import Report, TableJob
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.ownership import Ownership
+from migration_assets.transfer.moving.altering import described, own_partitions
 from migration_assets.transfer.moving.settling import settle_intents
 from migration_assets.transfer.planning.planner import Planner
-from migration_assets.transfer.planning.survey import TargetState, slots_by_partition
+from migration_assets.transfer.planning.survey import TargetState
 from migration_assets.transfer.rows.dropping import drop, finish_drop, has_additions
 
 
@@ -25,7 +25,7 @@ def rebuilt(migration: Migration, state: TargetState, report: Report) -> TargetS
         finish_drop(migration, name)
     if not plan.origins:
         return state
-    old = _described(migration, state)
+    old = described(migration, name)
     if old and old.uuid == plan.target.uuid:
         settle_intents(migration, plan)
         before = replace(state, plans=[replace(plan, target=old)])
@@ -37,34 +37,19 @@ def rebuilt(migration: Migration, state: TargetState, report: Report) -> TargetS
                 _drop(job)
     elif not old:
         finish_drop(migration, name)
-    table = _described(migration, state)
+    table = described(migration, name)
     slots = migration.target.slots([table])[name] if table else {}
     return replace(state, plans=Planner(migration).plan([plan.source], table), slots=slots)
-
-
-def _described(migration: Migration, state: TargetState) -> Table | None:
-    table = migration.target.describe([state.plan.target.name]).get(state.plan.target.name)
-    if isinstance(table, str):
-        raise MigrationError(table)
-    return table
-
-
-def _own_partitions(job: TableJob) -> dict[str, Receipt | None]:
-    """Of those that hold rows. None for one that holds any that we did not write."""
-    ownership, receipts = Ownership(job), job.receipts.read_for(None)
-    return {
-        key: receipts.get(key) if ownership.may_replace(slots, receipts.get(key)) else None
-        for key, slots in slots_by_partition(job.live.slots()).items()
-    }
 
 
 def _copy(job: TableJob, claim: Claim, state: TargetState) -> None:
     """Readers see the old table until the exchange. Its partitions are compared afterwards."""
     migration, plan, patcher = job.migration, state.plan, job.migration.target.patcher()
-    before, own = job.live.slots(), _own_partitions(job)
+    before, own = job.live.slots(), own_partitions(job)
     copy = patcher.copy(plan, claim.scratch)
     receipts = Receipts(migration.bucket, copy)
     receipts.record_columns(WrittenColumns(fields=plan.written))
+    DefinitionRecords(migration.bucket).write(copy, plan.definition.record)
     for slot, now in claim.scratch.slots().items():
         if (receipt := own.get(slot.partition)) and (share := receipt.shares.get(slot.shard)):
             share = replace(share, blocks=now.blocks, rows=now.rows, version="", replaced=None)
@@ -81,7 +66,7 @@ def _drop(job: TableJob) -> None:
     plan, table = job.plan, job.plan.target
     obstacles = {
         "rows that this migration did not write. Move them away": (
-            not all(_own_partitions(job).values())
+            not all(own_partitions(job).values())
         ),
         "columns or indexes that this migration did not make. Drop those": (
             has_additions(job.migration, table)

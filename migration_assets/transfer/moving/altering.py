@@ -1,0 +1,138 @@
+"""Runs a plan's DDL, and keeps the record of definitions up to date."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from migration_assets.clickhouse.definition_items import items_of
+from migration_assets.model.definitions import DefinitionRecord, Item, ItemRecord, Refusal
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+)
+from migration_assets.model.outcome import Notice
+from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.receipt import Receipt
+from migration_assets.model.secrets import redact
+from migration_assets.model.table import Table, TableName
+from migration_assets.staging.definitions import DefinitionRecords
+from migration_assets.transfer.cutover.sealed import refuse_sealed
+from migration_assets.transfer.job import Report, TableJob
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.ownership import Ownership
+from migration_assets.transfer.moving.settling import settle_intents
+from migration_assets.transfer.planning.planner import Planner
+from migration_assets.transfer.planning.survey import TargetState, slots_by_partition
+
+_PARALLEL_WRITES = 8
+_FOREIGN_ROWS = "It could expire rows that only the target has."
+
+
+def altered(migration: Migration, state: TargetState, report: Report) -> TargetState:
+    """Creates or alters the target table, and plans again for the result. Safe to repeat."""
+    plan, records = state.plan, DefinitionRecords(migration.bucket)
+    if plan.target.uuid:
+        refuse_sealed(migration, plan.target.name)
+        settle_intents(migration, plan)
+        records.write(plan.target, plan.definition.record)
+    refused = _apply(migration, state)
+    table = described(migration, plan.target.name)
+    if table is None:
+        raise MigrationError(f"{plan.target.name} was dropped as it was created.")
+    records.write(table, _record_after(plan, table, refused))
+    if plan.definition.affects_rows:
+        state = replace(state, slots=migration.target.slots([table])[table.name])
+    state = replace(state, plans=Planner(migration).plan([p.source for p in state.plans], table))
+    ran = [s for s in plan.statements if plan.definition.optional.get(s) not in refused]
+    for statement in (s for s in ran if s.startswith("ALTER")):
+        report(Notice(plan.name, f"Ran on the target: {redact(statement)}"))
+    for notice in _difference_notices([state]):
+        report(notice)
+    return state
+
+
+def record_definitions(migration: Migration, states: Sequence[TargetState]) -> list[Notice]:
+    """Stores the outdated records of tables that have no DDL due, and says what still differs."""
+    records = DefinitionRecords(migration.bucket)
+    states = [state for state in states if not state.plan.statements]
+    outdated = records.outdated([state.plan for state in states])
+    with ThreadPoolExecutor(_PARALLEL_WRITES) as pool:
+        list(pool.map(lambda plan: records.write(plan.target, plan.definition.record), outdated))
+    return _difference_notices(states)
+
+
+def _difference_notices(states: Sequence[TargetState]) -> list[Notice]:
+    return [
+        Notice(plan.name, f"{difference.message} {difference.remedy}")
+        for state in states
+        for plan in state.plans
+        for difference in plan.definition_differences
+    ]
+
+
+def described(migration: Migration, name: TableName) -> Table | None:
+    table = migration.target.describe([name]).get(name)
+    if isinstance(table, str):
+        raise MigrationError(table)
+    return table
+
+
+def own_partitions(job: TableJob) -> dict[str, Receipt | None]:
+    """The receipt of each partition that holds rows; None if it holds any that others wrote."""
+    ownership, receipts = Ownership(job), job.receipts.read_for(None)
+    return {
+        key: receipts.get(key) if ownership.may_replace(slots, receipts.get(key)) else None
+        for key, slots in slots_by_partition(job.live.slots()).items()
+    }
+
+
+def _apply(migration: Migration, state: TargetState) -> dict[Item, str]:
+    """Runs the statements. Returns the items that were not altered, each with the reason."""
+    plan, definition = state.plan, state.plan.definition
+    if not definition.optional:
+        migration.target.apply(plan)
+        return {}
+    refused: dict[Item, str] = {}
+    if definition.shorter_ttls and not _can_be_reloaded(migration, state):
+        refused = dict.fromkeys(definition.shorter_ttls, _FOREIGN_ROWS)
+    for statement in plan.statements:
+        item = definition.optional.get(statement)
+        try:
+            if item not in refused:
+                migration.target.apply(replace(plan, statements=(statement,)))
+        except (AccessError, CancelledError, TransientError):
+            raise
+        except MigrationError as error:
+            if item is None:
+                raise
+            refused[item] = str(error)
+    return refused
+
+
+def _can_be_reloaded(migration: Migration, state: TargetState) -> bool:
+    """Whether every row of the target is a copy that a refresh would bring back."""
+    plan = state.plan
+    if plan.mode is Mode.APPEND:
+        return not state.slots
+    table = described(migration, plan.target.name) or plan.target
+    before = replace(state, plans=[replace(own, target=table) for own in state.plans])
+    sources = {own.name for own in state.plans}
+    return all(
+        receipt and all(feed.table in sources for feed in receipt.feeds)
+        for receipt in own_partitions(TableJob(migration, before, {}, lambda _: None)).values()
+    )
+
+
+def _record_after(plan: TablePlan, table: Table, refused: dict[Item, str]) -> DefinitionRecord:
+    """Pairs each item that was written with the text that the target prints for it."""
+    record, actual = plan.definition.record, items_of(table)
+    items, refusals = {own.item: own for own in record.items}, list(record.refusals)
+    for item, text in plan.definition.written.items():
+        if item in refused:
+            refusals.append(Refusal(item, text, actual.get(item, ""), refused[item]))
+        elif bool(text) == (item in actual):
+            items[item] = ItemRecord(item, text, actual.get(item, ""))
+    kept = (items[item] for item in sorted(items) if items[item] != ItemRecord(item))
+    return DefinitionRecord(items=tuple(kept), refusals=tuple(refusals))

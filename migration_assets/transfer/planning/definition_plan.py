@@ -1,0 +1,258 @@
+"""Plans the ALTERs that keep a target table's definition in step with its sources'."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from migration_assets.clickhouse.definition_items import (
+    expires_no_sooner,
+    items_of,
+    same_item,
+    with_item,
+)
+from migration_assets.clickhouse.sql_text import columns_in, key_items, unquote
+from migration_assets.config.row_sync import Ddl
+from migration_assets.config.tables import TableSettings
+from migration_assets.model.definitions import ELEMENT_KINDS, DefinitionPlan, Item, Kind
+from migration_assets.model.plan import Design
+from migration_assets.model.row_sync import OWN_COLUMNS
+from migration_assets.model.table import Column, Engine, Table
+from migration_assets.staging.definitions import DefinitionRecords
+from migration_assets.staging.receipts import Receipts
+from migration_assets.targets.changes import ColumnChanges, ItemChange
+from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.planning.definition_merge import Merge
+from migration_assets.transfer.planning.evolution import changed
+
+_TABLE_TTL = Item(Kind.TTL)
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """One source table's definition in the target's column names, with no key of the file's."""
+
+    table: Table
+    entry: TableSettings
+    # The TTL that the file asks for, if it does; empty for `none`.
+    configured_ttl: str | None
+    # Columns that the file adds, or gives another type.
+    computed: frozenset[str]
+    # Staged files have no definition: theirs is read from the target.
+    is_from_files: bool
+
+
+def for_new_table(table: Table) -> DefinitionPlan:
+    items = {item: text for item, text in items_of(table).items() if item.name not in OWN_COLUMNS}
+    constraints = frozenset(item.name for item in items if item.kind is Kind.CONSTRAINT)
+    return DefinitionPlan(written=items, shared_constraints=constraints)
+
+
+class DefinitionPlanner:
+    """For a target table that exists, and the changes that are due in its stored columns."""
+
+    def __init__(
+        self,
+        migration: Migration,
+        wanted: Sequence[Wanted],
+        existing: Table,
+        changes: ColumnChanges,
+    ) -> None:
+        self._migration, self.existing, self.wanted = migration, existing, wanted
+        self._entry = wanted[0].entry
+        self._changes = replace(changes, added=self._with_dependencies(changes.added))
+        self._table = changed(existing, self._changes)
+        self._columns = {column.name: column for column in self._table.columns}
+        self._sources = {column.name: column for column in wanted[0].table.columns}
+        self.tables = [self._as_designed(own) for own in wanted]
+        self.merge = Merge(
+            [items_of(table) for table in self.tables],
+            self._table,
+            self._is_compared,
+            changes.renamed,
+            lambda: DefinitionRecords(migration.bucket).read(existing),
+            lambda: Receipts(migration.bucket, existing).written_columns() is not None,
+        )
+
+    def design(self, *, follows: bool = True) -> Design:
+        """The altered table and its statements. Without `follows`, only stored columns change."""
+        followed = self.followed if follows else []
+        wanted, actual = self.merge.wanted[0], self.merge.actual
+        alter, table = self._migration.target.alter, self._table
+        # What is dropped may stand in the way of a column's ALTER; what is set may need it.
+        dropped = [i for i in followed if i in actual and (i not in wanted or _is_element(i))]
+        first = {
+            statement: item
+            for item in reversed(self._in_order(dropped, actual))
+            for statement in self.statements(item, "", before_renames=True)
+        }
+        last = {
+            statement: item
+            for item in self._in_order([i for i in followed if i in wanted], wanted)
+            for statement in self.statements(item, wanted[item])
+        }
+        for item in followed:
+            table = with_item(table, item, wanted.get(item, ""), self.tables[0])
+        new = {c.name for c in table.columns if c.name not in self._columns} | self._added
+        with_new_columns = [i for i in self.merge.items if i.name in new and not _is_element(i)]
+        ttls = [item for item in followed if item.kind is Kind.TTL]
+        plan = DefinitionPlan(
+            record=self.merge.record(followed),
+            written={item: wanted.get(item, "") for item in (*followed, *with_new_columns)},
+            optional=first | last,
+            shorter_ttls=frozenset(
+                i for i in ttls if not expires_no_sooner(wanted.get(i, ""), actual.get(i, ""))
+            ),
+            affects_rows=bool(ttls) or any(map(_is_element, dropped)),
+            foreign_ttls=frozenset(
+                item.name
+                for item in self.merge.differing
+                if item.kind is Kind.TTL and item not in followed and item in actual
+            ),
+            shared_constraints=frozenset(
+                item.name
+                for item in self.merge.items
+                if item.kind is Kind.CONSTRAINT and item not in self.merge.differing
+            ),
+        )
+        statements = (*first, *alter(self.existing, self._changes), *last)
+        return Design(table, statements, definition=plan)
+
+    @cached_property
+    def followed(self) -> list[Item]:
+        merge = self.merge
+        due = [i for i in merge.differing if merge.may_follow(i) and not self.obstacle(i)]
+        # A server refuses to change the type of a column that an index or projection reads.
+        rebuilt = [
+            item
+            for item in merge.items
+            if item.kind in (Kind.INDEX, Kind.PROJECTION)
+            and item not in merge.differing
+            and columns_in(merge.actual.get(item, ""), self._changes.widened)
+        ]
+        return [*due, *rebuilt]
+
+    def obstacle(self, item: Item) -> str:
+        """Why a change that is the source's alone is not followed; empty if it is."""
+        text, table = self.merge.wanted[0].get(item, ""), self._table
+        if item == _TABLE_TTL and self.wanted[0].configured_ttl is not None:
+            return "The file's `ttl` is applied only when the table is created."
+        if item.kind is Kind.TTL and columns_in(text, self._added):
+            return "It follows at the next run, once its column has been loaded."
+        if item.kind is Kind.TIME_ZONE and any(
+            unquote(part) != item.name and columns_in(part, [item.name])
+            for key in (table.partition_by, table.order_by)
+            for part in key_items(key)
+        ):
+            return "A key of the target's table depends on this zone."
+        return ""
+
+    def statements(self, item: Item, text: str, *, before_renames: bool = False) -> list[str]:
+        """The ALTERs that give one item this text, or remove it."""
+        altered = with_item(self._table, item, text, self.tables[0])
+        old, new = self._columns.get(item.name), altered.column(item.name)
+        if before_renames and not _is_element(item):
+            old_names = {new: old for old, new in self._changes.renamed.items()}
+            item = Item(item.kind, old_names.get(item.name, item.name))
+        change = ItemChange(item, text, old, new)
+        return list(self._migration.target.alter(self.existing, ColumnChanges(items=[change])))
+
+    @cached_property
+    def _added(self) -> set[str]:
+        return {column.name for column in self._changes.added}
+
+    def _is_compared(self, item: Item) -> bool:
+        entry, kind = self._entry, item.kind
+        if self.wanted[0].is_from_files or not self._table.supports(item):
+            return False
+        if entry.syncs_rows and kind is Kind.COMMENT:
+            return False  # `row_plan.follow_ddl` sees to those.
+        if entry.syncs_rows and kind is Kind.DEFAULT and Ddl.MODIFY_COLUMN not in entry.ddl:
+            return False
+        if not item.name or _is_element(item):
+            return True
+        ours, theirs = self._columns.get(item.name), self._sources.get(item.name)
+        if kind is Kind.COLUMN:
+            return not (theirs and theirs.is_stored)
+        if not theirs or item.name in OWN_COLUMNS:
+            return False
+        if not ours or not theirs.is_stored:
+            return bool(ours) and kind is Kind.COMMENT
+        if kind is not Kind.TTL and item.name in self.wanted[0].computed:
+            return False
+        # A type with no zone, or with more of them, is a matter of conversion.
+        return (
+            kind is not Kind.TIME_ZONE
+            or len(
+                {
+                    items.get(item, "").count("'")
+                    for items in (self.merge.actual, self.merge.wanted[0])
+                }
+            )
+            == 1
+        )
+
+    def _as_designed(self, wanted: Wanted) -> Table:
+        """With the file's TTL, and without what this target would leave out of a new table."""
+        table, existing = wanted.table, self._table
+        if wanted.configured_ttl is not None and not same_item(_TABLE_TTL, table.ttl, existing.ttl):
+            table = replace(table, ttl=wanted.configured_ttl)
+        if wanted.entry.engine and not existing.engine.has_parts:
+            columns = tuple(replace(column, ttl="") for column in table.columns)
+            table = replace(table, columns=columns, ttl="", elements=())
+        defaults = {column.name: column.default for column in existing.columns}
+        if same_item(_TABLE_TTL, table.ttl, existing.ttl) and all(
+            column.default in ("", defaults.get(column.name)) for column in table.columns
+        ):
+            return table
+        # The keys are the target's, since its design is not in question.
+        in_key = columns_in(existing.partition_by, self._columns.keys() - self._sources.keys())
+        sketch = replace(
+            table,
+            engine=Engine("MergeTree"),
+            partition_by=existing.partition_by,
+            order_by="",
+            primary_key="",
+            columns=(*table.columns, *(self._columns[name] for name in in_key)),
+        )
+        entry = wanted.entry.model_copy(update={"ttl": None} if existing.lacks else {})
+        designed = self._migration.target.design(sketch, entry).table
+        columns = tuple(column for column in designed.columns if table.column(column.name))
+        return replace(table, columns=columns, ttl=designed.ttl)
+
+    def _with_dependencies(self, added: Sequence[Column]) -> list[Column]:
+        """New stored columns, each after the new ALIAS and EPHEMERAL columns that it reads."""
+        if not added:
+            return []
+        source = self.wanted[0].table
+        absent = (c for c in source.columns if not c.is_stored and not self.existing.column(c.name))
+        new = {column.name: column for column in (*absent, *added)}
+        sql = {name: f"{column.default}, {column.ttl}" for name, column in new.items()}
+        return [new[name] for name in _after_dependencies([c.name for c in added], sql)]
+
+    @staticmethod
+    def _in_order(items: Sequence[Item], texts: Mapping[Item, str]) -> list[Item]:
+        """Columns first, each after those that it reads."""
+        sql = {i.name: text for i, text in texts.items() if i.kind is Kind.COLUMN and i in items}
+        ordered = [Item(Kind.COLUMN, name) for name in _after_dependencies(list(sql), sql)]
+        return [*ordered, *(item for item in items if item.kind is not Kind.COLUMN)]
+
+
+def _after_dependencies(names: Sequence[str], sql: Mapping[str, str]) -> list[str]:
+    """The names in their order, each preceded by those columns of `sql` that it reads."""
+    ordered: list[str] = []
+    unseen = set(sql)
+
+    def add(name: str) -> None:
+        if name in unseen:
+            unseen.remove(name)
+            for other in sorted(columns_in(sql[name], unseen)):
+                add(other)
+            ordered.append(name)
+
+    for name in names:
+        add(name)
+    return ordered
+
+
+def _is_element(item: Item) -> bool:
+    return item.kind in ELEMENT_KINDS
