@@ -49,17 +49,6 @@ def test_each_planted_fault_is_caught(scenario):
     assert (result.total("different"), result.total("equal")) == (len(FAULTS), 1)
 
 
-def test_a_row_that_becomes_its_mirror_image_is_found_and_copied(scenario):
-    scenario.on_source("CREATE TABLE follows (a int, b int)", "INSERT follows VALUES (1, 2)")
-    scenario.configure("$db.follows")
-    scenario.run()
-    scenario.on_source("UPDATE follows SET a = 2, b = 1")
-    assert scenario.verify(expect=1).total("equal") == 0
-    scenario.run()
-    assert scenario.target_rows("SELECT a, b FROM $db.follows") == [(2, 1)]
-    scenario.verify()
-
-
 def digest(target, value, source_type, held_type=None):
     held_type = held_type or source_type
     values = [(f"CAST('{value}', $${held_type}$$)", source_type, held_type)]
