@@ -1,7 +1,7 @@
 """Works out which rows of one target table differ from its sources'."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from migration_assets.clickhouse.row_sets import RowSet
@@ -15,21 +15,19 @@ from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Verified
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.plan import Mode, TablePlan, ttl_instant
+from migration_assets.model.row_sync import DIGEST
 from migration_assets.model.shaping import SetAside, ShapedExport
-from migration_assets.sources.base import ExportOrder
-from migration_assets.staging.exports import Exports
-from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.exporting import manifest_of
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
+from migration_assets.transfer.moving.temporary_exports import TEMPORARY_ROOT, temporary_exports
 from migration_assets.transfer.planning.survey import TargetState, survey
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.verify.bisection import Sides, bisect
 from migration_assets.verify.pairing import differing_rows
 
-# Where a source that cannot sum its own rows puts them for the target to read.
-STAND_IN_ROOT = "diffs"
+STAND_IN_ROOT = TEMPORARY_ROOT
 
 _SAMPLE_ROWS = 5
 _SAMPLES_PER_TABLE = 3
@@ -39,6 +37,7 @@ def differences(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory, limit: int
 ) -> list[TableDifference]:
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    upgrade_checksums(migration, found)
     for error in found.problems.values():
         raise error
     if not found.targets:
@@ -129,13 +128,15 @@ class Differ:
         manifests = [
             manifest
             for plan in self._state.plans
-            for manifest in exports.enter_context(_stand_ins(migration, plan, feeders))
+            for manifest in exports.enter_context(temporary_exports(migration, plan, feeders))
         ]
         displaced: list[RowSet] = []
         if self._is_shaped:
             manifests, displaced = self._as_written(manifests, held)
         source = [self._live.staged_rows(m, instant=self._instant) for m in manifests]
         target = self._live.row_sets(held, instant=self._instant)
+        if self._plan.row_key:
+            source, target = ([*map(_without_row_hash, side)] for side in (source, target))
         if self._appends:
             result.notes.append("Other rows share the target, so only missing ones are shown.")
             target = [_among(rows, source) for rows in target] if source else []
@@ -240,6 +241,11 @@ def _key_of(plan: TablePlan) -> list[str]:
     return names if len(names) < len(renamed) else []
 
 
+def _without_row_hash(rows: RowSet) -> RowSet:
+    """The stored hash is none of the user's values, and an earlier scheme may have written it."""
+    return replace(rows, values={name: v for name, v in rows.values.items() if name != DIGEST})
+
+
 def _among(rows: RowSet, exported: Sequence[RowSet]) -> RowSet:
     digests = " UNION ALL ".join(f"SELECT {own.digest} {own.clauses(own.ids)}" for own in exported)
     return replace(
@@ -247,30 +253,3 @@ def _among(rows: RowSet, exported: Sequence[RowSet]) -> RowSet:
         settings={**exported[0].settings, **rows.settings},
         clauses=lambda ids: f"{rows.clauses(ids)} AND {rows.digest} IN ({digests})",
     )
-
-
-@contextmanager
-def _stand_ins(
-    migration: Migration, plan: TablePlan, feeders: Sequence[Feeder]
-) -> Iterator[list[Manifest]]:
-    """Fresh exports of this plan's feeders, which last as long as the comparison."""
-    exports, attempt = Exports(migration.bucket, plan.name, STAND_IN_ROOT), new_attempt()
-    orders = {
-        p.id: ExportOrder(p, plan.row_route, exports.prefix(p.id, attempt))
-        for p in (feeder.partition for feeder in feeders if feeder.plan is plan)
-    }
-    try:
-        ordered = list(orders.values())
-        snapshots = migration.source.export(plan, ordered, cautious=False) if orders else {}
-        files, manifests = exports.listing(orders), []
-        for key, snapshot in snapshots.items():
-            if isinstance(snapshot, MigrationError):
-                raise snapshot
-            if snapshot.fingerprint.rows:
-                written = tuple(files.get(orders[key].prefix, ()))
-                feeder = Feeder(plan, orders[key].partition)
-                manifests.append(manifest_of(feeder, snapshot, attempt, written))
-        yield manifests
-    finally:
-        files = exports.listing(orders)
-        migration.bucket.delete(f.key for o in orders.values() for f in files.get(o.prefix, ()))

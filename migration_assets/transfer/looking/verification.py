@@ -15,6 +15,7 @@ from migration_assets.transfer.looking.dwindling import without_spent_partitions
 from migration_assets.transfer.looking.stamps import ContentStamps, content_stamps, stamped
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.moving.batching import batches
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
 from migration_assets.transfer.moving.mover import failure, set_aside_notices
 from migration_assets.transfer.moving.refresh import leftovers
 from migration_assets.transfer.planning.survey import TargetState, survey
@@ -34,6 +35,7 @@ def verify(
     whole = [table for name, table in catalogue.tables.items() if scope.is_whole(name)]
     migration.retrying(lambda: migration.source.find_unlogged_partitions(whole))
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    upgrade_checksums(migration, found)
     scope.narrow(found, memory)
     for table, partitions in found.partitions.items():
         memory.register(table, partitions.values())

@@ -14,6 +14,7 @@ from migration_assets.model.table import TableName
 from migration_assets.staging.exports import expire_kept
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
 from migration_assets.transfer.moving.handover import remove_stale_files
 from migration_assets.transfer.moving.hooks import Hooks
 from migration_assets.transfer.moving.mover import Work, move
@@ -48,6 +49,7 @@ def refresh(
     if effort.imports and (renamed := rename_targets(migration, found)):
         yield [*renamed]
         found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    upgrade_checksums(migration, found)
     scope.narrow(found, memory)
     records = memory.records(list(found.partitions))
     works = [_work(state, scope, records, memory, effort) for state in found.targets]

@@ -43,9 +43,13 @@ def with_digest(
         raise UsageError(f"`sync: rows` needs the column name {name}. Rename {source.name}'s.")
     if not (entry.shapes_rows and source.row_key):
         return entry
-    values = {c.target_name: (identifier(c.target_name), c.type, c.type) for c in columns}
-    added = entry.add_columns | {DIGEST: digest_sql(scheme(), values)}
+    added = entry.add_columns | {DIGEST: digest_column_sql(scheme(), columns)}
     return entry.model_copy(update={"add_columns": added})
+
+
+def digest_column_sql(scheme: str, columns: Sequence[CopiedColumn]) -> str:
+    values = {c.target_name: (identifier(c.target_name), c.type, c.type) for c in columns}
+    return digest_sql(scheme, values)
 
 
 def versioned(table: Table, entry: TableSettings) -> Table:
