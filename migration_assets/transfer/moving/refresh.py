@@ -14,6 +14,7 @@ from migration_assets.model.table import TableName
 from migration_assets.staging.exports import expire_kept
 from migration_assets.transfer.job import Request
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.altering import record_definitions
 from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
 from migration_assets.transfer.moving.handover import remove_stale_files
 from migration_assets.transfer.moving.hooks import Hooks
@@ -91,6 +92,8 @@ def refresh(
     yield [*remove_stale_files(migration, covered)]
     if effort.imports:
         yield [*retire(migration, catalogue, scope, memory)]
+        idle = [work.state for work in works if work.requests and not work.feeders]
+        yield [*migration.retrying(lambda: record_definitions(migration, idle))]
     whole = [work.state for work in works if work.is_whole]
     yield [notice for state in whole for notice in leftovers(state, records)]
     with suppress(MigrationError):
