@@ -6,6 +6,7 @@ from migration_assets.config.yaml_file import read_yaml
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planning.discovery import discover
 from migration_assets.transfer.planning.survey import survey
+from migration_assets_tests.test_dagster import AT_ONCE, Sensor
 
 DEFINITION = "SELECT create_table_query FROM system.tables WHERE database = '$db' AND name = 't'"
 ROWS = "SELECT * FROM $db.t"
@@ -276,3 +277,94 @@ def test_an_existing_table_that_merges_otherwise_is_a_difference(
     scenario.on_target(f"CREATE TABLE $db.t (id UInt16, v UInt8, more Date) ENGINE = {on_target}")
     scenario.configure({"name": "$db.t", **entry})
     assert list(differences(scenario)) == expected
+
+
+def test_columns_take_the_sources_order_unless_the_user_chose_one(scenario):
+    create(scenario, ", at DateTime('UTC') DEFAULT 7 COMMENT 'kept'")
+    scenario.run()
+    alter(
+        scenario.on_source,
+        "ADD COLUMN x Int64 AFTER id",
+        "ADD COLUMN `a, b` String FIRST",
+        "MODIFY COLUMN at DateTime('Asia/Tokyo') TTL d + INTERVAL 9 YEAR AFTER x",
+    )
+    scenario.run()
+    scenario.assert_same(DEFINITION)
+    scenario.assert_same(ROWS)
+
+    alter(scenario.on_target, "MODIFY COLUMN id UInt32 AFTER net")
+    scenario.run()
+    assert list(differences(scenario)) == ["column_order"]
+    apply_remedies(scenario)
+    scenario.assert_same(DEFINITION)
+
+
+def test_rows_that_a_mistaken_ttl_removed_can_be_restored(scenario):
+    create(scenario)
+    scenario.run()
+    alter(scenario.on_source, "MODIFY TTL d + INTERVAL 4 DAY")
+    said = scenario.cli("run").text
+    assert "leaves 2 of 10 rows" in said
+    assert "MODIFY TTL d + toIntervalDay(4)" in said
+    assert count(scenario) == 4
+    alter(scenario.on_source, "REMOVE TTL")
+    scenario.run()
+    scenario.cli("restore")
+    assert count(scenario) == 20
+
+
+def test_cutover_follows_the_source_and_refuses_a_ttl_of_the_targets_own(scenario):
+    create(scenario, ", gross Int32 ALIAS net + 19", "TTL d + INTERVAL 30 DAY")
+    scenario.run()
+    alter(scenario.on_target, "MODIFY TTL d + INTERVAL 1 DAY")
+    refused = scenario.cli("cutover", "--settle", "0", expect=1).text
+    assert scenario.expand("definition:$db.t:ttl") in refused
+    assert "d + toIntervalDay(1) on the target" in scenario.cli("plan").text
+
+    apply_remedies(scenario)
+    scenario.run()
+    alter(scenario.on_source, "MODIFY COLUMN gross ALIAS net + 21", "REMOVE TTL")
+    scenario.on_source("INSERT INTO $db.t VALUES (100, today() - 100, 1)")
+    scenario.cli("cutover", "--settle", "0")
+    assert count(scenario) == 21
+    scenario.assert_same("SELECT *, gross FROM $db.t")
+
+
+def test_the_sensor_notices_a_definition_alone_on_either_side(scenario):
+    create(scenario)
+    scenario.configure(refresh=AT_ONCE)
+    scenario.run()
+    sensor = Sensor(scenario)
+    alter(scenario.on_source, "ADD INDEX i net TYPE minmax")
+    assert sensor.tick() == [True]
+    scenario.assert_same(DEFINITION)
+    assert sensor.tick() == []
+
+    alter(scenario.on_target, "ADD CONSTRAINT small CHECK id < 1000")
+    sensor.tick()
+    assert set(scenario.checks("t", "schema").values()) == {"FAILED"}
+    assert sensor.tick() == []
+    apply_remedies(scenario)
+    assert sensor.tick() == [True]
+    assert set(scenario.checks("t", "schema").values()) == {"SUCCEEDED"}
+
+
+def test_a_lost_bucket_overwrites_nothing_and_following_resumes(scenario):
+    create(scenario, " DEFAULT 1, gross Int32 ALIAS net + 19")
+    scenario.run()
+    alter(scenario.on_target, "DROP COLUMN gross")
+    scenario.delete_staged(*scenario.staged())
+    scenario.run()
+    alter(scenario.on_source, "MODIFY COLUMN net DEFAULT 2")
+    scenario.run()
+    assert "DEFAULT 2" in scenario.target_value(DEFINITION)
+    assert list(differences(scenario)) == ["column.gross"]
+
+
+def test_a_sampling_key_that_the_target_lacks_is_a_difference(scenario):
+    create(scenario)
+    scenario.run()
+    scenario.on_source("ALTER TABLE $db.t MODIFY SAMPLE BY id")
+    assert list(differences(scenario)) == ["sample_by"]
+    apply_remedies(scenario)
+    scenario.assert_same(DEFINITION)

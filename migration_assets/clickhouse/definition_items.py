@@ -1,15 +1,22 @@
 """Reads and changes a table's definition item by item."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.canonical_sql import canonical, same_sql
 from migration_assets.clickhouse.definition import TtlRule, ttl_rules
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import rename_columns, split_clauses, tokens
+from migration_assets.clickhouse.sql_text import (
+    rename_columns,
+    split_clauses,
+    split_list,
+    tokens,
+    unquote,
+)
 from migration_assets.clickhouse.types import pin_time_zone
 from migration_assets.model.definitions import ELEMENT_KINDS, Item, Kind
+from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Column, Table
 
 _ZONED_TYPE = re.compile(r"(DateTime(?:\(|64\(\d+, ))('[^']*')")
@@ -31,6 +38,8 @@ _SECONDS = {
 def items_of(table: Table) -> dict[Item, str]:
     """The text of each item that the table has. Columns with no time zone get the server's."""
     items = {Item(Kind.TTL): table.ttl, Item(Kind.COMMENT): table.comment}
+    copied = (column.name for column in table.stored_columns if column.name not in OWN_COLUMNS)
+    items[Item(Kind.COLUMN_ORDER)] = ", ".join(map(identifier, copied))
     for column in table.columns:
         name, clause = column.name, f"{column.default_kind} {column.default}".strip()
         items[Item(Kind.COMMENT, name)] = column.comment
@@ -52,6 +61,8 @@ def with_item(table: Table, item: Item, text: str, wanted: Table) -> Table:
     if item.kind in ELEMENT_KINDS:
         others = [element for element in table.elements if _element(element)[0] != item]
         return replace(table, elements=(*others, *[element_sql(item, text)] * bool(text)))
+    if item.kind is Kind.COLUMN_ORDER:
+        return replace(table, columns=_reordered(table, text)[0])
     if not item.name:
         return replace(table, ttl=text) if item.kind is Kind.TTL else replace(table, comment=text)
     old, new = table.column(item.name), wanted.column(item.name)
@@ -73,6 +84,33 @@ def with_item(table: Table, item: Item, text: str, wanted: Table) -> Table:
             Kind.COMMENT: replace(old, comment=text),
         }[item.kind]
     return replace(table, columns=tuple(column if c is old else c for c in table.columns))
+
+
+def column_moves(table: Table, order: str) -> list[tuple[Column, str]]:
+    """Each column to move for this order, and the one that it then follows; "" for none."""
+    return _reordered(table, order)[1]
+
+
+def _reordered(table: Table, order: str) -> tuple[tuple[Column, ...], list[tuple[Column, str]]]:
+    columns, moves = list(table.columns), []
+    wanted = list(filter(None, map(table.column, column_names(order))))
+    for position, column in enumerate(wanted):
+        if [own for own in columns if own in wanted][position] is not column:
+            columns.remove(column)
+            previous = wanted[position - 1] if position else None
+            columns.insert(columns.index(previous) + 1 if previous else 0, column)
+            moves.append((column, previous.name if previous else ""))
+    return tuple(columns), moves
+
+
+def column_names(order: str) -> list[str]:
+    return list(map(unquote, split_list(order)))
+
+
+def same_order(left: Sequence[str], right: Sequence[str]) -> bool:
+    """Whether the names that both lists have come in the same order."""
+    common = set(left) & set(right)
+    return [name for name in left if name in common] == [name for name in right if name in common]
 
 
 def element_sql(item: Item, text: str) -> str:
@@ -105,6 +143,8 @@ def renamed_element(element: str, names: Mapping[str, str]) -> str:
 def same_item(item: Item, left: str, right: str) -> bool:
     if left == right or item.kind is Kind.COMMENT:
         return left == right
+    if item.kind is Kind.COLUMN_ORDER:
+        return same_order(column_names(left), column_names(right))
     if item == Item(Kind.TTL):
         return sorted(map(_rule_text, ttl_rules(left))) == sorted(map(_rule_text, ttl_rules(right)))
     if item.kind in (Kind.DEFAULT, Kind.COLUMN):

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 class Kind(StrEnum):
     TTL = auto()
     COLUMN = auto()  # a whole ALIAS or EPHEMERAL column
+    COLUMN_ORDER = auto()  # of the stored columns
     DEFAULT = auto()  # the DEFAULT or MATERIALIZED clause of a stored column
     TIME_ZONE = auto()
     CODEC = auto()
@@ -26,7 +27,7 @@ ELEMENT_KINDS = (Kind.INDEX, Kind.PROJECTION, Kind.CONSTRAINT)
 
 class Item(NamedTuple):
     kind: Kind
-    # Of the column, index, projection or constraint. Empty for the table's own TTL and comment.
+    # Of the column, index, projection or constraint. Empty for an item of the whole table.
     name: str = ""
 
     def __str__(self) -> str:

@@ -63,6 +63,9 @@ class DefinitionDifference:
     message: str
     remedy: str
 
+    def __str__(self) -> str:
+        return f"{self.message} {self.remedy}"
+
 
 @dataclass(frozen=True)
 class Design:

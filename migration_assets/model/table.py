@@ -31,6 +31,11 @@ class Column:
     declared_type: str = ""  # what a target other than ClickHouse calls it
 
     @property
+    def is_ordinary(self) -> bool:
+        """Whether `SELECT *` shows it, and an INSERT with no column list takes it."""
+        return self.default_kind in ("", "DEFAULT")
+
+    @property
     def is_stored(self) -> bool:
         return self.default_kind not in ("ALIAS", "EPHEMERAL")
 
@@ -124,7 +129,7 @@ class Table:
         return next(unique, "").removeprefix("UNIQUE KEY ")
 
     def supports(self, item: Item) -> bool:
-        """Every target has a TTL and a comment for the table as a whole."""
+        """Every target has a TTL, a comment and a column order for the table as a whole."""
         return not item.name or item.kind not in self.lacks
 
     def column(self, name: str) -> Column | None:

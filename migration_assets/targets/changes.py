@@ -15,6 +15,8 @@ class ItemChange:
     # The item's column before and after the change.
     old: Column | None
     new: Column | None
+    # For the column order: each column to move, and the one that it then follows; "" for none.
+    moves: tuple[tuple[Column, str], ...] = ()
 
 
 @dataclass
@@ -26,4 +28,6 @@ class ColumnChanges:
     # New ones: each column's, and the table's.
     comments: dict[str, str] = field(default_factory=dict)
     comment: str | None = None
+    # Columns to write into the parts that lack them, which otherwise read the present default.
+    materialized: list[str] = field(default_factory=list)
     items: list[ItemChange] = field(default_factory=list)

@@ -62,7 +62,7 @@ CHANGES = {
         "a int, b int",
         "(0, 0, 0)",
         ["INSERT shifted VALUES (1, 10, 20)", "ALTER TABLE shifted ADD x int FIRST"],
-        [(0, 0, 0, None), (1, 10, 20, None)],
+        [(None, 0, 0, 0), (None, 1, 10, 20)],
     ),
     "renamed": (
         "a int",

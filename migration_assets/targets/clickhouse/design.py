@@ -166,6 +166,10 @@ def alter_statements(table: Table, changes: ColumnChanges) -> tuple[str, ...]:
         ]
         if changes.comment is not None:
             statements.append(f"{alter} MODIFY COMMENT {literal(changes.comment)}")
+        if changes.materialized and name == table.stored_in:
+            # Before 24.2, MATERIALIZE COLUMN would overwrite stored values with the default.
+            values = ", ".join(f"{c} = {c}" for c in map(identifier, changes.materialized))
+            statements.append(f"{alter} UPDATE {values} WHERE 1")
         for change in changes.items:
             if name == table.stored_in or change.item.kind not in (Kind.TTL, *ELEMENT_KINDS):
                 is_ttl = change.item.kind is Kind.TTL and change.text and not table.lacks
@@ -186,6 +190,12 @@ def _command(change: ItemChange) -> str:
         )
     if kind is Kind.COMMENT:
         return f"{f'COMMENT COLUMN {quoted}' if name else 'MODIFY COMMENT'} {literal(text)}"
+    if kind is Kind.COLUMN_ORDER:
+        return ", ".join(
+            f"MODIFY COLUMN {identifier(column.name)} {column.declared_type or column.type} "
+            + (f"AFTER {identifier(previous)}" if previous else "FIRST")
+            for column, previous in change.moves
+        )
     if not old and not new:
         return f"MODIFY TTL {text}" if text else "REMOVE TTL"
     if not new:

@@ -13,6 +13,7 @@ from migration_assets.model.plan import Mode, ServerFacts, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_notes
 from migration_assets.transfer.moving.refresh import check_disk, check_plans, leftovers
 from migration_assets.transfer.objects.creation import ObjectPreview, preview_objects
 from migration_assets.transfer.planning.routes import choose_route
@@ -105,6 +106,7 @@ def preview(migration: Migration, catalogue: Catalogue, scope: Scope, memory: Me
                     and not any(r.partition for r in records[plan.name].values())
                 )
                 own_notes = [*notes, _has_rows(plan)] if is_unknown else notes
+                own_notes = [*own_notes, *upgrade_notes(state, plan, records)]
                 own_notes = [f"It is {seal.reason}."] if seal else own_notes
                 result.tables.append(_table(migration, plan, chosen, due, own_notes))
     try:
@@ -140,6 +142,7 @@ def _table(
     statements = [f"{sql};" for p in shown for sql in migration.source.statements(plan, p)]
     if (plan.shared or not plan.aligned) and plan.mode is not Mode.APPEND:
         notes = [*notes, "Source partitions that feed one target partition are published together."]
+    differences = map(str, plan.definition_differences)
     return TablePreview(
         table=str(plan.name),
         target=str(plan.target.name),
@@ -156,7 +159,7 @@ def _table(
         expired_rows=migration.source.expired_rows(plan, ids, int(time.time()))
         if plan.has_ttl and not plan.shaping
         else 0,
-        notes=[*plan.notes, *describe(plan), *notes, *statements],
+        notes=[*plan.notes, *differences, *describe(plan), *notes, *statements],
     )
 
 

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition_items import items_of
-from migration_assets.model.definitions import DefinitionRecord, Item, ItemRecord, Refusal
+from migration_assets.clickhouse.definition_items import items_of, same_item
+from migration_assets.model.definitions import DefinitionRecord, Item, ItemRecord, Kind, Refusal
 from migration_assets.model.errors import (
     AccessError,
     CancelledError,
     MigrationError,
     TransientError,
 )
+from migration_assets.model.fingerprint import EMPTY, by_partition
 from migration_assets.model.outcome import Notice
-from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.plan import Mode, TablePlan, ttl_instant
 from migration_assets.model.receipt import Receipt
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import Table, TableName
@@ -27,6 +28,7 @@ from migration_assets.transfer.planning.planner import Planner
 from migration_assets.transfer.planning.survey import TargetState, slots_by_partition
 
 _PARALLEL_WRITES = 8
+_IGNORED = "The target took the statement, but did not change."
 _FOREIGN_ROWS = "It could expire rows that only the target has."
 
 
@@ -37,7 +39,7 @@ def altered(migration: Migration, state: TargetState, report: Report) -> TargetS
         refuse_sealed(migration, plan.target.name)
         settle_intents(migration, plan)
         records.write(plan.target, plan.definition.record)
-    refused = _apply(migration, state)
+    refused = _apply(migration, state, report)
     table = described(migration, plan.target.name)
     if table is None:
         raise MigrationError(f"{plan.target.name} was dropped as it was created.")
@@ -65,7 +67,7 @@ def record_definitions(migration: Migration, states: Sequence[TargetState]) -> l
 
 def _difference_notices(states: Sequence[TargetState]) -> list[Notice]:
     return [
-        Notice(plan.name, f"{difference.message} {difference.remedy}")
+        Notice(plan.name, str(difference))
         for state in states
         for plan in state.plans
         for difference in plan.definition_differences
@@ -88,15 +90,21 @@ def own_partitions(job: TableJob) -> dict[str, Receipt | None]:
     }
 
 
-def _apply(migration: Migration, state: TargetState) -> dict[Item, str]:
+def _apply(migration: Migration, state: TargetState, report: Report) -> dict[Item, str]:
     """Runs the statements. Returns the items that were not altered, each with the reason."""
     plan, definition = state.plan, state.plan.definition
     if not definition.optional:
         migration.target.apply(plan)
         return {}
     refused: dict[Item, str] = {}
-    if definition.shorter_ttls and not _can_be_reloaded(migration, state):
-        refused = dict.fromkeys(definition.shorter_ttls, _FOREIGN_ROWS)
+    if definition.shorter_ttls and state.slots:
+        table = described(migration, plan.target.name) or plan.target
+        before = replace(state, plans=[replace(own, target=table) for own in state.plans])
+        job = TableJob(migration, before, {}, report)
+        if (receipts := _reloadable_partitions(job)) is None:
+            refused = dict.fromkeys(definition.shorter_ttls, _FOREIGN_ROWS)
+        elif Item(Kind.TTL) in definition.shorter_ttls:
+            _keep_expiring_exports(job, receipts)
     for statement in plan.statements:
         item = definition.optional.get(statement)
         try:
@@ -111,18 +119,39 @@ def _apply(migration: Migration, state: TargetState) -> dict[Item, str]:
     return refused
 
 
-def _can_be_reloaded(migration: Migration, state: TargetState) -> bool:
-    """Whether every row of the target is a copy that a refresh would bring back."""
-    plan = state.plan
-    if plan.mode is Mode.APPEND:
-        return not state.slots
-    table = described(migration, plan.target.name) or plan.target
-    before = replace(state, plans=[replace(own, target=table) for own in state.plans])
-    sources = {own.name for own in state.plans}
-    return all(
-        receipt and all(feed.table in sources for feed in receipt.feeds)
-        for receipt in own_partitions(TableJob(migration, before, {}, lambda _: None)).values()
-    )
+def _reloadable_partitions(job: TableJob) -> dict[str, Receipt] | None:
+    """Each partition's receipt, or None unless every row is a copy of one of the sources'."""
+    if job.plan.mode is Mode.APPEND:
+        return None
+    sources, receipts = {plan.name for plan in job.state.plans}, own_partitions(job)
+    own = {
+        key: receipt
+        for key, receipt in receipts.items()
+        if receipt and all(feed.table in sources for feed in receipt.feeds)
+    }
+    return own if len(own) == len(receipts) else None
+
+
+def _keep_expiring_exports(job: TableJob, receipts: dict[str, Receipt]) -> None:
+    """Keeps, for `restore`, the partitions of which the source's new TTL removes most rows."""
+    plan, live = job.plan, job.migration.target.open(job.plan)
+    columns = {column.name for column in plan.target.stored_columns}
+    fields = [field for field in plan.written if field.name in columns]
+    left = by_partition(live.fingerprints(fields, receipts, instant=ttl_instant([plan])))
+    for key, receipt in receipts.items():
+        before, after = receipt.fingerprint.rows, left.get(key, EMPTY).rows
+        feeds = [feed for feed in receipt.feeds if feed.attempt]
+        if feeds and after * 2 < before:
+            for feed in feeds:
+                feeder = job.feeder(feed.name)
+                job.exports(feed.table).keep(
+                    feed, feeder.partition.key if feeder else feed.partition
+                )
+            message = (
+                f"The source's new TTL leaves {after:,} of {before:,} rows in partition {key}. If "
+                "that is a mistake, correct the TTL, `run`, and `restore` within a week."
+            )
+            job.report(Notice(plan.name, message))
 
 
 def _record_after(plan: TablePlan, table: Table, refused: dict[Item, str]) -> DefinitionRecord:
@@ -130,9 +159,11 @@ def _record_after(plan: TablePlan, table: Table, refused: dict[Item, str]) -> De
     record, actual = plan.definition.record, items_of(table)
     items, refusals = {own.item: own for own in record.items}, list(record.refusals)
     for item, text in plan.definition.written.items():
-        if item in refused:
-            refusals.append(Refusal(item, text, actual.get(item, ""), refused[item]))
-        elif bool(text) == (item in actual):
-            items[item] = ItemRecord(item, text, actual.get(item, ""))
+        result, before = actual.get(item, ""), items.get(item, ItemRecord(item)).target
+        is_ignored = result == before and not same_item(item, text, result)
+        if item in refused or is_ignored:
+            refusals.append(Refusal(item, text, result, refused.get(item, _IGNORED)))
+        elif bool(text) == bool(result):
+            items[item] = ItemRecord(item, text, result)
     kept = (items[item] for item in sorted(items) if items[item] != ItemRecord(item))
     return DefinitionRecord(items=tuple(kept), refusals=tuple(refusals))

@@ -5,16 +5,31 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.canonical_sql import same_sql
 from migration_assets.clickhouse.definition import parse_engine, ttl_rules
-from migration_assets.clickhouse.definition_items import items_of, same_item
+from migration_assets.clickhouse.definition_items import (
+    column_names,
+    items_of,
+    same_item,
+    same_order,
+)
+from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import key_items
 from migration_assets.model.definitions import Item, Kind
 from migration_assets.model.plan import DefinitionDifference, TablePlan
+from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.secrets import redact
 from migration_assets.model.shaping import OnFailedBatch
 from migration_assets.model.table import Engine, Table
+from migration_assets.transfer.planning.definition_merge import Merge
 from migration_assets.transfer.planning.definition_plan import DefinitionPlanner, Wanted
 
-_CHANGING_RESULTS = (Kind.TTL, Kind.COLUMN, Kind.DEFAULT, Kind.TIME_ZONE, Kind.CONSTRAINT)
+_CHANGING_RESULTS = (
+    Kind.TTL,
+    Kind.COLUMN,
+    Kind.COLUMN_ORDER,
+    Kind.DEFAULT,
+    Kind.TIME_ZONE,
+    Kind.CONSTRAINT,
+)
 # Engines without parts that keep one row for each key.
 _KEYED_ENGINES = ("Join", "EmbeddedRocksDB")
 
@@ -22,7 +37,11 @@ _KEYED_ENGINES = ("Join", "EmbeddedRocksDB")
 def with_differences(plan: TablePlan, planner: DefinitionPlanner, number: int) -> TablePlan:
     """Adds the differences that change results, and notes on the rest, to one source's plan."""
     merge, wanted = planner.merge, planner.wanted[number]
-    differences = [*_in_merging(wanted, merge.target), *_between_nodes(planner)]
+    differences = [
+        *_in_merging(wanted, merge.target),
+        *_in_sampling(wanted, merge.target),
+        *_between_nodes(planner),
+    ]
     notes = []
     for item in merge.differing:
         if item in planner.followed or merge.is_in_step(item, merge.wanted[number]):
@@ -38,20 +57,30 @@ def with_differences(plan: TablePlan, planner: DefinitionPlanner, number: int) -
         elif merge.may_follow(item) and item.kind is not Kind.TIME_ZONE:
             message += f" {planner.obstacle(item)}"
         remedy = _remedy(planner, number, item)
-        if _changes_results(item, source, target, wanted):
+        if _changes_results(item, merge, wanted, source):
             differences.append(DefinitionDifference(str(item), redact(message), redact(remedy)))
         else:
             notes.append(redact(f"{message} {remedy}"))
     return replace(plan, definition_differences=tuple(differences), notes=(*plan.notes, *notes))
 
 
-def _changes_results(item: Item, source: str, target: str, wanted: Wanted) -> bool:
+def _changes_results(item: Item, merge: Merge, wanted: Wanted, source: str) -> bool:
+    target = merge.actual.get(item, "")
     if item == Item(Kind.TTL):
         ours, theirs = (
             ", ".join(rule.text for rule in ttl_rules(ttl) if rule.removes_rows)
             for ttl in (source, target)
         )
         return not same_item(item, ours, theirs)
+    if item.kind is Kind.COLUMN_ORDER:
+        ordinary = [column.name for column in wanted.table.columns if column.is_ordinary]
+        # A table that was laid out with further columns never took the source's positions.
+        further = {c.name for c in merge.target.columns if c.is_ordinary} - {
+            *ordinary,
+            *OWN_COLUMNS,
+        }
+        is_own_layout = bool(further) and not merge.was_ever_in_step(item)
+        return not is_own_layout and not same_order(ordinary, column_names(target))
     if item.kind is Kind.COLUMN:
         return bool(source)  # Else it is a further column.
     if item.kind is Kind.CONSTRAINT and not source:
@@ -103,6 +132,20 @@ def _in_merging(wanted: Wanted, target: Table) -> Iterator[DefinitionDifference]
                     f"If that is meant, set `{key}: {own or 'none'}` in the file. Else drop or "
                     "rename the table on the target, and the next run creates it.",
                 )
+
+
+def _in_sampling(wanted: Wanted, target: Table) -> Iterator[DefinitionDifference]:
+    """Where a query with SAMPLE would fail, or read other rows."""
+    key, entry = wanted.table.sample_by, wanted.entry
+    has_own_keys = any(own is not None for own in (entry.engine, entry.order_by, entry.primary_key))
+    if key and not (has_own_keys or target.lacks or same_sql(key, target.sample_by)):
+        yield DefinitionDifference(
+            "sample_by",
+            f"The sampling key of {target.name} is {target.sample_by or 'absent'} on the target "
+            f"and {key} on the source.",
+            f"Run on the target: ALTER TABLE {identifier(*target.stored_in)} "
+            f"MODIFY SAMPLE BY {key}",
+        )
 
 
 def _merges_alike(left: Engine, right: Engine) -> bool:

@@ -55,6 +55,8 @@ class Merge:
         source, target = wanted.get(item, ""), self.actual.get(item, "")
         if same_item(item, source, target):
             return True
+        if item.kind is Kind.COLUMN_ORDER:
+            return False  # Both may be as recorded, and differ in the place of a new column.
         # A server may print an expression otherwise than it was given.
         last = self._last(item)
         return (
@@ -62,6 +64,9 @@ class Merge:
             and same_item(item, last.source, source)
             and same_item(item, last.target, target)
         )
+
+    def was_ever_in_step(self, item: Item) -> bool:
+        return self._last(item).was_in_step
 
     def may_follow(self, item: Item) -> bool:
         """Whether the sources agree on the item, and the target's text is not the user's."""

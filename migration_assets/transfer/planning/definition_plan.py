@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from migration_assets.clickhouse.definition_items import (
+    column_moves,
     expires_no_sooner,
     items_of,
     same_item,
@@ -14,7 +15,7 @@ from migration_assets.clickhouse.sql_text import columns_in, key_items, unquote
 from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.definitions import ELEMENT_KINDS, DefinitionPlan, Item, Kind
-from migration_assets.model.plan import Design
+from migration_assets.model.plan import Design, Mode
 from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Column, Engine, Table
 from migration_assets.staging.definitions import DefinitionRecords
@@ -59,7 +60,13 @@ class DefinitionPlanner:
     ) -> None:
         self._migration, self.existing, self.wanted = migration, existing, wanted
         self._entry = wanted[0].entry
-        self._changes = replace(changes, added=self._with_dependencies(changes.added))
+        # Another database stores a new column's default, such as the time, once and for all.
+        varying = [c.name for c in changes.added if c.native_type and c.default.endswith(")")]
+        self._changes = replace(
+            changes,
+            added=self._with_dependencies(changes.added),
+            materialized=varying if existing.engine.has_parts else [],
+        )
         self._table = changed(existing, self._changes)
         self._columns = {column.name: column for column in self._table.columns}
         self._sources = {column.name: column for column in wanted[0].table.columns}
@@ -85,13 +92,12 @@ class DefinitionPlanner:
             for item in reversed(self._in_order(dropped, actual))
             for statement in self.statements(item, "", before_renames=True)
         }
-        last = {
-            statement: item
-            for item in self._in_order([i for i in followed if i in wanted], wanted)
-            for statement in self.statements(item, wanted[item])
-        }
-        for item in followed:
-            table = with_item(table, item, wanted.get(item, ""), self.tables[0])
+        last: dict[str, Item] = {}
+        for item in self._in_order([i for i in followed if i in wanted], wanted):
+            last |= dict.fromkeys(self.statements(item, wanted[item], table), item)
+            table = with_item(table, item, wanted[item], self.tables[0])
+        for item in (i for i in followed if i not in wanted):
+            table = with_item(table, item, "", self.tables[0])
         new = {c.name for c in table.columns if c.name not in self._columns} | self._added
         with_new_columns = [i for i in self.merge.items if i.name in new and not _is_element(i)]
         ttls = [item for item in followed if item.kind is Kind.TTL]
@@ -106,7 +112,12 @@ class DefinitionPlanner:
             foreign_ttls=frozenset(
                 item.name
                 for item in self.merge.differing
-                if item.kind is Kind.TTL and item not in followed and item in actual
+                if item.kind is Kind.TTL
+                and item not in followed
+                and not all(
+                    expires_no_sooner(actual.get(item, ""), own.get(item, ""))
+                    for own in self.merge.wanted
+                )
             ),
             shared_constraints=frozenset(
                 item.name
@@ -114,7 +125,8 @@ class DefinitionPlanner:
                 if item.kind is Kind.CONSTRAINT and item not in self.merge.differing
             ),
         )
-        statements = (*first, *alter(self.existing, self._changes), *last)
+        before = alter(self.existing, ColumnChanges(materialized=self._to_materialize(followed)))
+        statements = (*before, *first, *alter(self.existing, self._changes), *last)
         return Design(table, statements, definition=plan)
 
     @cached_property
@@ -146,15 +158,34 @@ class DefinitionPlanner:
             return "A key of the target's table depends on this zone."
         return ""
 
-    def statements(self, item: Item, text: str, *, before_renames: bool = False) -> list[str]:
-        """The ALTERs that give one item this text, or remove it."""
-        altered = with_item(self._table, item, text, self.tables[0])
-        old, new = self._columns.get(item.name), altered.column(item.name)
+    def statements(
+        self, item: Item, text: str, table: Table | None = None, *, before_renames: bool = False
+    ) -> list[str]:
+        """The ALTERs that give one item this text, or remove it, once the target is `table`."""
+        table = table or self._table
+        old = table.column(item.name)
+        new = with_item(table, item, text, self.tables[0]).column(item.name)
+        moves = column_moves(table, text) if item.kind is Kind.COLUMN_ORDER else []
         if before_renames and not _is_element(item):
-            old_names = {new: old for old, new in self._changes.renamed.items()}
-            item = Item(item.kind, old_names.get(item.name, item.name))
-        change = ItemChange(item, text, old, new)
+            item = Item(item.kind, self._old_name(item.name))
+        change = ItemChange(item, text, old, new, tuple(moves))
         return list(self._migration.target.alter(self.existing, ColumnChanges(items=[change])))
+
+    def _old_name(self, name: str) -> str:
+        return next((old for old, new in self._changes.renamed.items() if new == name), name)
+
+    def _to_materialize(self, followed: Sequence[Item]) -> list[str]:
+        """The columns whose default changes, if no later comparison would mend their values.
+
+        A part that is older than a column reads whatever its default is at the time.
+        """
+        table = self.existing
+        if not (self._entry.syncs_rows or self._entry.mode is Mode.APPEND):
+            return []
+        names = {self._old_name(item.name) for item in followed if item.kind is Kind.DEFAULT}
+        keys = ", ".join([table.partition_by, table.order_by, *table.engine.arguments])
+        names -= columns_in(keys, names)
+        return [c.name for c in table.columns if c.name in names and c.is_ordinary]
 
     @cached_property
     def _added(self) -> set[str]:
@@ -168,8 +199,12 @@ class DefinitionPlanner:
             return False  # `row_plan.follow_ddl` sees to those.
         if entry.syncs_rows and kind is Kind.DEFAULT and Ddl.MODIFY_COLUMN not in entry.ddl:
             return False
-        if not item.name or _is_element(item):
-            return True
+        if kind is Kind.COLUMN_ORDER:
+            return len(self.wanted) == 1
+        return not item.name or _is_element(item) or self._is_compared_in_column(item)
+
+    def _is_compared_in_column(self, item: Item) -> bool:
+        kind = item.kind
         ours, theirs = self._columns.get(item.name), self._sources.get(item.name)
         if kind is Kind.COLUMN:
             return not (theirs and theirs.is_stored)
@@ -179,17 +214,11 @@ class DefinitionPlanner:
             return bool(ours) and kind is Kind.COMMENT
         if kind is not Kind.TTL and item.name in self.wanted[0].computed:
             return False
-        # A type with no zone, or with more of them, is a matter of conversion.
-        return (
-            kind is not Kind.TIME_ZONE
-            or len(
-                {
-                    items.get(item, "").count("'")
-                    for items in (self.merge.actual, self.merge.wanted[0])
-                }
-            )
-            == 1
-        )
+        if kind is Kind.TIME_ZONE:
+            # A type with no zone, or with more of them, is a matter of conversion.
+            on_target, on_source = self.merge.actual, self.merge.wanted[0]
+            return on_target.get(item, "").count("'") == on_source.get(item, "").count("'")
+        return True
 
     def _as_designed(self, wanted: Wanted) -> Table:
         """With the file's TTL, and without what this target would leave out of a new table."""

@@ -73,9 +73,8 @@ class Likeness:
             return "the target's engine or keys differ"
         if _indexes(source) != _indexes(target):
             return "the target's indexes, projections or constraints differ"
-        if not same_item(Item(Kind.TTL), source.ttl, target.ttl) or _column_storage(
-            source
-        ) != _column_storage(target):
+        same_ttl = same_item(Item(Kind.TTL), source.ttl, target.ttl)
+        if not same_ttl or _column_storage(source) != _column_storage(target):
             return "the target's TTL or codecs differ"
         if any(source.settings.get(key) != target.settings.get(key) for key in _LAYOUT_SETTINGS):
             return "the target's index granularity differs"

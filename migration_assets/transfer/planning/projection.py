@@ -101,6 +101,7 @@ class Projection:
             engine=replace(source.engine, arguments=tuple(map(renamed, source.engine.arguments))),
             partition_by=renamed(source.partition_by),
             order_by=renamed(source.order_by),
+            sample_by=self._optional(source.sample_by),
             ttl=self._optional(source.ttl),
             elements=self._elements(),
             time_zone=self._time_zone,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from migration_assets.clickhouse.canonical_sql import canonical
+from migration_assets.clickhouse.quoting import identifier
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError, UsageError
 from migration_assets.model.hashing import short_hash
@@ -45,11 +46,23 @@ def target_version(plan: TablePlan, slots: Mapping[Slot, SlotState]) -> str:
         return short_hash(plan.target.uuid, bool(slots), *differences)
     identity = plan.target.uuid if plan.target.engine.has_parts else ""
     versions = sorted((*slot, state.version) for slot, state in slots.items())
+    return short_hash(identity, plan.target_shape, versions, *_row_rules(plan), *differences)
+
+
+def _row_rules(plan: TablePlan) -> list[str]:
+    """The target's TTLs and defaults that decide what its parts read as."""
+    columns = plan.target.columns
     # Under another TTL, other rows count: those that the old one expired may be missing.
-    ttls = [
-        canonical(ttl) for ttl in (plan.target.ttl, *(c.ttl for c in plan.target.columns)) if ttl
-    ]
-    return short_hash(identity, plan.target_shape, versions, *ttls, *differences)
+    rules = [plan.target.ttl, *(column.ttl for column in columns)]
+    # A part that is older than a column reads its default. `recipe` has ClickHouse's defaults.
+    if any(column.native_type for column in plan.source.columns):
+        written = {field.name for field in plan.written}
+        rules += [
+            f"{identifier(c.name)} = {c.default}"
+            for c in columns
+            if c.default and c.name in written
+        ]
+    return [canonical(rule) for rule in rules if rule]
 
 
 def slots_by_partition(slots: Mapping[Slot, SlotState]) -> dict[str, dict[Slot, SlotState]]:

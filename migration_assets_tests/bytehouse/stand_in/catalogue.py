@@ -69,6 +69,11 @@ class CnchTable:
         rest = (f"{keyword} {value}" for keyword, value in clauses.items())
         return " ".join([name.text, kind.replace("BitMap64", BITMAP_STATE), *rest])
 
+    def set_clause(self, keyword, text):
+        clauses = {key: value for key, value in (self.clauses | {keyword: text}).items() if value}
+        _check_ttl(clauses)
+        self.clauses = clauses
+
     def definition(self, name):
         columns = ", ".join(
             " ".join([identifier(column), _shown(kind), *details[:2]]).strip()

@@ -122,6 +122,9 @@ class Statement:
             self._send(self._sql)
             self._send(f"ALTER TABLE {other_name} DROP {origin[1]}")  # the parts move
             return
+        if clause := re.fullmatch(r"(?:MODIFY|REMOVE) (TTL|COMMENT) ?(.*)", command):
+            table.set_clause(*clause.groups())
+            return
         if column := re.fullmatch(r"((?:ADD|MODIFY) COLUMN (?:IF NOT EXISTS )?)(.*)", command):
             command = column[1] + table.declare(column[2])
         self._send(f"ALTER TABLE {sql_name} {command}", _SYNC)
