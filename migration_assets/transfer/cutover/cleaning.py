@@ -14,8 +14,8 @@ from migration_assets.staging.keys import folder
 from migration_assets.transfer.cutover.receipt_keys import RECEIPT_KEY, read_feeds
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.cutover.sealing import chosen_tables
-from migration_assets.transfer.looking.differences import STAND_IN_ROOT
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.temporary_exports import TEMPORARY_ROOT
 
 # What follows a table's folder in a key of ours: the partition, the attempt, and a file.
 # Rejected rows stay, since the target does not have them.
@@ -66,7 +66,7 @@ def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> li
 
 def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]]:
     """Each file with its attempt, which is empty if we would not name a file so."""
-    for root in ("exports", "kept", STAND_IN_ROOT):
+    for root in ("exports", "kept", TEMPORARY_ROOT):
         prefix = folder(root, *table)
         for file in bucket.files(prefix):
             match = _OUR_KEY.fullmatch(file.key.removeprefix(prefix))

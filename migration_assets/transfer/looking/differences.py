@@ -21,13 +21,11 @@ from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.job import Feeder
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
-from migration_assets.transfer.moving.temporary_exports import TEMPORARY_ROOT, temporary_exports
+from migration_assets.transfer.moving.temporary_exports import temporary_exports
 from migration_assets.transfer.planning.survey import TargetState, survey
 from migration_assets.transfer.scope import Memory, Scope
 from migration_assets.verify.bisection import Sides, bisect
 from migration_assets.verify.pairing import differing_rows
-
-STAND_IN_ROOT = TEMPORARY_ROOT
 
 _SAMPLE_ROWS = 5
 _SAMPLES_PER_TABLE = 3

@@ -11,6 +11,7 @@ from migration_assets.model.seal import Seal
 from migration_assets.model.table import TableName
 from migration_assets.transfer.cutover.sealed import Seals
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_notes
 from migration_assets.transfer.moving.refresh import leftovers
 from migration_assets.transfer.planning.survey import Record, Survey, survey
 from migration_assets.transfer.scope import Memory, Scope
@@ -86,6 +87,7 @@ def statuses_of(
                 stale = {partition.id for partition in state.stale(plan, records)}
                 statuses.append(count_partitions(plan.name, chosen, stale, records[plan.name]))
                 statuses[-1].notes = [n.message for n in notices if n.table == plan.name]
+                statuses[-1].notes += upgrade_notes(state, plan, records)
                 if plan.source.syncs_rows:
                     statuses[-1].phase = _phase(plan, statuses[-1])
                 if seal := seals.get(plan.name):
