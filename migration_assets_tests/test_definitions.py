@@ -3,6 +3,8 @@
 import pytest
 
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.model.errors import TransientError
+from migration_assets.targets.clickhouse.target import ClickHouseTarget
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planning.discovery import discover
 from migration_assets.transfer.planning.survey import survey
@@ -367,4 +369,36 @@ def test_a_sampling_key_that_the_target_lacks_is_a_difference(scenario):
     scenario.on_source("ALTER TABLE $db.t MODIFY SAMPLE BY id")
     assert list(differences(scenario)) == ["sample_by"]
     apply_remedies(scenario)
+    scenario.assert_same(DEFINITION)
+
+
+@pytest.mark.parametrize(
+    "entry", [{"partition_by": "id % 3"}, {"transform": {"net": "net + 1"}}, {"mode": "append"}]
+)
+def test_a_ttl_of_the_targets_own_hides_no_loss_however_the_table_is_loaded(scenario, entry):
+    create(scenario)
+    scenario.configure({"name": "$db.t", **entry})
+    scenario.run()
+    alter(scenario.on_target, "MODIFY TTL d + INTERVAL 10 DAY")
+    assert scenario.verify(expect=1).total("different") == 2
+    scenario.configure({"name": "$db.t", **entry, "ttl": "d + INTERVAL 10 DAY"})
+    scenario.verify()
+
+
+def test_an_alter_that_was_interrupted_is_finished(scenario, monkeypatch):
+    create(scenario, ", INDEX i net TYPE minmax")
+    scenario.run()
+    alter(scenario.on_source, "DROP INDEX i", "ADD INDEX i net TYPE set(5)")
+    apply = ClickHouseTarget.apply
+
+    def fail_to_add(target, plan):
+        if "ADD INDEX" in plan.statements[0]:
+            raise TransientError("The connection was lost.")
+        apply(target, plan)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ClickHouseTarget, "apply", fail_to_add)
+        scenario.run(expect=1)
+    assert "INDEX" not in scenario.target_value(DEFINITION)
+    scenario.run()
     scenario.assert_same(DEFINITION)
