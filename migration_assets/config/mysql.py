@@ -90,8 +90,5 @@ class MySqlTableOptions(Section):
     )
     updated_at: str | None = Field(
         default=None,
-        description=(
-            "A column that shows changes where the binlog cannot. Unset: the `ON UPDATE "
-            "CURRENT_TIMESTAMP` column."
-        ),
+        description="Has no effect. Where the binlog cannot show changes, checksums do.",
     )

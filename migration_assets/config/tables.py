@@ -107,7 +107,7 @@ class TableSettings(
         default="",
         description=(
             "A filter in the source's SQL, applied after the engine's merge rules. MySQL runs it "
-            "in UTC with an empty `sql_mode`. MaxCompute bills it."
+            "in its default time zone, with an empty `sql_mode`. MaxCompute bills it."
         ),
     )
     columns: Annotated[Names, Field(min_length=1)] | None = Field(

@@ -104,13 +104,20 @@ def test_a_replica_is_an_obstacle_until_it_is_seen_to_have_caught_up(
         insert(1)
         wait_for(lambda: scenario.source_rows("SELECT * FROM t"))
         assert lag(scenario) is None
+        scenario.run()
 
         replica.execute("STOP SLAVE")
         insert(2)
-        assert lag(scenario) >= 1
+        status = scenario.status()["t"]
+        assert status["lag_seconds"] == status["replica_lag_seconds"] >= 1
+        assert "behind its primary" in scenario.cli("status", expect=None).text
+        assert "GRANT SLAVE MONITOR" in scenario.cli("cutover", expect=1).text
         [obstacle] = findings(scenario)
         replica.execute(obstacle.remedy.removeprefix("Run on the source: "))
-        assert "IO and SQL threads are not running" in message()
+        for options in ((), ("--full",), ("--quick",)):
+            text = scenario.cli("cutover", *options, expect=1).text
+            assert "replica-lag:source" in text
+            assert "IO and SQL threads are not running" in " ".join(text.split())
 
         replica.execute("CHANGE MASTER TO master_delay = 3600", "START SLAVE")
         assert "3,600 s late" in message()
@@ -123,6 +130,8 @@ def test_a_replica_is_an_obstacle_until_it_is_seen_to_have_caught_up(
         wait_for(lambda: not findings(scenario))
         assert scenario.source_rows("SELECT * FROM t") == [(1,), (2,)]
         assert lag(scenario) is None
+        scenario.cli("cutover")
+        assert scenario.target_rows("SELECT * FROM $db.t ORDER BY id") == [(1,), (2,)]
 
         replica.execute("STOP SLAVE", "SET GLOBAL replicate_wild_ignore_table = 'test\\\\_%.t'")
         replica.execute("START SLAVE")
@@ -159,3 +168,26 @@ def test_init_connect_leaves_nothing_behind_in_a_session(either, init_connect):
         "SET lock_wait_timeout = 1", "UPDATE t SET s = 'né😀'", "ALTER TABLE t ADD a int"
     )
     assert server.rows(f"SELECT s, NOW() > '2020-01-01' FROM {either.db}.t") == [("né😀", 1)]
+
+
+def test_a_session_has_our_settings_whatever_the_server_gives_it(either):
+    hostile = {
+        "autocommit": 0,
+        "sql_buffer_result": 1,
+        "sql_auto_is_null": 1,
+        "max_sort_length": 64,
+        "wait_timeout": 1,
+        "net_write_timeout": 1,
+        "max_join_size": 1,
+        "time_zone": "+05:45",
+    }
+    either.create_hits()
+    given = ", ".join(f"{name} = {value!r}" for name, value in hostile.items())
+    with either.globally("init_connect", f"SET {given}"):
+        server = either.open_server()
+        [own] = server.rows(f"SELECT {', '.join(f'@@{name}' for name in hostile)}")
+        assert server.time_zone == "+05:45"
+        either.run()
+    kept = {name for name, value in zip(hostile, own, strict=True) if value == hostile[name]}
+    assert kept <= {"max_join_size"}, "which sql_big_selects overrides"
+    either.assert_same("SELECT * FROM $db.hits")

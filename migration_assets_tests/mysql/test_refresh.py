@@ -7,8 +7,6 @@ import time
 import pymysql
 import pytest
 
-from migration_assets_tests.mysql.scenario import BY_WEEK
-
 HITS = "SELECT * FROM $db.hits"
 
 
@@ -104,33 +102,6 @@ def test_verify_finds_a_change_that_was_kept_out_of_the_log_and_run_repairs_it(s
     assert scenario.verify(expect=1).total("different") == 1
     assert scenario.run().total("moved") == 1
     scenario.assert_same(HITS)
-
-
-def test_without_the_log_a_column_shows_changes_and_plan_says_what_it_misses(either):
-    user = either.db
-    either.create_hits()
-    either.on_source(
-        "ALTER TABLE hits ADD updated timestamp(6) DEFAULT '2024-01-01' ON UPDATE NOW(6)",
-        "CREATE TABLE counted (id int AUTO_INCREMENT PRIMARY KEY, a int)",
-        "INSERT counted VALUES (1, 1)",
-        f"CREATE USER {user} IDENTIFIED BY '{either.source.password}'",
-        f"GRANT SELECT ON $db.* TO {user}",
-    )
-    either.configure(BY_WEEK, "$db.counted", source={"user": user})
-    text = either.plan().text
-    assert f"GRANT REPLICATION SLAVE, REPLICATION CLIENT ON *.* TO `{user}`@`%`;" in text
-    assert "misses an update that leaves updated alone" in text
-    assert "misses every update" in text
-
-    either.run()
-    either.marked()
-    assert either.marked() == {}
-    assert either.marked("UPDATE counted SET a = 2") == {}
-    assert either.marked("DELETE FROM hits WHERE id = 1") == {"hits": {"20240101"}}
-    assert either.marked("UPDATE hits SET user_id = 0 WHERE id = 8") == {"hits": {"20240108"}}
-    assert either.run().total("moved") == 3
-    either.assert_same("SELECT * FROM $db.counted")
-    either.assert_same(HITS)
 
 
 def random_change(rng):

@@ -50,6 +50,10 @@ class Spool:
         """As `fill`. Columns are matched by name and cast to the spool's types."""
         return self.fill(_arrow_stream(batches), "ArrowStream")
 
+    def use_time_zone(self, zone: str) -> None:
+        """Sets the zone of expressions that name none. It starts as UTC."""
+        self._connection.set({"session_timezone": zone})
+
     def rows(self, sql: str) -> list[list[Any]]:
         return self._connection.rows(sql)
 

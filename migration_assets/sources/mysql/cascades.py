@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.connection import Server
-from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.schema import MySqlTable, read_tables
 
 _NAME = r"`(?:[^`]|``)+`"
@@ -48,7 +47,8 @@ class Cascades:
 
     def _from_parents(self, name: TableName) -> list[Cascade]:
         if name not in self._direct:
-            definition = self._server.rows(f"SHOW CREATE TABLE {identifier(*name)}")[0][1]
+            with self._server.session() as session:
+                definition = session.table_definition(name)
             if isinstance(definition, bytes):  # as it is with a binary default value
                 definition = definition.decode(errors="replace")
             keys = _FOREIGN_KEY.finditer(definition)

@@ -16,8 +16,10 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import Engine, Table, TableName
 from migration_assets.sources.mysql.cascades import Cascade, Cascades
 from migration_assets.sources.mysql.choice import Choice, as_configured, choose, refuse_too_many
-from migration_assets.sources.mysql.columns import TYPES, DatePolicy, MySqlColumn
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.columns import DatePolicy, MySqlColumn
+from migration_assets.sources.mysql.connection import UTC_ZONE, Server
+from migration_assets.sources.mysql.defaults import with_defaults
+from migration_assets.sources.mysql.determinism import is_stable, is_stable_column
 from migration_assets.sources.mysql.listing import is_indexed, list_partitions
 from migration_assets.sources.mysql.partitioning import Partitioning, Whole
 from migration_assets.sources.mysql.rows.values import can_locate
@@ -60,12 +62,25 @@ class Layout:
     @cached_property
     def locator(self) -> tuple[MySqlColumn, ...]:
         """As much of the key as the log can give. A part of it only finds more rows."""
-        return tuple(takewhile(can_locate, self.row_key))
+        # A TTL may remove a row's newest version before a merge has removed the older ones.
+        return () if self.expires_rows else tuple(takewhile(can_locate, self.row_key))
+
+    @property
+    def expires_rows(self) -> bool:
+        return (self.entry.ttl or "none").lower() != "none"
+
+    @cached_property
+    def unstable_part(self) -> str:
+        """Names what may give other rows or values though the table has not changed, if any."""
+        if not is_stable(self.table, self.entry.where):
+            return "`where`"
+        names = (c.name for c in self.copied if not is_stable_column(self.table, c))
+        return next((f"virtual column {name}" for name in names), "")
 
     @property
     def described(self) -> Table:
         table = self.table
-        columns = [column for column in table.columns if column.data_type in TYPES]
+        columns = [column for column in table.columns if column.is_known]
         copied = {column.name for column in columns if self.entry.copies(column.name)}
         key = [c for name in table.key if copied >= set(table.key) and (c := table.column(name))]
         names = ", ".join(identifier(column.name) for column in key)
@@ -107,7 +122,7 @@ class Describer:
                 catalogue.skipped[name] = f"a {table.kind.lower()}; only tables are copied"
                 continue
             try:
-                table = _with_options(table, entry)  # noqa: PLW2901
+                table = self._as_read(table, entry)  # noqa: PLW2901
                 layout = Layout(table, entry, self._partitioning(table, entry), cascades.into(name))
             except (UsageError, TransientError, CancelledError):
                 raise
@@ -116,6 +131,15 @@ class Describer:
             else:
                 self.layouts[name], catalogue.tables[name] = layout, layout.described
         return catalogue
+
+    def _as_read(self, table: MySqlTable, entry: TableSettings) -> MySqlTable:
+        """The server computes filters and virtual columns in the session's time zone."""
+        table = with_defaults(self._server, _with_options(table, entry))
+        computes = entry.where or any(column.is_virtual for column in table.columns)
+        if not computes or self._server.time_zone == UTC_ZONE:
+            return table
+        columns = (replace(c, is_local=c.data_type == "timestamp") for c in table.columns)
+        return replace(table, columns=tuple(columns), time_zone=self._server.time_zone)
 
     def _partitioning(self, table: MySqlTable, entry: TableSettings) -> Partitioning:
         given, key = as_configured(table, entry), folder("sources", "mysql", *table.name)
@@ -142,12 +166,11 @@ class Describer:
 
 
 def _with_options(table: MySqlTable, entry: TableSettings) -> MySqlTable:
-    named = (*entry.raw_columns, *filter(None, [entry.updated_at]))
-    for name in named if entry.pattern.exact_name else ():
+    for name in entry.raw_columns if entry.pattern.exact_name else ():
         if not table.column(name):
             raise UsageError(f"{table.name} has no column {name}.")
     for column in table.columns:
-        if column.data_type not in TYPES and entry.copies(column.name):
+        if not column.is_known and entry.copies(column.name):
             raise MigrationError(
                 f"Column {column.name} is {column.declared}, a type that this release does not "
                 "know. Leave it out with `exclude_columns`."

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from migration_assets.config.mysql import OutOfRangeDates, ZeroDates
 from migration_assets.model.table import Column
+from migration_assets.sources.mysql.quoting import unescaped
 
 
 class Form(Enum):
@@ -20,6 +21,7 @@ class Form(Enum):
     UUID = auto()
 
 
+_LABEL = re.compile(r"'((?:[^']|'')*)'")
 _MOMENT = "DateTime64({fraction}, 'UTC')"
 _TEXTS = ("char", "varchar", "tinytext", "text", "mediumtext", "longtext", "set", "json")
 _ADDRESSES = ("inet4", "inet6")
@@ -66,8 +68,19 @@ class MySqlColumn:
     charset: str = ""
     extra: str = ""
     comment: str = ""
+    # As information_schema shows it, and in ClickHouse's SQL if it has a translation.
+    default: str | None = None
+    target_default: str = ""
+    # Its expression, on MariaDB. MySQL takes only deterministic ones, so there it is not needed.
+    generated_as: str = ""
     is_raw: bool = False
     dates: DatePolicy = DatePolicy()
+    # A TIMESTAMP that is read in a session outside UTC: see timestamps.py.
+    is_local: bool = False
+
+    @property
+    def is_known(self) -> bool:
+        return self.data_type in TYPES
 
     @property
     def form(self) -> Form:
@@ -86,6 +99,15 @@ class MySqlColumn:
     @property
     def is_virtual(self) -> bool:
         return "virtual" in self.extra.lower()
+
+    @property
+    def is_generated(self) -> bool:
+        return self.is_virtual or "stored generated" in self.extra.lower()
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Of an ENUM or a SET."""
+        return [unescaped(label, quote="'") for label in _LABEL.findall(self.declared)]
 
     @cached_property
     def sizes(self) -> tuple[int, int]:
@@ -114,9 +136,12 @@ class MySqlColumn:
     @property
     def described(self) -> Column:
         kind = self.nullable(self.plain_type)
+        default = "" if self.target_default == "NULL" else self.target_default
         return Column(
             self.name,
             f"LowCardinality({kind})" if self.data_type == "enum" else kind,
+            default_kind="DEFAULT" if default else "",
+            default=default,
             comment=self.comment,
             native_type=f"{self.declared} {self.charset}".strip(),
         )

@@ -16,19 +16,24 @@ from pymysql.constants import COMMAND
 
 from migration_assets.config.mysql import MySqlSettings
 from migration_assets.model.errors import CancelledError
+from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.failures import explain
-from migration_assets.sources.mysql.quoting import identifier, literals
+from migration_assets.sources.mysql.quoting import identifier, literal, literals
 
 Row = tuple[Any, ...]
 
+UTC_ZONE = "+00:00"
+
 _GREETING_SECONDS = 10
+_NAMES_OF_UTC = ("UTC", "Etc/UTC", UTC_ZONE)
 # A server's defaults must not be able to cut, pad, shift or reinterpret what we read.
 _SET_UP = (
     # The driver sets autocommit only if the greeting shows it off, and init_connect runs later.
     (
         "SET NAMES utf8mb4, autocommit = 1, completion_type = 'NO_CHAIN', timestamp = DEFAULT, "
-        "sql_mode = '', time_zone = '+00:00', sql_select_limit = 18446744073709551615, "
-        "sql_big_selects = 1, sql_auto_is_null = 0, sql_quote_show_create = 1, "
+        "sql_mode = '', sql_select_limit = 18446744073709551615, sql_big_selects = 1, "
+        "sql_auto_is_null = 0, sql_quote_show_create = 1, sql_buffer_result = 0, "
+        "max_sort_length = 1024, wait_timeout = 28800, net_read_timeout = 3600, "
         "net_write_timeout = 3600, @line = _binary ''"
     ),
     "COMMIT",
@@ -37,6 +42,10 @@ _SET_UP = (
 )
 # Only some servers have these.
 _OPTIONAL_SETTINGS = {
+    "query_cache_type": "OFF",
+    "use_secondary_engine": "OFF",
+    "wsrep_dirty_reads": "OFF",
+    "show_gipk_in_create_table_and_information_schema": "ON",
     "max_execution_time": "0",
     "max_statement_time": "0",
     "information_schema_stats_expiry": "0",
@@ -65,6 +74,13 @@ class Session:
         self.id: int = connection.thread_id()
         # Raw bytes leave the driver out of step with the server.
         self.is_reusable = True
+        # The zone that it had when it was opened, and the one that we last gave it.
+        self.default_zone = self._zone = ""
+
+    def use_time_zone(self, zone: str) -> None:
+        if zone != self._zone:
+            self.rows(f"SET time_zone = {literal(zone)}")
+            self._zone = zone
 
     def rows(self, sql: str) -> list[Row]:
         with self._connection.cursor() as cursor:
@@ -77,6 +93,15 @@ class Session:
             cursor.execute(sql)
             names = [column[0].lower() for column in cursor.description or ()]
             return [dict(zip(names, row, strict=True)) for row in cursor.fetchall()]
+
+    def table_definition(self, name: TableName) -> str:
+        """Returns SHOW CREATE TABLE, in which a binary default is bytes that need not be text."""
+        self._connection.use_unicode = False
+        try:
+            [(_, definition, *_)] = self.rows(f"SHOW CREATE TABLE {identifier(*name)}")
+        finally:
+            self._connection.use_unicode = True
+        return bytes(definition).decode(errors="replace")
 
     def value(self, sql: str) -> Any:
         return self.rows(sql)[0][0]
@@ -118,13 +143,14 @@ class Server:
         self._idle: list[Session] = []
         self._busy: set[Session] = set()
         self._cancelled = threading.Event()
+        self._constants: dict[str, list[Row]] = {}
         weakref.finalize(self, _close_all, self._idle)
 
     def __str__(self) -> str:
         return f"source {self.settings.address}"
 
     @contextmanager
-    def session(self) -> Iterator[Session]:
+    def session(self, time_zone: str = UTC_ZONE) -> Iterator[Session]:
         """Waits for a place, so do not open one inside another."""
         with self._places, self._explained():
             self._check_not_cancelled()
@@ -135,6 +161,7 @@ class Server:
             self._busy.add(session)
             try:
                 self._check_not_cancelled()
+                session.use_time_zone(time_zone)
                 yield session
             except BaseException:
                 session.is_reusable = False
@@ -146,9 +173,15 @@ class Server:
                 else:
                     session.close()
 
-    def rows(self, sql: str) -> list[Row]:
-        with self.session() as session:
+    def rows(self, sql: str, time_zone: str = UTC_ZONE) -> list[Row]:
+        with self.session(time_zone) as session:
             return session.rows(sql)
+
+    def constant_rows(self, sql: str) -> list[Row]:
+        """Runs a query in the default time zone, once."""
+        if sql not in self._constants:
+            self._constants[sql] = self.rows(sql, self.time_zone)
+        return self._constants[sql]
 
     def status(self, *names: str) -> dict[str, str]:
         """Returns those of these global status variables that the server has."""
@@ -175,6 +208,14 @@ class Server:
     @cached_property
     def variables(self) -> dict[str, str]:
         return {name.lower(): value for name, value in self.rows("SHOW GLOBAL VARIABLES")}
+
+    @cached_property
+    def time_zone(self) -> str:
+        """The zone of a session that sets none: the global one, unless init_connect changes it."""
+        with self.session() as session:
+            zone = session.default_zone
+        name = self.variables["system_time_zone"] if zone == "SYSTEM" else zone
+        return UTC_ZONE if name in _NAMES_OF_UTC else zone
 
     @property
     def is_mariadb(self) -> bool:
@@ -219,8 +260,9 @@ class Server:
         for sql in _SET_UP:
             session.rows(sql)
         known = session.named(
-            f"SHOW VARIABLES WHERE Variable_name IN {literals(_OPTIONAL_SETTINGS)}"
+            f"SHOW VARIABLES WHERE Variable_name IN {literals([*_OPTIONAL_SETTINGS, 'time_zone'])}"
         )
+        session.default_zone = known.pop("time_zone")
         session.rows("SET " + ", ".join(f"{name} = {_OPTIONAL_SETTINGS[name]}" for name in known))
         session.wait_without_limit()
         return session

@@ -25,6 +25,8 @@ class Entry:
     changed: str
     rewritten: str
     rows: int = 0
+    # Of its rows at the last poll, where the log does not show every change.
+    checksum: str = ""
     # Whether the last change was seen in the rows themselves.
     is_sure: bool = False
     # Since when, in epoch seconds, that change may have been logged but not yet visible.
@@ -36,7 +38,7 @@ class Entry:
 
     @property
     def version(self) -> str:
-        return f"{self.rewritten}+{self.changed}"
+        return f"{self.rewritten}+{self.changed}{self.checksum}"
 
 
 @dataclass(kw_only=True)

@@ -6,6 +6,7 @@ clickhouse/digests/mysql.py prints the same line from the target's values.
 from collections.abc import Sequence
 
 from migration_assets.clickhouse.digests.mysql import ESCAPES, NULL, SEPARATOR
+from migration_assets.sources.mysql import timestamps
 from migration_assets.sources.mysql.columns import Form, MySqlColumn
 from migration_assets.sources.mysql.quoting import identifier, literal
 
@@ -75,7 +76,9 @@ def _date(column: MySqlColumn) -> str:
     if column.dates.out_of_range == "clamp":
         first, last = moment(EARLIEST, "00:00:00", "0"), moment(LATEST, "23:59:59", "9")
         cases.append(f"WHEN {is_out_of_range(column)} THEN IF({text} < '2', {first}, {last})")
-    return f"CASE {' '.join(cases)} ELSE {text} END" if cases else identifier(column.name)
+    if cases:
+        return f"CASE {' '.join(cases)} ELSE {text} END"
+    return text if column.is_local else identifier(column.name)
 
 
 def _bytes(column: MySqlColumn) -> str:
@@ -83,7 +86,7 @@ def _bytes(column: MySqlColumn) -> str:
 
 
 def _date_text(column: MySqlColumn) -> str:
-    return f"CONCAT({identifier(column.name)})"
+    return timestamps.utc_text(column) if column.is_local else f"CONCAT({identifier(column.name)})"
 
 
 def _or_null(column: MySqlColumn) -> str:

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from migration_assets.model.partition import WHOLE_TABLE
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.connection import UTC_ZONE, Server, Session
 from migration_assets.sources.mysql.partitioning import NO_VALUE, Partitioning
 from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.schema import MySqlTable
@@ -26,24 +26,26 @@ def list_partitions(
     if cut.column is None:
         return {WHOLE_TABLE: table.rows}
     source = identifier(*table.name)
+    zone = table.time_zone if cut.column.is_virtual else UTC_ZONE
     if is_indexed(table, cut) and cut.is_ranged:
-        ids = _hop(server, source, identifier(cut.column.name), cut, most)
+        with server.session(zone) as session:
+            ids = _hop(session, source, identifier(cut.column.name), cut, most)
         return dict.fromkeys(ids, table.rows // max(len(ids), 1))
     # A month has up to 32 groups.
     sql = f"SELECT {cut.group}, COUNT(*) FROM {source} GROUP BY 1 LIMIT {32 * most + 1}"
     rows: Counter[str] = Counter()
-    for group, count in server.rows(sql):
+    for group, count in server.rows(sql, zone):
         rows[cut.id_of_group(group)] += count
     return dict(rows)
 
 
-def _hop(server: Server, source: str, column: str, cut: Partitioning, most: int) -> set[str]:
+def _hop(session: Session, source: str, column: str, cut: Partitioning, most: int) -> set[str]:
     """One index look-up for each partition."""
-    ids = {NO_VALUE for _ in server.rows(f"SELECT 1 FROM {source} WHERE {column} IS NULL LIMIT 1")}
+    ids = {NO_VALUE for _ in session.rows(f"SELECT 1 FROM {source} WHERE {column} IS NULL LIMIT 1")}
     condition = "TRUE"
     while len(ids) <= most:
         first = f"SELECT {cut.group} FROM {source} WHERE {column} IS NOT NULL AND {condition}"
-        found = server.rows(f"{first} ORDER BY {column} LIMIT 1")
+        found = session.rows(f"{first} ORDER BY {column} LIMIT 1")
         if not found:
             break
         ids.add(key := cut.id_of_group(found[0][0]))

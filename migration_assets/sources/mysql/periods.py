@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from migration_assets.config.mysql import Period
-from migration_assets.sources.mysql import lines
+from migration_assets.sources.mysql import lines, timestamps
 from migration_assets.sources.mysql.columns import DatePolicy
 from migration_assets.sources.mysql.partitioning import NO_VALUE, ByColumn, runs_of
 
@@ -43,7 +43,8 @@ class ByPeriod(ByColumn):
 
     @property
     def group(self) -> str:
-        return f"LEFT({self._name}, 10)"
+        text = timestamps.utc_text(self.column) if self.column.is_local else self._name
+        return f"LEFT({text}, 10)"
 
     def id_of_group(self, group: str | None) -> str:
         return self.id_of(group)
@@ -78,7 +79,8 @@ class ByPeriod(ByColumn):
 
     @property
     def is_ranged(self) -> bool:
-        return self.column.dates == DatePolicy()
+        column = self.column
+        return column.dates == DatePolicy() and not (column.is_local and column.is_virtual)
 
     def _first_day(self, partition: str) -> date:
         number = int(partition) * 100 + 1 if self.every == "month" else int(partition)
@@ -88,11 +90,13 @@ class ByPeriod(ByColumn):
         return self.after(partition) == f"'{self._first_day(later)}'"
 
     def _range(self, first: str, last: str) -> str:
-        end = self.after(last)
+        column, name, end = self.column, self._name, self.after(last)
+        before = timestamps.is_before(column, end) if column.is_local else f"{name} < {end}"
         if first == NO_VALUE:
-            return f"{self._name} IS NULL OR {self._name} < {end}" if end else "TRUE"
-        start = f"{self._name} >= '{self._first_day(first)}'"
-        return f"{start} AND {self._name} < {end}" if end else start
+            return f"{name} IS NULL OR {before}" if end else "TRUE"
+        day = f"'{self._first_day(first)}'"
+        start = timestamps.is_from(column, day) if column.is_local else f"{name} >= {day}"
+        return f"{start} AND {before}" if end else start
 
 
 def _day(text: str, policy: DatePolicy) -> date | None:

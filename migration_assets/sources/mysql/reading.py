@@ -1,7 +1,7 @@
 """The rows and columns that a plan takes from a table, in MySQL's SQL."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from migration_assets.sources.mysql import lines, row_hash
 from migration_assets.sources.mysql.catalogue import Layout
 from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.connection import Row, Session
+from migration_assets.sources.mysql.partitioning import Partitioning
 from migration_assets.sources.mysql.quoting import identifier
 
 
@@ -55,15 +56,26 @@ class Reading:
         self, session: Session, ids: Collection[str], condition: str = ""
     ) -> dict[str, Fingerprint]:
         """Empty partitions are left out."""
-        cut, digest = self.layout.partitioning, row_hash.digest_sql(lines.line_sql(self.columns))
-        sums = f"COUNT(*), SUM({digest}) {self.rows_sql(ids, condition)}"
-        if len(ids) == 1:
-            groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
-        else:
-            rows = session.rows(f"SELECT {cut.group}, {sums} GROUP BY 1")
-            groups = [(cut.id_of_group(group), *row) for group, *row in rows]
-        found: dict[str, Fingerprint] = defaultdict(Fingerprint)
-        for key, count, checksum in groups:
-            if count:
-                found[key] += Fingerprint(count, int(checksum or 0))
-        return dict(found)
+        cut, rows = self.layout.partitioning, self.rows_sql(ids, condition)
+        return sum_by_partition(session, cut, self.columns, rows, ids)
+
+
+def sum_by_partition(
+    session: Session,
+    cut: Partitioning,
+    columns: Sequence[MySqlColumn],
+    rows: str,
+    ids: Collection[str] = (),
+) -> dict[str, Fingerprint]:
+    """Returns the checksums of `rows`, a FROM and a WHERE clause that may keep to some `ids`."""
+    sums = f"COUNT(*), SUM({row_hash.digest_sql(lines.line_sql(columns))}) {rows}"
+    if len(ids) == 1:
+        groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
+    else:
+        grouped = session.rows(f"SELECT {cut.group}, {sums} GROUP BY 1")
+        groups = [(cut.id_of_group(group), *row) for group, *row in grouped]
+    found: dict[str, Fingerprint] = defaultdict(Fingerprint)
+    for key, count, checksum in groups:
+        if count:
+            found[key] += Fingerprint(count, int(checksum or 0))
+    return dict(found)

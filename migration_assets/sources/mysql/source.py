@@ -1,9 +1,8 @@
 """The source interface, over one MySQL or MariaDB server."""
 
-import re
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,7 +13,7 @@ from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
@@ -25,12 +24,13 @@ from migration_assets.sources.change_log import ChangeLog
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql.catalogue import Describer, Layout
 from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.expiry import unexpired_fingerprints
 from migration_assets.sources.mysql.export import Export, MisfitError
 from migration_assets.sources.mysql.index import TableIndex
 from migration_assets.sources.mysql.listing import NO_LIMIT, list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, advice, check_access
 from migration_assets.sources.mysql.partitioning import Partitioning
-from migration_assets.sources.mysql.polling import blind_spots
+from migration_assets.sources.mysql.polling import checksum_text, polled_columns
 from migration_assets.sources.mysql.prepared import check_prepared
 from migration_assets.sources.mysql.quoting import literals
 from migration_assets.sources.mysql.reading import Reading
@@ -38,16 +38,16 @@ from migration_assets.sources.mysql.replication import check_replication, second
 from migration_assets.sources.mysql.rows.eligibility import row_notes, unfitness
 from migration_assets.sources.mysql.tails import export_tail, mark_of
 from migration_assets.sources.mysql.tracking import Tracker
+from migration_assets.sources.mysql.writes import write_notes
 from migration_assets.staging.bucket import Bucket
 
 _DIGESTS = (mysql_quick.SCHEME, mysql.SCHEME)
 _ROUTES = (Route.NATIVE, Route.PARQUET, Route.JSON)
 _SYSTEM_DATABASES = ("mysql", "information_schema", "performance_schema", "sys")
 _OLDEST_MYSQL, _OLDEST_MARIADB = (5, 7), (10, 6)
-# A filter that may choose other rows though no row of the table has changed.
-_VOLATILE = re.compile(
-    r"\b(now|sysdate|cur(date|time)|current_\w+|utc_\w+|localtime\w*|unix_timestamp|rand|select)\b",
-    re.IGNORECASE,
+_POLLING = (
+    "To find changes, each command and each poll of the sensor has MySQL compute the table's "
+    "checksum. Give refresh.every a value that the server can bear."
 )
 
 
@@ -164,8 +164,14 @@ class MySqlSource(Source):
     def fingerprints(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
     ) -> dict[str, Fingerprint]:
-        with self._server.session() as session:
-            return self._reading(plan).fingerprints(session, ids) if ids else {}
+        if not ids:
+            return {}
+        reading = self._reading(plan)
+        with self._server.session(reading.layout.table.time_zone) as session:
+            found = unexpired_fingerprints(session, reading, self._engine, ids, instant)
+        if instant is None:
+            self._outdate_changed(reading, {key: found.get(key, EMPTY) for key in ids})
+        return found
 
     def export(
         self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
@@ -173,7 +179,7 @@ class MySqlSource(Source):
         reading = self._reading(plan)
         results: dict[str, Snapshot | MigrationError] = {}
         try:
-            with self._server.session() as session:
+            with self._server.session(reading.layout.table.time_zone) as session:
                 # Proving a tail takes a count, which without an index is a scan.
                 for order in orders if reading.layout.is_indexed or len(orders) == 1 else ():
                     if tail := export_tail(session, reading, self._engine, order):
@@ -185,7 +191,22 @@ class MySqlSource(Source):
                         results[key] = replace(snapshot, mark=mark)
         except MisfitError as error:
             return {order.partition.id: results.get(order.partition.id, error) for order in orders}
+        read = {key: own.fingerprint for key, own in results.items() if isinstance(own, Snapshot)}
+        self._outdate_changed(reading, read)
         return results
+
+    def _outdate_changed(self, reading: Reading, read: Mapping[str, Fingerprint]) -> None:
+        """Rows that changed after a poll may change back, and must then not pass for loaded."""
+        layout, state = reading.layout, self._states.get(reading.plan.name)
+        if not (state and self._is_polled(layout) and reading.columns == polled_columns(layout)):
+            return
+        polled = {key: entry.checksum for key, entry in state.partitions.items()}
+        if changed := [key for key, own in read.items() if polled.get(key) != checksum_text(own)]:
+            with self._looking:
+                self._tracker().outdate(layout.name, changed)
+
+    def _is_polled(self, layout: Layout) -> bool:
+        return bool(self._log_access.obstacle_for(layout) or layout.unstable_part)
 
     def change_log(self) -> ChangeLog:
         return self._change_log
@@ -226,13 +247,16 @@ class MySqlSource(Source):
     def _notes(self, layout: Layout) -> tuple[str, ...]:
         notes, column = row_notes(layout), layout.partitioning.column
         if obstacle := self._log_access.obstacle_for(layout):
-            notes += [f"The binlog cannot show changes: {obstacle}", blind_spots(layout)]
+            notes += [f"The binlog cannot show changes: {obstacle}", _POLLING]
+        elif part := layout.unstable_part:
+            notes += [f"Its {part} may depend on more than the row, such as the time.", _POLLING]
         else:
             notes += advice(self._server)
             if self._log_access.is_filtered:
                 notes.append(
                     "binlog-do-db or binlog-ignore-db can keep a TRUNCATE or RENAME of any table "
-                    "out of the binlog, so every `run` compares checksums. Remove the filter."
+                    "out of the binlog, so every `run` compares checksums, and the sensor does "
+                    "from time to time. Remove the filter."
                 )
         if column and not layout.is_indexed and not layout.locator:
             notes.append(
@@ -243,7 +267,7 @@ class MySqlSource(Source):
                 f"Foreign keys cascade from {', '.join(parents)}: a delete or a change of key "
                 "there makes us compare this whole table."
             )
-        return tuple(notes)
+        return (*notes, *write_notes(layout))
 
 
 def _partitions(layout: Layout, state: TableIndex, access: LogAccess) -> dict[str, Partition]:
@@ -253,7 +277,7 @@ def _partitions(layout: Layout, state: TableIndex, access: LogAccess) -> dict[st
             waiting[key].append(batch.oldest_change)
     row_bytes = layout.table.bytes // max(layout.table.rows, 1)
     is_logged = state.position is not None and not access.is_filtered
-    is_versioned = is_logged and not _VOLATILE.search(layout.entry.where)
+    is_versioned = is_logged and not layout.unstable_part
     return {
         key: Partition(
             id=key,

@@ -4,19 +4,20 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
+from migration_assets.model.fingerprint import EMPTY
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.stream import LogReader, Position
 from migration_assets.sources.mysql.catalogue import Layout
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.connection import UTC_ZONE, Server
 from migration_assets.sources.mysql.failures import LogGoneError
 from migration_assets.sources.mysql.index import (
     INDEX_KEY,
@@ -29,7 +30,7 @@ from migration_assets.sources.mysql.index import (
 from migration_assets.sources.mysql.listing import NO_LIMIT, list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, visible_end
 from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
-from migration_assets.sources.mysql.polling import poll
+from migration_assets.sources.mysql.polling import checksum_text, poll
 from migration_assets.sources.mysql.rows.departures import departure_in
 from migration_assets.sources.mysql.schema import read_tables
 from migration_assets.staging.bucket import Bucket, UnreadableError
@@ -39,6 +40,8 @@ from migration_assets.staging.keys import folder
 # Far longer than a commit waits for a replica by default.
 _LONGEST_COMMIT_SECONDS = 120
 _RENAMES_KEPT = 100
+# How often a table under `sync: partitions` is compared if a filter may hide its DDL.
+_FILTERED_SECONDS = 3600
 _BATCHES_KEPT = 1000
 
 _log = logging.getLogger(__name__)
@@ -60,13 +63,20 @@ class Tracker:
         if logged:
             self._follow(logged)
         for layout in layouts:
-            if self._access.obstacle_for(layout):
+            if self._access.obstacle_for(layout) or layout.unstable_part:
                 self._poll(layout)
             elif listed and layout.name in listed:
                 self._index.tables[folder(*layout.name)].add_unlogged(listed[layout.name])
         if self._index != before:
             self._bucket.write(INDEX_KEY, self._index)
         return [self._index.tables[folder(*layout.name)] for layout in layouts]
+
+    def outdate(self, table: TableName, ids: Collection[str]) -> None:
+        """Gives these partitions new versions."""
+        state = self._load().tables.get(folder(*table))
+        for key in state.partitions.keys() & ids if state else ():
+            self._index.tables[folder(*table)].partitions[key].rewritten = secrets.token_hex(8)
+        self._bucket.write(INDEX_KEY, self._index)
 
     def departures(self) -> list[Departure]:
         states = {state.table: state for state in self._load().tables.values() if state.table}
@@ -167,9 +177,10 @@ class Tracker:
         state.table = layout.name if layout.entry.syncs_rows else None
         state.is_missing, state.departure = False, None
         batches = marks.batches()
-        now, may_miss_ddl = int(time.time()), self._access.is_filtered and layout.entry.syncs_rows
-        if may_miss_ddl and now >= state.doubted_at + layout.entry.max_lag / 2:
-            # The freshness check must not vouch for what only a comparison can show.
+        now = int(time.time())
+        pause = layout.entry.max_lag / 2 if layout.entry.syncs_rows else _FILTERED_SECONDS
+        if self._access.is_filtered and now >= state.doubted_at + pause:
+            # A check must not vouch for what only a comparison can show.
             state.doubted_at = now
             marks.rewritten.add(EVERY)
         token = short_hash(state.epoch, end.order, state.doubted_at)
@@ -219,12 +230,21 @@ class Tracker:
 
     def _poll(self, layout: Layout) -> None:
         state = self._index.tables.get(folder(*layout.name))
-        if not state or state.position or state.basis != self._basis(layout):
+        has_lost_log = state and state.position and self._access.obstacle_for(layout)
+        if not state or has_lost_log or state.basis != self._basis(layout):
             state = self._start_over(layout)
         found = poll(self._server, layout)
-        for key in state.partitions.keys() | found.keys():
-            rows, version = found.get(key, (0, "empty"))
-            state.partitions[key] = Entry(changed=version, rewritten=state.epoch, rows=rows)
+        if found is None:
+            rows = list_partitions(self._server, layout.table, layout.partitioning, NO_LIMIT)
+        else:
+            rows = {key: fingerprint.rows for key, fingerprint in found.items()}
+        state.add_unlogged(rows)
+        for key, entry in state.partitions.items():
+            entry.rows, entry.is_sure = rows.get(key, 0), False
+            entry.rewritten = entry.rewritten or state.epoch
+            entry.checksum = (
+                secrets.token_hex(8) if found is None else checksum_text(found.get(key, EMPTY))
+            )
 
     def _start_over(self, layout: Layout) -> TableIndex:
         """A partition that has lost all its rows meanwhile must still be listed, to be emptied."""
@@ -251,7 +271,10 @@ class Tracker:
             [c.name for c in layout.locator],
         )
         rows = [(skipped, logged)] if layout.entry.syncs_rows else []
-        return short_hash(columns, layout.partitioning.key(), policies, cascades, *rows)
+        zone = layout.table.time_zone
+        # A table that skips changes cannot be compared again, and would stop.
+        zones = [] if zone == UTC_ZONE or skipped else [zone]
+        return short_hash(columns, layout.partitioning.key(), policies, cascades, *rows, *zones)
 
 
 def _thinned(times: list[int], now: int) -> list[int]:

@@ -141,7 +141,9 @@ def _obstacles(plan: TablePlan, entry: TableSettings) -> dict[str, object]:
         "needs a target table of its own. Give each table another name with `to`": plan.shared,
         "cannot go with `mode: append`": plan.mode is Mode.APPEND,
         "chooses the engine itself. Remove `engine`": entry.engine,
-        "cannot account for rows that expire. Remove the target's TTL": plan.target.has_ttl,
+        "cannot account for a TTL that the file lacks. Remove the target's TTL, or set `ttl`": (
+            plan.target.has_ttl and (entry.ttl or "none").lower() == "none"
+        ),
         "writes every row, by its key. Remove unique_key and on_failed_batch": (
             entry.unique_key or (plan.shaping and plan.shaping.rejects)
         ),

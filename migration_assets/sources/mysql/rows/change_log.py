@@ -26,7 +26,7 @@ from migration_assets.sources.mysql.index import Batch, TableIndex, batches_fold
 from migration_assets.sources.mysql.reading import Reading
 from migration_assets.sources.mysql.rows.arrays import of_bytes, of_texts
 from migration_assets.sources.mysql.rows.batches import PARTITION, field, to_parquet
-from migration_assets.sources.mysql.rows.selections import from_images, key_conditions
+from migration_assets.sources.mysql.rows.selections import from_images, key_conditions, of_images
 from migration_assets.sources.mysql.rows.values import key_on_target
 from migration_assets.sources.mysql.tracking import Tracker
 from migration_assets.staging.keys import folder
@@ -63,13 +63,13 @@ class MySqlChangeLog(ChangeLog):
             for key in positions
         }
         snapshots: dict[str, Snapshot] = {}
-        with self._server.session() as session:
+        with self._server.session(reading.layout.table.time_zone) as session:
             session.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
             if reading.layout.entry.skipped_changes:
                 for key, order in orders.items():
                     batches = reversed(state.batches_past(key, positions[key]) or [])
                     images = (self._read(batch, [key]) for batch in batches)
-                    export = Export(reading, self._engine, [order])
+                    export = Export(of_images(reading), self._engine, [order])
                     snapshots |= export.run_over(session, from_images(reading, images))
             else:
                 conditions = key_conditions(reading.layout.locator, keys)
@@ -91,7 +91,7 @@ class MySqlChangeLog(ChangeLog):
         if self._server.settings.limits.concurrency < 2:
             return None  # The snapshot and the log each need a connection.
         reading = self._reading(plan)
-        with self._comparing, self._server.session() as session:
+        with self._comparing, self._server.session(reading.layout.table.time_zone) as session:
             session.is_reusable = False
             session.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
             # Only a later look knows every change that the snapshot shows.

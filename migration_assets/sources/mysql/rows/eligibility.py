@@ -8,7 +8,9 @@ def row_notes(layout: Layout) -> list[str]:
     if not layout.entry.syncs_rows or layout.locator:
         return []
     reason = "It has no key that is copied"
-    if layout.row_key:
+    if layout.expires_rows:
+        reason = "A TTL could remove a row's newest version and leave an older one"
+    elif layout.row_key:
         reason = f"The binlog's values of {layout.row_key[0].name} cannot be looked up"
     return [f"{reason}, so changes move by partition, as under `sync: partitions`."]
 
@@ -22,6 +24,12 @@ def unfitness(layout: Layout, obstacle: str, *, is_filtered: bool = False) -> st
         return ""
     opaque = ", ".join(column.name for column in layout.copied if not can_replay(column))
     obstacles = {
+        "a `ttl` makes it move by partition": layout.expires_rows,
+        f"its {layout.unstable_part} may depend on more than the row": layout.unstable_part,
+        "the binlog's rows reach `where` as local times, which UNIX_TIMESTAMP can misread": (
+            "unix_timestamp" in layout.entry.where.lower()
+            and any(c.is_local for c in layout.copied)
+        ),
         "it needs a key of integers, dates, bytes, or text in UTF-8 or latin1": (
             not layout.row_key or layout.locator != layout.row_key
         ),

@@ -1,6 +1,7 @@
 """FROM and WHERE clauses that give the rows of a batch, a few at a time."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -11,10 +12,12 @@ from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.reading import Reading
 from migration_assets.sources.mysql.rows.arrays import numbers_in
 from migration_assets.sources.mysql.rows.batches import IS_LIVE, field
-from migration_assets.sources.mysql.rows.values import key_sql, value_sql
+from migration_assets.sources.mysql.rows.values import equals_sql, key_sql, local_sql, value_sql
 
 # From 1,000 on, MariaDB turns a list into a join.
 _TERMS = 900
+# Alternatives, unlike a list, are tried on a row one by one.
+_ALTERNATIVES = 100
 # Well under the smallest default of max_allowed_packet.
 _STATEMENT_BYTES = 2**20
 # Passing over this many rows costs what one look-up does, and this many look-ups a statement.
@@ -29,6 +32,10 @@ def key_conditions(columns: Sequence[MySqlColumn], keys: Any) -> Iterator[str]:
         yield from _integer_conditions(names, numbers_in(keys[0]))
         return
     rows = zip(*(keys[field(column)].to_pylist() for column in columns), strict=True)
+    if any(column.is_local for column in columns):
+        tests = (" AND ".join(map(equals_sql, columns, row)) for row in rows)
+        yield from map(" OR ".join, _chunks(tests, _ALTERNATIVES))
+        return
     for terms in _chunks(f"({', '.join(map(key_sql, columns, row))})" for row in rows):
         yield f"({names}) IN ({', '.join(terms)})"
 
@@ -56,6 +63,13 @@ def _integer_conditions(name: str, keys: Any) -> Iterator[str]:
         yield f"{name} IN ({', '.join(terms)})"
 
 
+def of_images(reading: Reading) -> Reading:
+    """For the rows of `from_images`, whose times are in UTC whatever the session's zone."""
+    table = reading.layout.table
+    table = replace(table, columns=tuple(replace(c, is_local=False) for c in table.columns))
+    return replace(reading, layout=replace(reading.layout, table=table))
+
+
 def from_images(reading: Reading, batches: Iterable[Any]) -> Iterator[str]:
     """The last image of each key, if that left a row. The newest batch comes first."""
     layout, seen = reading.layout, set[tuple[Any, ...]]()
@@ -68,26 +82,37 @@ def from_images(reading: Reading, batches: Iterable[Any]) -> Iterator[str]:
 
 
 def _as_tables(reading: Reading, images: Any) -> Iterator[str]:
-    """Each has the real table's name."""
+    """Each has the real table's name. `where` sees local times, and the export those in UTC."""
     layout = reading.layout
-    columns = layout.copied
+    columns, alias = layout.copied, identifier(layout.name.table)
+    in_utc = {c.name: f"_migration_utc_{c.position}" for c in columns if c.is_local}
     # A first branch with no rows lends the names, and each text column's collation.
-    head = ", ".join(
-        f"{identifier(c.name) if c.charset else 'NULL'} AS {identifier(c.name)}" for c in columns
-    )
+    head = [
+        *(
+            f"{identifier(c.name) if c.charset else 'NULL'} AS {identifier(c.name)}"
+            for c in columns
+        ),
+        *(f"NULL AS {name}" for name in in_utc.values()),
+    ]
+    shown = [f"{in_utc.get(c.name, identifier(c.name))} AS {identifier(c.name)}" for c in columns]
+
+    def branch(row: Sequence[Any]) -> str:
+        times = (value_sql(c, value) for c, value in zip(columns, row, strict=True) if c.is_local)
+        return f"SELECT {', '.join([*map(local_sql, columns, row), *times])}"
+
     rows = zip(*(images[field(column)].to_pylist() for column in columns), strict=True)
-    for terms in _chunks(f"SELECT {', '.join(map(value_sql, columns, row))}" for row in rows):
-        yield (
-            f"FROM (SELECT {head} FROM {identifier(*layout.name)} WHERE FALSE UNION ALL "
-            f"{' UNION ALL '.join(terms)}) AS {identifier(layout.name.table)} "
-            f"WHERE ({reading.plan.where or 'TRUE'}\n)"
+    for terms in _chunks(map(branch, rows)):
+        chosen = (
+            f"FROM (SELECT {', '.join(head)} FROM {identifier(*layout.name)} WHERE FALSE UNION ALL "
+            f"{' UNION ALL '.join(terms)}) AS {alias} WHERE ({reading.plan.where or 'TRUE'}\n)"
         )
+        yield f"FROM (SELECT {', '.join(shown)} {chosen}) AS {alias}" if in_utc else chosen
 
 
-def _chunks(terms: Iterator[str]) -> Iterator[list[str]]:
+def _chunks(terms: Iterator[str], most: int = _TERMS) -> Iterator[list[str]]:
     chunk, size = list[str](), 0
     for term in terms:
-        if chunk and (len(chunk) == _TERMS or size + len(term) > _STATEMENT_BYTES):
+        if chunk and (len(chunk) == most or size + len(term) > _STATEMENT_BYTES):
             yield chunk
             chunk, size = [], 0
         chunk.append(term)

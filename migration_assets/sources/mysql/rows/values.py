@@ -1,15 +1,14 @@
 """A value from the binlog as MySQL's SQL, so that the server can look it up or print it."""
 
 import calendar
-import re
 import struct
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
+from migration_assets.sources.mysql import timestamps
 from migration_assets.sources.mysql.columns import DatePolicy, Form, MySqlColumn
-from migration_assets.sources.mysql.quoting import literal
+from migration_assets.sources.mysql.quoting import identifier, literal
 
 _STRINGS = ("char", "varchar", "binary", "varbinary")
 _SAME_ON_TARGET = ("", "binary", "ascii", "utf8", "utf8mb3", "utf8mb4")
@@ -18,8 +17,6 @@ _LATIN1 = {n: bytes([n]).decode("cp1252", "ignore") or chr(n) for n in range(0x8
 # The log holds these in forms of the server's own.
 _OPAQUE = ("json", "uuid", "inet4", "inet6")
 _DIGIT_BYTES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4)
-_LABEL = re.compile(r"'((?:[^']|'')*)'")
-_LABEL_ESCAPES = {"''": "'", r"\\": "\\", r"\n": "\n", r"\r": "\r", r"\0": "\0"}
 
 
 def can_locate(column: MySqlColumn) -> bool:
@@ -42,6 +39,20 @@ def can_replay(column: MySqlColumn) -> bool:
 def key_sql(column: MySqlColumn, value: Any) -> str:
     """A plain literal, which an index can serve."""
     return f"'{_moment(column, value)}'" if column.form is Form.DATE else value_sql(column, value)
+
+
+def equals_sql(column: MySqlColumn, value: Any) -> str:
+    """A condition that finds the value, also if the session's time zone is not UTC."""
+    if column.is_local:
+        return timestamps.is_at(column, _moment(column, value))
+    return f"{identifier(column.name)} = {key_sql(column, value)}"
+
+
+def local_sql(column: MySqlColumn, value: Any) -> str:
+    """As `value_sql`, but a TIMESTAMP is as the session would show it."""
+    if column.is_local and value is not None:
+        return timestamps.local_time(_moment(column, value))
+    return value_sql(column, value)
 
 
 def key_on_target(column: MySqlColumn, raw: bytes) -> bytes:
@@ -123,21 +134,13 @@ def _time(column: MySqlColumn, raw: bytes) -> str:
     return f"CAST('{'-' * (signed < 0)}{clock}' AS TIME({column.sizes[0]}))"
 
 
-@cache
-def _labels(declared: str) -> list[str]:
-    def unescaped(label: str) -> str:
-        return re.sub(r"''|\\.", lambda found: _LABEL_ESCAPES.get(found[0], found[0]), label)
-
-    return list(map(unescaped, _LABEL.findall(declared)))
-
-
 def _enum(column: MySqlColumn, raw: bytes) -> str:
-    return literal(["", *_labels(column.declared)][int.from_bytes(raw, "little")])
+    return literal(["", *column.labels][int.from_bytes(raw, "little")])
 
 
 def _set(column: MySqlColumn, raw: bytes) -> str:
     bits, text = int.from_bytes(raw, "little"), ""
-    for number, label in enumerate(_labels(column.declared)):
+    for number, label in enumerate(column.labels):
         if bits >> number & 1:
             text += "," * bool(text) + label
     return literal(text)
