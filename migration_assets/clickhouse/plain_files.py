@@ -60,6 +60,16 @@ _SETTINGS: QuerySettings = {
     "date_time_overflow_behavior": "throw",
     "precise_float_parsing": 1,
 }
+# A user's settings describe the user's file, and not our copy of it.
+_REWRITTEN: QuerySettings = {
+    "format_csv_delimiter": ",",
+    "format_csv_allow_double_quotes": 1,
+    "format_csv_allow_single_quotes": 0,
+    **{f"format_{name}_null_representation": "\\N" for name in ("csv", "tsv")},
+    **{f"input_format_{name}_skip_first_lines": 0 for name in ("csv", "tsv")},
+    **{f"input_format_{name}_skip_trailing_empty_lines": 0 for name in ("csv", "tsv")},
+    "input_format_tsv_empty_as_default": 0,
+}
 
 
 def exported_as(plan: TablePlan) -> PlainFiles:
@@ -82,7 +92,8 @@ class PlainLayout(FileLayout):
     @property
     def settings(self) -> QuerySettings:
         alike = self.format.name if self.format.name in _WRITTEN_AS else "Parquet"
-        return {**format_settings(alike), **_SETTINGS, "output_format_compression_level": 1}
+        own = _REWRITTEN if self._files.is_rewritten else {}
+        return {**format_settings(alike), **_SETTINGS, **own, "output_format_compression_level": 1}
 
     @property
     def values(self) -> dict[str, Value]:
@@ -148,9 +159,10 @@ class PlainLayout(FileLayout):
         return inner
 
     def _shows_null(self, kind: DataType) -> bool:
-        """Readers turn a NULL into zero. In CSV, an empty string would read as one."""
+        """Readers turn a NULL into zero. In a user's own CSV, an empty string reads as one."""
         is_scalar = kind.name in _SCALARS or stored_integer(kind)
-        return bool(is_scalar) and not self._files.format.startswith("CSV")
+        is_users_csv = self._files.format.startswith("CSV") and not self._files.is_rewritten
+        return bool(is_scalar) and not is_users_csv
 
     def _widened(self, kind: DataType, *, is_bare: bool = False) -> DataType:
         """Like `kind`, with room at every depth for the values that it would alter."""

@@ -9,8 +9,6 @@ from migration_assets.config.parameters import Template, TimeZone
 from migration_assets.config.servers import Limits
 from migration_assets.config.values import AnyCase, Seconds, Secret, Section
 
-NullCollections = Literal["stop", "flag", "empty"]
-
 
 def _valid_endpoint(url: str) -> str:
     parts = urlsplit(url)
@@ -93,13 +91,6 @@ class MaxComputeTableOptions(Section):
     )
     constants: dict[Annotated[str, Field(min_length=1)], Constant] = Field(
         default={}, description="Further columns, by name: each a value, or a mapping with `value`."
-    )
-    null_collections: Annotated[NullCollections, AnyCase] = Field(
-        default="stop",
-        description=(
-            "For a NULL array, map or struct, which ClickHouse lacks. `flag` stores it empty and "
-            "adds a column `NAME_is_null`; `empty` only counts it."
-        ),
     )
     wide_timestamps: bool = Field(
         default=False,

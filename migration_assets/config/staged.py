@@ -1,11 +1,12 @@
 """Settings for one half of a migration, and for the shape of the files between the halves."""
 
+import codecs
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from migration_assets.config.servers import Limits
-from migration_assets.config.values import OneOrMany, Section, normal_key
+from migration_assets.config.values import AnyCase, OneOrMany, Section, normal_key
 from migration_assets.model.files import SUFFIXES
 
 MAX_SPLIT_COUNT = 256
@@ -27,6 +28,16 @@ def codec_named(text: object) -> str | None:
     if name != "auto":
         raise ValueError(f"expected one of auto, {', '.join(SUFFIXES)}")
     return None
+
+
+def encoding_named(text: str) -> str:
+    if normal_key(text) == "binary":
+        return "binary"
+    try:
+        "".encode(text)  # Unlike the lookup, this refuses codecs that are not for text.
+        return codecs.lookup(text).name
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding such as windows-1252 or utf-16, or binary") from None
 
 
 def _one_of(*names: str) -> object:
@@ -95,6 +106,35 @@ class FileOptions(Section):
     ] = Field(
         default="Parquet",
         description=f"Of staged files whose names do not tell: {', '.join(FILE_FORMATS)}.",
+    )
+    header: bool | None = Field(
+        default=None,
+        description=(
+            "Whether staged CSV and TSV files start with the columns' names. Unset: the first "
+            "lines tell, or the partition stops."
+        ),
+    )
+    encoding: Annotated[str, AfterValidator(encoding_named)] = Field(
+        default="utf-8",
+        description=(
+            "Of staged CSV and TSV files, such as `windows-1252`. `binary` keeps bytes that are "
+            "not UTF-8, in JSON too."
+        ),
+    )
+    ambiguous_times: Annotated[Literal["stop", "accept"], AnyCase] = Field(
+        default="stop",
+        description=(
+            "For a staged time that could be two instants. With `accept`, the server chooses in an "
+            "hour that the clocks repeat, and a Parquet timestamp with no zone is in UTC."
+        ),
+    )
+    null_collections: Annotated[Literal["stop", "flag", "empty"], AnyCase] = Field(
+        default="stop",
+        description=(
+            "For a NULL array, map or struct in staged files or in MaxCompute, which ClickHouse "
+            "lacks. `empty` stores it empty and counts it. From MaxCompute, `flag` stores it empty "
+            "and adds a column `NAME_is_null`."
+        ),
     )
     path: str = Field(
         default="",

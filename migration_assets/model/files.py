@@ -1,6 +1,6 @@
 """Staged files that a user has shaped, or that other tools write or read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 # Each whole-file codec, and what it adds to a file's name.
 SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst", "lz4": ".lz4", "xz": ".xz", "bzip2": ".bz2"}
@@ -42,6 +42,9 @@ class PlainFiles:
     # Of the rows with one key, only those of the highest version count, and repeats count once.
     key: tuple[str, ...] = ()
     version: str = ""
+    # The worker wrote this CSV or TSV from the user's file. Left out of the text that a
+    # partition's version is a hash of.
+    is_rewritten: bool = field(default=False, repr=False)
 
     @property
     def extension(self) -> str:

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from migration_assets.config.ini import shared
 from migration_assets.config.ini.lines import IniFile, items, one_of
 from migration_assets.config.ini.shared import Document
 from migration_assets.config.patterns import parse_pattern
-from migration_assets.config.staged import codec_named, file_format
+from migration_assets.config.staged import codec_named, encoding_named, file_format
 from migration_assets.model.table import TableName
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ OWN_KEYS = (
     *("virtual_warehouse", "s3_database_name", "database_table_name", "s3_database_path"),
     *("table_paths", "table_insert_models", "table_settings", "s3_table_format"),
     *("s3_table_suffix", "target_type", "missing_columns"),
+    *("file_header", "file_encoding", "ambiguous_times", "null_collections"),
     *(f"bytehouse_{name}" for name in shared.CONNECTION_KEYS),
 )
 
@@ -90,7 +91,16 @@ def _tables(file: IniFile) -> list[Document]:
     paths = per_table("table_paths", str)
     settings = per_table("table_settings", shared.query_settings)
     missing = per_table("missing_columns", items)
+    reading: dict[str, _PerTable[Any]] = {
+        "header": per_table("file_header", one_of({"1": True, "0": False})),
+        "encoding": per_table("file_encoding", encoding_named),
+        "ambiguous_times": per_table("ambiguous_times", one_of({k: k for k in ("stop", "accept")})),
+        "null_collections": per_table(
+            "null_collections", one_of({k: k for k in ("stop", "empty")})
+        ),
+    }
     singled_out = [*modes.own, *formats.own, *paths.own, *settings.own, *missing.own]
+    singled_out += [name for values in reading.values() for name in values.own]
     entries = []
     for name in dict.fromkeys([*listed, *singled_out]):
         folder = folders.get(name.database, name.database)
@@ -104,6 +114,7 @@ def _tables(file: IniFile) -> list[Document]:
                 "path": paths.of(name),
                 "query_settings": (settings.common or {}) | (settings.of(name) or {}),
                 "exclude_columns": missing.of(name),
+                **{key: values.of(name) for key, values in reading.items()},
             }
         )
     return entries

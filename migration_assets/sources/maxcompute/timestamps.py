@@ -16,6 +16,7 @@ from odps.tunnel.pb.decoder_c import Decoder
 from odps.tunnel.wireconstants import ProtoWireConstants
 
 from migration_assets.model.errors import MigrationError
+from migration_assets.sources.arrow import as_list
 from migration_assets.sources.maxcompute import types
 
 SECONDS_AND_NANOS = pa.struct([("sec", pa.int64()), ("nano", pa.int32())])
@@ -86,7 +87,7 @@ def _ticks(array: Any, kind: Any) -> list[int]:
         return []
     if not types.is_collection(kind):
         return list(array.drop_null().cast(pa.int64()).to_pylist())
-    items = array if types.family(kind) == "struct" else types.as_list(array).flatten()
+    items = array if types.family(kind) == "struct" else as_list(array).flatten()
     arrays = items.flatten() if types.family(kind) in ("struct", "map") else [items]
     pairs = zip(arrays, types.children(kind), strict=True)
     return [tick for child, child_kind in pairs for tick in _ticks(child, child_kind)]

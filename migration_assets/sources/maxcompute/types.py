@@ -99,14 +99,6 @@ def arrow_type(kind: Any) -> Any:
     return _SCALARS[family(kind)].arrow
 
 
-def as_list(array: Any) -> Any:
-    """Returns an Arrow map as a list of its entries, and a list as it is."""
-    kind = array.type
-    if not pa.types.is_map(kind):
-        return array
-    return array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
-
-
 def record_type(kind: Any) -> Any:
     """A type with the same encoding, whose values pyodps hands over without interpreting them."""
     inner = [record_type(child) for child in children(kind)]

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from migration_assets.model.errors import MigrationError
+from migration_assets.sources.arrow import as_list, count_null_collections
 from migration_assets.sources.maxcompute import types
 from migration_assets.sources.maxcompute.catalogue import FLAG_SUFFIX, Layout
 from migration_assets.sources.maxcompute.timestamps import NANOS, timestamp_text
@@ -53,7 +54,7 @@ class Fitter:
         return ticks.cast(pa.timestamp(unit, "UTC"))
 
     def _collection(self, name: str, array: Any) -> Any:
-        policy, nulls = self._layout.entry.null_collections, _count_nulls(array)
+        policy, nulls = self._layout.entry.null_collections, count_null_collections(array)
         if not nulls:
             return array
         if policy == "empty":
@@ -71,17 +72,6 @@ class Fitter:
         return MigrationError(f"Column {name} of {self._layout.name} holds {what}")
 
 
-def _count_nulls(array: Any) -> int:
-    """Of collections, at any depth."""
-    if pa.types.is_struct(array.type):
-        children = array.drop_null().flatten()
-    elif pa.types.is_nested(array.type):
-        children = [types.as_list(array).flatten()]
-    else:
-        return 0
-    return int(array.null_count) + sum(map(_count_nulls, children))
-
-
 def _without_nulls(array: Any) -> Any:
     """What lies under a NULL is arbitrary, so the array is built anew."""
     kind = array.type
@@ -91,7 +81,7 @@ def _without_nulls(array: Any) -> Any:
         )
     if not pa.types.is_nested(kind):
         return array
-    rows = types.as_list(array)
+    rows = as_list(array)
     ends = pc.cumulative_sum(rows.value_lengths().fill_null(0))
     offsets, items = (
         pa.concat_arrays([pa.array([0], pa.int32()), ends]),

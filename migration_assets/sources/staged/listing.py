@@ -24,12 +24,14 @@ class FileGroup:
 
     id: str
     kind: PlainFiles
+    # The settings that decide which values the files hold, where they are not the defaults.
+    options: tuple[object, ...]
     files: list[StagedFile] = field(default_factory=list)
 
     @property
     def partition(self) -> Partition:
         size = sum(file.size for file in self.files)
-        version = short_hash(state_of(self.files).version, repr(self.kind))
+        version = short_hash(state_of(self.files).version, repr(self.kind), *self.options)
         return Partition(self.id, self.id, 0, size, version, has_exact_rows=False)
 
 
@@ -39,6 +41,8 @@ def list_groups(
     """Raises if there are none: a wrong path must never read as an empty table."""
     root, wanted = folder_of(table), path_regex(entry.path)
     groups: dict[str, FileGroup] = {}
+    is_default = entry.header is None and entry.encoding == "utf-8"
+    options = () if is_default else (entry.header, entry.encoding)
     listed = [file for file in folder.files(root) if _holds_rows(file, root)]
     for file in listed:
         path, _, name = file.key.removeprefix(root).rpartition("/")
@@ -46,7 +50,7 @@ def list_groups(
             # Files of any name may arrive later. As partitions of their own, they load once each.
             key = path or partition_in(name, table) or name
             kind = _kind(path, name, entry, time_zone)
-            group = groups.setdefault(key, FileGroup(key, kind))
+            group = groups.setdefault(key, FileGroup(key, kind, options))
             if group.kind != kind:
                 raise MigrationError(
                     f"{group.files[0].key} and {file.key} are one partition in two formats. "

@@ -1,12 +1,15 @@
 """The source interface, over files. The target supplies the columns and does the reading."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Protocol
 
+from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.digests import native, portable
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.plain_files import PlainLayout, fingerprint_of
+from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import columns_in, key_items
 from migration_assets.clickhouse.staged_files import StagingSql
@@ -31,15 +34,20 @@ from migration_assets.model.plan import Mode, ServerFacts, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import Column, Engine, Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
-from migration_assets.sources.staged.checks import (
-    IF_MISSING,
-    refuse_absent_keys,
-    refuse_deleted_rows,
-)
+from migration_assets.sources.staged.content import ReadableFolder
 from migration_assets.sources.staged.listing import FileGroup, list_groups
+from migration_assets.sources.staged.reading import Place, Reading
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.exports import Exports
-from migration_assets.staging.vendor_layout import VendorFolder, in_url
+from migration_assets.staging.vendor_layout import in_url
+
+_QUOTED = re.compile(r"""(?<= )(['"])(?:(?!\1)[^\\]|\\.)+\1""")
+# These would give a CSV file other values than the worker reads in it.
+_REFUSED_SETTINGS = {
+    "format_csv_allow_single_quotes": ("1", "true"),
+    "format_csv_allow_double_quotes": ("0", "false"),
+    "input_format_csv_empty_as_default": ("0", "false"),
+}
 
 
 class Reader(Protocol):
@@ -51,16 +59,18 @@ class Reader(Protocol):
 
 
 class StagedSource(Source):
-    """An export is the store's own copy of the files, which their owner may overwrite."""
+    """An export is a copy of the files, which their owner may overwrite."""
 
     def __init__(
         self, own: StagedSettings, settings: MigrationSettings, bucket: Bucket, target: Reader
     ) -> None:
         self._own, self._settings, self._bucket, self._target = own, settings, bucket, target
-        self._folder = VendorFolder(settings.staging)
+        self._folder = ReadableFolder(settings.staging)
         self._node, self._theirs = target.file_reader(settings.staging.outer)
-        self._ours = target.file_reader(settings.staging)[1]
+        ours = target.file_reader(settings.staging)[1]
+        self._place = Place(self._node, self._folder, self._theirs, bucket, ours)
         self._groups: dict[TableName, dict[str, FileGroup]] = {}
+        self._stable_filters: dict[tuple[TableName, str], bool] = {}
 
     def facts(self) -> ServerFacts:
         location = self._folder.location
@@ -103,7 +113,10 @@ class StagedSource(Source):
 
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
         return {
-            table.name: {key: group.partition for key, group in self._groups[table.name].items()}
+            table.name: {
+                key: replace(group.partition, is_versioned=self._is_stable(table))
+                for key, group in self._groups[table.name].items()
+            }
             for table in tables
         }
 
@@ -114,6 +127,12 @@ class StagedSource(Source):
                 f"{plan.name}: a staged source takes no rename, limit, split_by_partition, route "
                 "or conversions. They belong to the export."
             )
+        for name, value in self._query_settings(plan).items():
+            if value.lower() in _REFUSED_SETTINGS.get(name, ()):
+                raise UsageError(
+                    f"{plan.name}: staged CSV is not read with {name}={value}. Remove it, and "
+                    'write text in double quotes, with "" for an empty one.'
+                )
         earlier = Exports(self._bucket, plan.name).partitions()
         now = self._groups[plan.name].keys()
         if (
@@ -130,7 +149,8 @@ class StagedSource(Source):
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
     ) -> dict[str, Fingerprint]:
         groups = [group for key, group in self._groups[plan.name].items() if key in ids]
-        found = {g.id: self._read(plan, g, self._theirs, in_url(g.files), instant) for g in groups}
+        with self._hiding_values():
+            found = {group.id: self._reading(plan, group).read(instant) for group in groups}
         return {key: fingerprint for key, fingerprint in found.items() if fingerprint.rows}
 
     def export(
@@ -151,7 +171,9 @@ class StagedSource(Source):
         layout = PlainLayout(self._kind(plan, group), plan.fields, ())
         rows = layout.rows_sql(self._theirs, in_url(group.files))
         into = f"{identifier(*plan.target.name)} ({', '.join(layout.names)})"
-        return [redact(f"INSERT INTO {into} SELECT * FROM {rows}")]
+        is_rewritten = self._reading(plan, group).is_delimited
+        note = "-- On a copy with no header, and the columns in this order:\n" * is_rewritten
+        return [redact(f"{note}INSERT INTO {into} SELECT * FROM {rows}")]
 
     def cancel(self) -> None:
         """Its statements are the target's, which stops them."""
@@ -166,6 +188,11 @@ class StagedSource(Source):
             for column in target.stored_columns
             if column.default_kind != "MATERIALIZED"
         )
+        entry = self._entry(name)
+        if target.replacing_key and entry.pattern.exact_name:
+            # Columns of the files alone, which the user declares to mark no deletions.
+            known = {part for c in target.columns for part in (c.name, c.name.split(".")[0])}
+            columns += tuple(Column(n, "String") for n in entry.exclude_columns if n not in known)
         is_text = any(group.kind.format not in TYPED_FORMATS for group in groups)
         if is_text and any("DateTime" in column.type for column in columns):
             zone = self._own.time_zone or target.time_zone
@@ -201,34 +228,38 @@ class StagedSource(Source):
             kind = replace(kind, where=f"({plan.where or 1}\n) AND {deleted} = 0")
         return replace(kind, key=tuple(k.removesuffix(" DESC") for k in key), version=version)
 
-    def _take(self, plan: TablePlan, order: ExportOrder) -> Snapshot:
-        group = self._groups[plan.name][order.partition.id]
-        kind = self._kind(plan, group)
-        keys = [f"{order.prefix}{n:06d}.{kind.extension}" for n in range(len(group.files))]
-        for file, key in zip(group.files, keys, strict=True):
-            refuse_absent_keys(self._folder, plan, kind, file)
-            self._folder.take(file, key)
-        found = self._read(plan, group, self._ours, keys, None)
-        refuse_deleted_rows(self._node, plan, kind, self._ours, keys)
-        route = Route.JSON if kind.format == "JSONEachRow" else Route.PARQUET
-        return Snapshot(route=route, stored=found, settled=found, plain=kind)
+    def _is_stable(self, table: Table) -> bool:
+        """The target evaluates `where`, so it is the one to ask."""
+        key = table.name, self._entry(table.name).where
+        if key not in self._stable_filters:
+            self._stable_filters[key] = not key[1] or is_stable(self._node, table, key[1])
+        return self._stable_filters[key]
 
-    def _read(
-        self,
-        plan: TablePlan,
-        group: FileGroup,
-        staging: StagingSql,
-        keys: Sequence[str],
-        instant: int | None,
-    ) -> Fingerprint:
-        layout = PlainLayout(self._kind(plan, group), plan.fields, ())
-        rows = layout.rows_sql(staging, keys)
+    def _reading(self, plan: TablePlan, group: FileGroup) -> Reading:
+        entry, kind = self._entry(plan.name), self._kind(plan, group)
+        return Reading(self._place, plan, entry, group, kind, self._query_settings(plan))
+
+    def _query_settings(self, plan: TablePlan) -> dict[str, str]:
+        return {**getattr(self._settings.target, "query_settings", {}), **plan.query_settings}
+
+    def _take(self, plan: TablePlan, order: ExportOrder) -> Snapshot:
+        reading = self._reading(plan, self._groups[plan.name][order.partition.id])
+        with self._hiding_values():
+            found = reading.export(order.prefix)
+        return Snapshot(
+            route=Route.JSON if reading.kind.format == "JSONEachRow" else Route.PARQUET,
+            stored=found,
+            settled=found,
+            plain=reading.kind,
+            substitutions=dict(reading.substitutions),
+        )
+
+    @contextmanager
+    def _hiding_values(self) -> Iterator[None]:
+        """Honours `show_values: false`. A message puts whatever it cites of a file in quotes."""
         try:
-            return fingerprint_of(self._node, plan, rows, layout.values, layout.settings, instant)
-        except (AccessError, CancelledError, TransientError):
-            raise
+            yield
         except MigrationError as error:
-            raise MigrationError(
-                f"The files beside {group.files[0].key} do not read as {layout.format.extension} "
-                f"with the columns of {plan.target.name}. {error} {IF_MISSING}"
-            ) from None
+            if self._settings.show_values:
+                raise
+            raise type(error)(_QUOTED.sub("(not shown)", str(error))) from None
