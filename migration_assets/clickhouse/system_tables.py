@@ -9,6 +9,7 @@ from migration_assets.clickhouse.definition import parse_table
 from migration_assets.clickhouse.node import NO_UUID, Node
 from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.model.partition import WHOLE_TABLE, Partition
+from migration_assets.model.parts import Part
 from migration_assets.model.table import Column, Table, TableName
 
 SCRATCH_PREFIX = "_migration_"
@@ -81,6 +82,8 @@ class NodePartition:
     newest: int = 0
     # Rows that a mutation under way has yet to reach.
     lagging: int = 0
+    # Whether a mutation or a patch has reached a part since that part was inserted or attached.
+    is_mutated: bool = False
 
     @property
     def edits(self) -> str:
@@ -170,6 +173,22 @@ def read_partitions(
     return found
 
 
+def read_parts(
+    node: Node, names: Collection[TableName], ids: Collection[str]
+) -> dict[tuple[TableName, str], list[Part]]:
+    """Lists parts by table and partition, with those that are empty or were lately replaced."""
+    found = defaultdict(list)
+    for database, table, key, name, files_hash, rows, first, last, active in node.rows(
+        "SELECT database, table, partition_id, name, hash_of_all_files, rows, min_block_number, "
+        f"max_block_number, active FROM system.parts WHERE {among(names, 'table')} "
+        f"AND partition_id IN {literals(ids)}",
+        _ONE_THREAD,
+    ):
+        part = Part(name, files_hash, rows, first, last, bool(active))
+        found[TableName(database, table), key].append(part)
+    return found
+
+
 def _sum_up(parts: list[_Part], patches: list[_Part]) -> NodePartition:
     every, rows = parts + patches, sum(part.rows for part in parts)
     first, last = min(p.first_block for p in parts), max(p.last_block for p in parts)
@@ -188,4 +207,4 @@ def _sum_up(parts: list[_Part], patches: list[_Part]) -> NodePartition:
         bool(patches),
         tuple(sorted({part.modified for part in every})),
     )
-    return NodePartition(partition, (first, last), newest, lagging)
+    return NodePartition(partition, (first, last), newest, lagging, bool(mutated_to or patches))

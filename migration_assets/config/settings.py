@@ -79,6 +79,10 @@ class MigrationSettings(Section):
     conversions: tuple[ConversionSettings, ...] = Field(
         default=(), description="Rules for one type each, from a ClickHouse source."
     )
+    accept_source: str = Field(
+        default="",
+        description="Confirms a new source server, by the ID that a stopped run prints for it.",
+    )
     retries: RetrySettings = Field(default=RetrySettings(), description="After passing faults.")
     refresh: RefreshSettings = Field(
         default=RefreshSettings(), description="How the sensor keeps the target fresh."

@@ -34,6 +34,10 @@ class SupersededError(TransientError):
     """A newer run is working on the same partition."""
 
 
+class ReadBackError(TransientError):
+    """The target accepted a write, and does not show it."""
+
+
 class BadExportError(MigrationError):
     """Staged files are missing, damaged or unreadable. A new export may succeed."""
 

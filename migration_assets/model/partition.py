@@ -64,3 +64,5 @@ class SlotState:
     version: str
     # The lowest and highest insert numbers. Merges and mutations stay inside them.
     blocks: tuple[int, int] | None
+    # Whether an UPDATE or a DELETE may have reached its rows since they were written.
+    is_mutated: bool = False

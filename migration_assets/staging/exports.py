@@ -6,15 +6,28 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from migration_assets.model.manifest import Manifest, StagedFile
+from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import Field, Manifest, StagedFile
 from migration_assets.model.receipt import Feed
 from migration_assets.model.table import TableName
 from migration_assets.staging.bucket import Bucket, UnreadableError
-from migration_assets.staging.keys import folder
+from migration_assets.staging.keys import attempt_at, folder, new_attempt
 
 KEEP_SECONDS = 7 * 24 * 3600
 
 _MANIFEST = "manifest.json"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeptCopy:
+    """A table on the target with rows that no export holds."""
+
+    table: TableName
+    # Of its rows, over `fields`.
+    fingerprint: Fingerprint
+    fields: tuple[Field, ...]
+    columns: tuple[str, ...]
+    feed: Feed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +42,10 @@ class KeptExport:
     base: str
     rows: int
     until: float
+    # The receipts' folder of the table that had the rows. Empty if unknown.
+    target: str = ""
+    # Set if the rows are on the target. The attempt then has no files.
+    copy: KeptCopy | None = None
 
 
 class Exports:
@@ -94,21 +111,23 @@ class Exports:
             kept = {prefix for export in self.kept() for prefix in self._prefixes(export)}
             self._bucket.delete(f.key for p, files in older.items() if p not in kept for f in files)
 
-    def keep(self, feed: Feed, key: str) -> None:
+    def keep(self, feed: Feed, key: str, target: str, copy: KeptCopy | None = None) -> None:
         export = KeptExport(
             table=self._table,
             partition=feed.partition,
             key=key,
-            attempt=feed.attempt,
-            base=feed.base,
+            attempt=new_attempt() if copy else feed.attempt,
+            base="" if copy else feed.base,
             rows=feed.fingerprint.rows,
             until=time.time() + KEEP_SECONDS,
+            target=target,
+            copy=copy,
         )
         self._bucket.write(self._kept_key(export), export)
 
-    def kept(self) -> list[KeptExport]:
-        """Oldest first within each partition."""
-        files = self._bucket.files(self._kept_root)
+    def kept(self, *partition: str) -> list[KeptExport]:
+        """Of one partition, or of all. Oldest first within each."""
+        files = self._bucket.files(self._kept_root + folder(*partition))
         return [kept for file in files if (kept := self._bucket.read(file.key, KeptExport))]
 
     def release(self, export: KeptExport, *, delete_files: bool) -> None:
@@ -124,7 +143,11 @@ class Exports:
 
 
 def expire_kept(bucket: Bucket) -> None:
+    """Deletes what has been kept for a week. Copies on the target expire by their names."""
+    oldest = attempt_at(time.time() - KEEP_SECONDS)
     for file in bucket.files("kept/"):
-        export = bucket.read(file.key, KeptExport)
+        # Nothing is kept before it is made, so a younger attempt's record need not be read.
+        is_old = file.key.rpartition("/")[2] < oldest
+        export = bucket.read(file.key, KeptExport) if is_old else None
         if export and export.until < time.time():
             Exports(bucket, export.table).release(export, delete_files=True)

@@ -23,5 +23,9 @@ def folder(*names: str) -> str:
 def new_attempt() -> str:
     """Unique, and sorts by time."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-    stamp = time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))
-    return f"{stamp}{nanoseconds // 1000:06d}-{secrets.token_hex(3)}"
+    return f"{attempt_at(seconds)}{nanoseconds // 1000:06d}-{secrets.token_hex(3)}"
+
+
+def attempt_at(seconds: float) -> str:
+    """Returns how the attempts of that second begin."""
+    return time.strftime("%Y%m%dT%H%M%S", time.gmtime(seconds))

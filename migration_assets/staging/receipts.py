@@ -6,6 +6,7 @@ from typing import TypeVar
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.receipt import Delivery, Feed, Intent, Receipt, WrittenColumns
 from migration_assets.model.shaping import SetAside
+from migration_assets.model.source_record import Names, SourceRecord
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import folder, new_attempt, segment
@@ -102,6 +103,14 @@ class Receipts:
 
     def record_columns(self, columns: WrittenColumns) -> None:
         self._bucket.write(f"{self.root}columns.json", columns)
+
+    def checked_server(self) -> Names:
+        """Returns the source server that was last found to have this table's rows, if any."""
+        record = self._bucket.read(f"{self.root}server.json", SourceRecord)
+        return record.servers[0] if record else ()
+
+    def record_checked_server(self, names: Names) -> None:
+        self._bucket.write(f"{self.root}server.json", SourceRecord(servers=(names,)))
 
     def _receipt_key(self, partition: str) -> str:
         return f"{self.root}published/{segment(partition)}.json"

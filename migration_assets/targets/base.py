@@ -36,6 +36,10 @@ class Parcel(ABC):
     token: str
 
     @abstractmethod
+    def slots(self) -> dict[Slot, SlotState]:
+        """Lists the non-empty slots that it still holds."""
+
+    @abstractmethod
     def deliver(self, skipping: Collection[Slot] = ()) -> None: ...
 
     @abstractmethod
@@ -60,8 +64,8 @@ class Scratch(ABC):
         """Each one's own files, without those of its base."""
 
     @abstractmethod
-    def link_live(self, partition: str) -> None:
-        """Adds the live partition's rows. Called only for an engine named MergeTree."""
+    def link_live(self, slots: Mapping[Slot, SlotState]) -> None:
+        """Adds the rows of these live slots. Called only for a table that has parts."""
 
     @abstractmethod
     def load_additions(self, manifest: Manifest, previous: Manifest) -> None:
@@ -73,15 +77,19 @@ class Scratch(ABC):
     ) -> dict[Slot, Fingerprint]: ...
 
     @abstractmethod
-    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]: ...
+    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
+        """Lists the non-empty slots. Raises if it no longer shows rows that it has shown."""
 
     @abstractmethod
     def absorb(self, other: "Scratch") -> None:
         """Takes the other's rows, and drops it."""
 
     @abstractmethod
-    def publish(self, slots: Collection[Slot]) -> None:
-        """Replaces each live slot atomically with this table's, even if that is empty."""
+    def publish(self, staged: Mapping[Slot, SlotState], live: Mapping[Slot, SlotState]) -> None:
+        """Replaces each staged slot atomically, and empties the other live ones.
+
+        Both are as last seen. Loaders go through `transfer/moving/live_writes.py`.
+        """
 
     @abstractmethod
     def seal(self) -> Parcel: ...
@@ -141,8 +149,9 @@ class LiveTable(ABC):
     ) -> tuple[Fingerprint, Fingerprint]:
         """The export's rows, and those of them that these partitions hold among others."""
 
+    @abstractmethod
     def publisher(self) -> "Publisher":
-        raise UsageError("This migration only exports.")
+        """Returns what checks, reads back and undoes the writes to this table."""
 
 
 class Target(ABC):

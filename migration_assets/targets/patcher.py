@@ -60,5 +60,9 @@ class Patcher(ABC):
         """Adds a tombstone for each live row that has one of these keys, or a loaded row's."""
 
     @abstractmethod
+    def deleted_rows(self, plan: TablePlan, scratch: Scratch) -> dict[str, int]:
+        """Counts, by partition, the tombstones of a batch whose keys have no new row."""
+
+    @abstractmethod
     def attach(self, plan: TablePlan, scratch: Scratch, slots: Collection[Slot]) -> None:
         """Adds the scratch table's rows to the live one, atomically in each slot."""

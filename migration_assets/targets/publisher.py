@@ -1,19 +1,12 @@
-"""What a target does so that a write can be read back, and undone."""
+"""What a target does so that a write can be checked, read back and undone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
-from migration_assets.model.partition import Slot
+from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.parts import Parts
 from migration_assets.model.table import Column, TableName
 from migration_assets.targets.base import Parcel, Scratch
-
-
-class ColumnValues(NamedTuple):
-    checksum: int
-    # The rows in which the column differs from its default, as that is evaluated now.
-    filled_rows: int
 
 
 class Publisher(ABC):
@@ -21,41 +14,40 @@ class Publisher(ABC):
 
     # False where rows are copied and not linked, so that only a scan can read them back.
     has_part_hashes: bool
+    # What to try if a write keeps reading back wrong.
+    read_back_remedy: str
 
     @abstractmethod
-    def parts(self, ids: Collection[str] | None, table: Scratch | Parcel | None = None) -> Parts:
-        """Lists the parts that have rows, replaced ones too. The default is the live table."""
+    def parts(
+        self, ids: Collection[str], staged: Scratch | Parcel | None = None
+    ) -> tuple[Parts, Parts]:
+        """Lists the parts of the live table and of the staged one, if they have hashes."""
 
     @abstractmethod
-    def checked_parts(self, scratch: Scratch) -> Parts:
-        """Returns the parts that it had when its rows were last scanned."""
+    def has_stable_default(self, column: Column) -> bool:
+        """Returns whether the value that a load gives this column follows from the row alone."""
 
     @abstractmethod
-    def back_up(self, backup: Scratch, slots: Collection[Slot]) -> None:
-        """Links the live parts into an empty scratch table."""
+    def filled_columns(
+        self, columns: Sequence[Column], ids: Collection[str], batch: Scratch | None
+    ) -> dict[str, list[str]]:
+        """Names, by partition, the columns in which a live row differs from the default.
 
-    @abstractmethod
-    def column_values(
-        self, columns: Sequence[Column], ids: Collection[str], scratch: Scratch | None = None
-    ) -> dict[Slot, dict[str, ColumnValues]]:
-        """Scans these columns of the live table, or of the scratch table.
-
-        The tombstones of a scratch table are subtracted from its checksums.
+        With a batch of changes, only the rows that it supersedes are read.
         """
 
     @abstractmethod
-    def deleted_rows(self, scratch: Scratch) -> dict[str, int]:
-        """Counts, by partition, the tombstones of a batch whose keys have no new row."""
+    def keep_copy(self, ids: Collection[str], until: float) -> tuple[TableName, Fingerprint]:
+        """Copies live partitions into a new table, which a sweep drops after `until`."""
 
     @abstractmethod
-    def keep_copy(self, ids: Collection[str], until: float, deleted_after: int | None) -> TableName:
-        """Copies live partitions into a new table, which a sweep drops after `until`.
-
-        Under `sync: rows`, the copy also gets the rows deleted after version `deleted_after`.
-        """
+    def load_copy(self, scratch: Scratch, copy: TableName, columns: Collection[str]) -> None:
+        """Loads these columns of a copy's rows."""
 
     @abstractmethod
-    def load_copy(self, scratch: Scratch, copy: TableName) -> None: ...
+    def overlay_live(self, scratch: Scratch, partition: str) -> None:
+        """Under `sync: rows`, adds the live rows, which replace any that have their keys."""
 
     @abstractmethod
-    def drop_copy(self, copy: TableName) -> None: ...
+    def drop_copy(self, copy: TableName) -> None:
+        """Drops a copy ahead of its time."""

@@ -60,5 +60,5 @@ class Shaper(ABC):
         """
 
     @abstractmethod
-    def replace(self, plan: TablePlan, claim: "Claim", parcel: "Parcel") -> None:
-        """Delivers the parcel in place of the live rows with its keys. Safe to repeat."""
+    def merge(self, plan: TablePlan, merged: "Scratch", parcel: "Parcel") -> None:
+        """Fills a scratch table with the parcel's rows, and the live rows that have other keys."""

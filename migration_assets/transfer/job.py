@@ -1,5 +1,7 @@
 """What every way of loading one target table works with."""
 
+import math
+import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,7 +13,7 @@ from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Imported, Outcome
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan, ttl_instant
-from migration_assets.model.receipt import Feed
+from migration_assets.model.receipt import Feed, Receipt
 from migration_assets.model.shaping import ShapedExport
 from migration_assets.model.table import TableName
 from migration_assets.staging.exports import Exports
@@ -20,6 +22,7 @@ from migration_assets.targets.base import Claim
 from migration_assets.transfer.cutover.sealed import refuse_sealed
 from migration_assets.transfer.migration import Migration
 from migration_assets.transfer.planning.survey import TargetState
+from migration_assets.transfer.row_loss import count_rows, loses_most
 from migration_assets.transfer.rows.versions import Versions
 
 Report = Callable[[Outcome], None]
@@ -80,6 +83,9 @@ class TableJob:
         self.distrusted: set[FeedName] = set()
         # What this run has seen on the source, which outweighs any version.
         self.seen: dict[FeedName, Fingerprint] = {}
+        # What this run has kept for `restore`, so that a retry does not keep it again.
+        self.kept: set[Feed] = set()
+        self._counting = threading.Lock()
 
     def look_at_source(
         self, plan: TablePlan, ids: Collection[str], instant: int | None = None
@@ -151,11 +157,53 @@ class TableJob:
             and delivery.feed.partition_by != plan.source.partition_by
         }
 
+    def is_losing_most_rows(self) -> bool:
+        """Returns whether the partitions that are due, taken together, remove most of the table."""
+        with self._counting:
+            return self._is_losing_most_rows
+
+    @cached_property
+    def _is_losing_most_rows(self) -> bool:
+        due = [
+            Feeder(plan, partition)
+            for plan in self.state.plans
+            if plan.name in self._requests and not plan.source.skipped_changes
+            for partition in self._requests[plan.name].partitions
+        ]
+        # Each test spares the next, dearer one. Stored rows can be many more than live rows.
+        stored = {
+            slot: s.rows for f in due for slot, s in self.state.watched(f.partition.id).items()
+        }
+        if len(due) < 2 or sum(stored.values()) * 10 < sum(
+            s.rows for s in self.state.slots.values()
+        ):
+            return False
+        receipts = self.receipts.read_for(None)
+        held = {f.name: f.fingerprint.rows for r in receipts.values() for f in r.feeds}
+        before = sum(held.values())
+        at_stake = (min(held.get(f.name, 0), self._changed_keys(f, receipts)) for f in due)
+        if not loses_most(before, before - int(sum(at_stake))):
+            return False
+        for plan in self.state.plans:
+            own = [feeder.partition for feeder in due if feeder.plan is plan]
+            counts = count_rows(self.migration.source, plan, own)
+            held |= {(plan.name, key): rows for key, rows in counts.items()}
+        return loses_most(before, sum(held.values()))
+
+    def _changed_keys(self, feeder: Feeder, receipts: Mapping[str, Receipt]) -> float:
+        """Returns how many rows the log says have changed, or infinity if it cannot tell."""
+        plan, key = feeder.plan, feeder.partition.id
+        position = plan.row_key and key in receipts and plan.position_in(receipts[key].position)
+        if not (position and feeder.partition.position):
+            return math.inf
+        keys = self.migration.source.change_log().pending(plan, key, position)
+        return math.inf if keys is None else keys
+
     def instant(self) -> int | None:
         return ttl_instant(self.state.plans)
 
     def is_same_source(self, origins: tuple[str, ...]) -> bool:
-        return not set(origins).isdisjoint(self.origins)
+        return self.migration.source_record.knows(origins)
 
 
 def feed_of(plan: TablePlan, manifest: Manifest, targets: set[str]) -> Feed:

@@ -12,9 +12,11 @@ import tenacity
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.errors import CancelledError, MigrationError, TransientError
 from migration_assets.model.plan import ServerFacts
+from migration_assets.model.source_record import SourceRecord
 from migration_assets.sources import open_source
 from migration_assets.sources.staged.source import StagedSource
 from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.ownership import FolderOwner
 from migration_assets.targets import open_target
 
 T = TypeVar("T")
@@ -43,6 +45,22 @@ class Migration:
     @cached_property
     def target_facts(self) -> ServerFacts:
         return self.target.facts()
+
+    @cached_property
+    def source_record(self) -> SourceRecord:
+        """The servers that count as the source. Raises if the staging folder is another's."""
+        return FolderOwner(self.bucket, self.settings, self.source_facts.names).record
+
+    def check_staging_folder(self) -> None:
+        """Raises if it is another source's. Even a listing of partitions may write to it."""
+        _ = self.source_record
+
+    def identify_source(self) -> FolderOwner:
+        """Asks again which server the source is, since a run can outlast a fail-over."""
+        self.source_facts = self.source.facts()
+        owner = FolderOwner(self.bucket, self.settings, self.source_facts.names)
+        self.source_record = owner.record
+        return owner
 
     def precheck(self) -> None:
         """Proves that worker, source and target all reach the same staging folder."""

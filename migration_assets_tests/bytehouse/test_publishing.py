@@ -53,4 +53,4 @@ def test_rows_that_an_overwrite_drops_silently_are_missed(scenario, monkeypatch)
     scenario.create_events(rows=2)
     monkeypatch.setattr(PartitionValues, "_value", lambda *_: "199901")
     [failure] = scenario.run(expect=1).json["failures"]
-    assert "left 0 of 2 rows" in failure["message"]
+    assert "expected 2 rows and found 0" in failure["message"]

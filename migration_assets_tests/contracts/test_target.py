@@ -212,7 +212,7 @@ def test_a_slow_run_cannot_publish_after_a_newer_one(scenario):
     def publish_nothing_late():
         with live.claim(["202401"]) as claim:
             scenario.run()
-            claim.scratch.publish(live.slots(["202401"]))
+            claim.scratch.publish({}, live.slots(["202401"]))
 
     with pytest.raises(SupersededError):
         publish_nothing_late()

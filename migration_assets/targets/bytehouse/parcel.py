@@ -15,7 +15,7 @@ COPY_SETTINGS: QuerySettings = {
     "max_partitions_per_insert_block": 0,
 }
 
-_LAST_INSERT = "toInt64(splitByChar('_', _part)[3])"
+LAST_INSERT = "toInt64(splitByChar('_', _part)[3])"
 
 
 class ByteHouseParcel(ClickHouseParcel):
@@ -45,7 +45,7 @@ class ByteHouseParcel(ClickHouseParcel):
             placement.reading(name, placement.plan.fields, settled=False, instant=None)
             for name in (self._name, placement.table.stored_in)
         )
-        newer = replace(live, conditions=(f"{_LAST_INSERT} > {insert}",))
+        newer = replace(live, conditions=(f"{LAST_INSERT} > {insert}",))
         wanted = f"{own.digest} AS _digest {own.rows_sql(ids)}"
         expected, found = rows_among(placement.tenant, wanted, newer, ids, own.settings)
         return expected == found

@@ -24,6 +24,11 @@ from migration_assets.targets.clickhouse.placement import Placement
 
 class ByteHousePlacement(Placement):
     wide_date_remedy = "Leave such rows out with `where`, or add a rule to `conversions`."
+    links_parts = False
+    # INSERT OVERWRITE silently drops rows that it does not take for the named partitions'.
+    read_back_remedy = (
+        "If nobody else wrote to it, give the table a `partition_by` of integers or dates."
+    )
 
     def __init__(self, plan: TablePlan, tenant: Node, staging: StagingSql) -> None:
         super().__init__(plan, [Shard([tenant])], staging)

@@ -84,7 +84,8 @@ def watch_slots(tenant: Node, tables: Collection[Table]) -> dict[TableName, dict
 def _state(parts: list[tuple[int, int, int, int]]) -> SlotState:
     counts, firsts, lasts, edits = zip(*parts, strict=True)
     rows, blocks = sum(counts), (min(firsts), max(lasts))
-    return SlotState(rows, f"{blocks[0]}.{blocks[1]}.{max(edits)}.{rows}", blocks)
+    is_mutated = any(edit > last for edit, last in zip(edits, lasts, strict=True))
+    return SlotState(rows, f"{blocks[0]}.{blocks[1]}.{max(edits)}.{rows}", blocks, is_mutated)
 
 
 def _by_name(

@@ -21,6 +21,7 @@ from migration_assets.clickhouse.transports import Row
 from migration_assets.model.errors import (
     CancelledError,
     MigrationError,
+    ReadBackError,
     SupersededError,
     UnreachableError,
 )
@@ -118,7 +119,7 @@ class Claims:
             claim.scratch = claim.another_scratch()
             claim.fence()
             yield claim
-        except (CancelledError, SupersededError, UnreachableError):
+        except (CancelledError, ReadBackError, SupersededError, UnreachableError):
             raise
         except MigrationError:
             if claim.is_lost():
@@ -182,7 +183,10 @@ class _Claim(Claim):
         return [self._claims.found_parcel(self._placement, n, token) for token, n in names.items()]
 
     def is_lost(self) -> bool:
-        held = {(found.node, found.name) for found in self._all()}
+        held = {
+            (found.node, found.name._replace(table=found.name.table.removesuffix(SEALED_SUFFIX)))
+            for found in self._all()
+        }
         needed = [
             (node, own.name) for own in self._own if own.exists for node in self._placement.nodes
         ]

@@ -70,7 +70,7 @@ class Conflicts:
         node, staging = self._placement.nodes[0], self._placement.staging
         return {k: read_back(node, staging, keys, "conflicting") for k, keys in files.items()}
 
-    def replace(self, merged: ClickHouseScratch, parcel: TableName) -> None:
+    def merge(self, merged: ClickHouseScratch, parcel: TableName) -> None:
         """Rebuilds each receiving slot beside the live one, so readers never see a key twice."""
         slots = self._placement.slots(parcel)
         ids = {slot.partition for slot in slots}
@@ -83,8 +83,7 @@ class Conflicts:
                 raise self._busy()
         if self._placement.slots(self._live, ids) != before:
             raise self._busy()
-        merged.publish(slots)
-        merged.drop()
+        merged.slots()  # From now on it must show these rows.
 
     def _busy(self) -> TransientError:
         return TransientError(f"Others keep changing {self._plan.target.name}.")

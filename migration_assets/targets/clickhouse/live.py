@@ -20,12 +20,17 @@ from migration_assets.targets.base import Claim, LiveTable
 from migration_assets.targets.clickhouse.claims import Claims
 from migration_assets.targets.clickhouse.parcel import rows_among
 from migration_assets.targets.clickhouse.placement import Placement, StagedRows
+from migration_assets.targets.clickhouse.publisher import ClickHousePublisher
 
 
 class ClickHouseTable(LiveTable):
     def __init__(self, placement: Placement, claims: Claims) -> None:
         self._placement, self._claims = placement, claims
         self._name = placement.table.stored_in
+        self._publisher = ClickHousePublisher(placement, claims)
+
+    def publisher(self) -> ClickHousePublisher:
+        return self._publisher
 
     def claim(self, names: Collection[str] | None) -> AbstractContextManager[Claim]:
         return self._claims.take(self._placement, names)

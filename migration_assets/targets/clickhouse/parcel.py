@@ -8,12 +8,14 @@ from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
-from migration_assets.model.partition import Slot
+from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.table import TableName
 from migration_assets.targets.base import Parcel
 from migration_assets.targets.clickhouse.placement import Placement, StagedRows
 
 SEALED_SUFFIX = "_sealed"
+# A write is read back at once, so a profile must not let it return early.
+WAIT_SETTINGS: QuerySettings = {"alter_sync": 1}
 SPILL_SETTINGS: QuerySettings = {
     "max_bytes_before_external_group_by": 2**30,
     "max_bytes_before_external_sort": 2**30,
@@ -60,16 +62,20 @@ class ClickHouseParcel(Parcel):
     def name(self) -> TableName:
         return self._name
 
+    def slots(self) -> dict[Slot, SlotState]:
+        return self._placement.slots(self._name)
+
     def deliver(self, skipping: Collection[Slot] = ()) -> None:
         table = self._placement.table
         live_name, own_name = identifier(*table.stored_in), identifier(*self._name)
-        for slot in self._placement.slots(self._name).keys() - set(skipping):
+        for slot in self.slots().keys() - set(skipping):
             partition = f"PARTITION ID {literal(slot.partition)}"
             # MOVE empties this table as it goes, but cannot reach a Replicated one.
             sql = f"ALTER TABLE {own_name} MOVE {partition} TO TABLE {live_name}"
             if table.engine.replicated:
                 sql = f"ALTER TABLE {live_name} ATTACH {partition} FROM {own_name}"
-            self._placement.nodes[slot.shard].execute(sql, displacing=self._name.table)
+            node = self._placement.nodes[slot.shard]
+            node.execute(sql, WAIT_SETTINGS, displacing=self._name.table)
 
     def drop(self) -> None:
         # The first shard's table marks the parcel as sealed, so it goes last.
@@ -80,7 +86,7 @@ class ClickHouseParcel(Parcel):
         """After ATTACH, or if the server died inside MOVE, the rows are in both tables."""
         if manifest is None:
             return set()
-        waiting = self._placement.slots(self._name)
+        waiting = self.slots()
         live = self._placement.slots(
             self._placement.table.stored_in, {s.partition for s in waiting}
         )

@@ -1,8 +1,9 @@
 """Applies changed rows to a ReplacingMergeTree, and keeps the view of its live rows."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from itertools import product
+from itertools import chain, product
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.definition import create_sql
@@ -30,7 +31,7 @@ from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import Scratch
 from migration_assets.targets.clickhouse.parcel import drop_table, rename_table
 from migration_assets.targets.clickhouse.placement import Placement
-from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
+from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, own_scratch
 from migration_assets.targets.patcher import Patcher
 
 _VIEW_COMMENT = "The live rows. migration-assets keeps this view."
@@ -82,7 +83,7 @@ class ClickHousePatcher(Patcher):
         rename_table(node, table.name, name)
 
     def copy(self, plan: TablePlan, scratch: Scratch) -> Table:
-        [node], name, table = self._place(plan).nodes, _own(scratch).name, plan.target
+        [node], name, table = self._place(plan).nodes, own_scratch(scratch).name, plan.target
         create = create_sql(replace(table, stored_in=name), str(table.engine))
         # REPLACE fails if a newer run has dropped it, and so taken the claim away.
         node.execute(create.replace("CREATE TABLE IF NOT EXISTS", "REPLACE TABLE", 1))
@@ -94,7 +95,7 @@ class ClickHousePatcher(Patcher):
         return read_entries(node, [name])[name].as_table()
 
     def exchange(self, plan: TablePlan, scratch: Scratch) -> None:
-        names = f"{identifier(*_own(scratch).name)} AND {identifier(*plan.target.name)}"
+        names = f"{identifier(*own_scratch(scratch).name)} AND {identifier(*plan.target.name)}"
         self._place(plan).nodes[0].execute(f"EXCHANGE TABLES {names}", displacing=scratch.token)
 
     def sums(
@@ -125,14 +126,14 @@ class ClickHousePatcher(Patcher):
 
     def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
         default = f"toUInt64(if({IS_LIVE}, {version}, {version - 1}))"
-        name = identifier(*_own(scratch).name)
+        name = identifier(*own_scratch(scratch).name)
         sql = f"ALTER TABLE {name} MODIFY COLUMN {VERSION} DEFAULT {default}"
         on_each(self._place(plan).nodes, lambda _, n: n.execute(sql, displacing=scratch.token))
 
     def supersede(
         self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
     ) -> dict[Slot, Sums]:
-        placement, name = self._place(plan), _own(scratch).name
+        placement, name = self._place(plan), own_scratch(scratch).name
         is_changed, types = _has_key(placement, keys), dict(plan.fields)
         if any("Int" not in types[column] for column in keys.columns):
             # A collation can bring rows that no listed key names.
@@ -152,16 +153,24 @@ class ClickHousePatcher(Patcher):
             lambda _, node: node.execute(sql, settings, heavy=True, displacing=scratch.token),
         )
         tombstones = replace(_reading(placement, name), conditions=(f"{SIGN} < 0",), settled=False)
-        return _sums(placement, tombstones, ids)
+        sums = _sums(placement, tombstones, ids)
+        own_scratch(scratch).expect_more({slot: own.written.rows for slot, own in sums.items()})
+        return sums
+
+    def deleted_rows(self, plan: TablePlan, scratch: Scratch) -> dict[str, int]:
+        name, key = identifier(*own_scratch(scratch).name), ", ".join(map(identifier, plan.row_key))
+        sql = (
+            f"SELECT _partition_id, count() FROM {name} WHERE {SIGN} < 0 AND ({key}) NOT IN "
+            f"(SELECT {key} FROM {name} WHERE {IS_LIVE}) GROUP BY _partition_id"
+        )
+        shares = on_each(self._place(plan).nodes, lambda _, node: node.rows(sql, heavy=True))
+        deleted = Counter[str]()
+        for key, rows in chain.from_iterable(shares):
+            deleted[key] += rows
+        return deleted
 
     def attach(self, plan: TablePlan, scratch: Scratch, slots: Collection[Slot]) -> None:
-        _own(scratch).add_to_live(slots)
-
-
-def _own(scratch: Scratch) -> ClickHouseScratch:
-    if not isinstance(scratch, ClickHouseScratch):
-        raise TypeError(scratch)
-    return scratch
+        own_scratch(scratch).add_to_live(slots)
 
 
 def _comment(node: Node, name: TableName) -> str | None:

@@ -38,6 +38,7 @@ def read_slots(
                 found.partition.rows,
                 found.edits if table.merges_change_rows else found.partition.version,
                 found.blocks,
+                found.is_mutated,
             )
             for shard, listing in enumerate(listings)
             for key, found in listing[table.stored_in].items()
@@ -53,6 +54,9 @@ def quoted_value(value: str) -> str:
 
 class Placement:
     wide_date_remedy = "Upgrade it to 26.7."
+    # Whether rows are published by linking their parts, and not by copying them.
+    links_parts = True
+    read_back_remedy = "If the target's address leads to several replicas, give the address of one."
 
     def __init__(self, plan: TablePlan, shards: Sequence[Shard], staging: StagingSql) -> None:
         self.plan, self.table, self.staging = plan, plan.target, staging

@@ -1,9 +1,10 @@
 """Loads exports into a private table, and swaps its partitions into the live one."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
+from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.definition import storage_sql
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
@@ -19,12 +20,14 @@ from migration_assets.model.errors import (
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest, Route
 from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.plan import Mode
 from migration_assets.model.shaping import Batch
 from migration_assets.model.table import TableName
 from migration_assets.targets.base import Parcel, Scratch
 from migration_assets.targets.clickhouse.parcel import (
     SEALED_SUFFIX,
     SPILL_SETTINGS,
+    WAIT_SETTINGS,
     ClickHouseParcel,
     drop_table,
     rename_table,
@@ -50,11 +53,11 @@ _IN_ORDER: QuerySettings = {
     "parallelize_output_from_storages": 0,
     "input_format_parquet_preserve_order": 1,
 }
-# The caller has proved that an empty partition is meant.
-_SWAP_SETTINGS: QuerySettings = {
-    "allow_replace_partition_from_empty_source": 1,
-    "max_partition_size_to_drop": 0,
-}
+# A Replicated table skips a part that hashes like one that it attached lately. The hash covers
+# the part's UUID, so with one no two deliveries are alike.
+_UNIQUE_PARTS = {"assign_part_uuids": "1"}
+_FROM_EMPTY = "allow_replace_partition_from_empty_source"
+_SWAP_SETTINGS: QuerySettings = {**WAIT_SETTINGS, "max_partition_size_to_drop": 0}
 
 
 STRICT_BATCHES = "use_strict_insert_block_limits"
@@ -74,16 +77,26 @@ class ClickHouseScratch(Scratch):
         self.comment = ""
         self.exists = False
         self._needs_drop = False
+        # Nothing merges or expires here, so each slot must go on showing at least these.
+        self._least_rows = Counter[Slot]()
 
     def create(self, comment: str) -> None:
         live, self.comment = self._placement.table, comment
         # A table without parts will be exchanged for the live one, so it must be its twin.
-        frozen = replace(live, settings=live.settings | _FROZEN, comment=comment)
+        plan, settings = self._placement.plan, live.settings | _FROZEN
+        if plan.mode is Mode.APPEND or plan.row_key:
+            settings |= _UNIQUE_PARTS
+        frozen = replace(live, settings=settings, comment=comment)
         storage = storage_sql(frozen if live.engine.has_parts else live, str(live.engine))
         sql = f"CREATE TABLE {self._sql_name} AS {identifier(*live.stored_in)} {storage}"
         self._needs_drop = True
         self._on_each(lambda _, node: node.execute(sql))
         self.exists = True
+        # Rows from before a constraint was added need not satisfy it, on the source or here.
+        if plan.waived_constraints:
+            drops = (f"DROP CONSTRAINT IF EXISTS {identifier(n)}" for n in plan.waived_constraints)
+            alter = f"ALTER TABLE {self._sql_name} {', '.join(drops)}"
+            self._on_each(lambda _, node: node.execute(alter))
 
     def drop(self) -> None:
         if self._needs_drop:
@@ -102,10 +115,21 @@ class ClickHouseScratch(Scratch):
         for group in alike.values():
             self._load_rows(StagedRows(self._placement, group))
 
-    def link_live(self, partition: str) -> None:
-        live = self._placement.table.stored_in
-        slots = self._placement.slots(live, [partition])
-        self._alter(self._sql_name, slots, f"ATTACH $partition FROM {identifier(*live)}")
+    def link_live(self, slots: Mapping[Slot, SlotState]) -> None:
+        self._attach(self._placement.table.stored_in, slots)
+
+    def insert_from(self, rows: Reading, ids: Collection[str], columns: Sequence[str]) -> None:
+        """Copies these columns from another table of the same keys, in the order of its rows."""
+        names = ", ".join(map(identifier, columns))
+        sql = f"INSERT INTO {self._sql_name} ({names}) SELECT {names} {rows.rows_sql(ids)}"
+        settings = {**rows.settings, **FINAL_SETTINGS, **LOAD_SETTINGS, **_IN_ORDER}
+        self._on_each(
+            lambda _, node: node.execute(sql, settings, heavy=True, displacing=self.token)
+        )
+
+    def expect_more(self, rows: Mapping[Slot, int]) -> None:
+        """Notes that rows were added, so that `slots` raises if it does not find them."""
+        self._least_rows.update(rows)
 
     def load_additions(self, manifest: Manifest, previous: Manifest) -> None:
         new, old = StagedRows(self._placement, [manifest]), StagedRows(self._placement, [previous])
@@ -130,34 +154,38 @@ class ClickHouseScratch(Scratch):
         return self._placement.fingerprints(reading, ids)
 
     def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
-        return self._placement.slots(self.name, ids)
+        found = self._placement.slots(self.name, ids)
+        rows = Counter({slot: state.rows for slot, state in found.items()})
+        if any(ids is None or slot.partition in ids for slot in self._least_rows - rows):
+            raise self._lost_rows()
+        self._least_rows |= rows
+        return found
 
     def absorb(self, other: Scratch) -> None:
-        if not isinstance(other, ClickHouseScratch):
-            raise TypeError(other)
-        table, theirs = self._placement.table, identifier(*other.name)
+        table, theirs = self._placement.table, own_scratch(other)
         if table.engine.has_parts:
-            self._alter(self._sql_name, other.slots(), f"ATTACH $partition FROM {theirs}")
+            self._attach(theirs.name, theirs.slots())
         else:
-            columns = ", ".join(identifier(column.name) for column in table.stored_columns)
-            sql = f"INSERT INTO {self._sql_name} ({columns}) SELECT {columns} FROM {theirs}"
-            self._on_each(lambda _, node: node.execute(sql, LOAD_SETTINGS, heavy=True))
-        other.drop()
+            rows = self._placement.reading(theirs.name, (), settled=False, instant=None)
+            self.insert_from(rows, (), [column.name for column in table.stored_columns])
+        theirs.drop()
 
     def take(self, other: "ClickHouseScratch", slots: Collection[Slot]) -> None:
-        """Replaces these slots with the other's."""
-        self._alter(self._sql_name, slots, f"REPLACE $partition FROM {identifier(*other.name)}")
+        """Replaces these slots with the other's, which may be empty."""
+        theirs = other.slots()
+        self._replace(self._sql_name, other.name, theirs.keys() & set(slots), slots)
+        for slot in slots:
+            self._least_rows[slot] = theirs[slot].rows if slot in theirs else 0
 
-    def publish(self, slots: Collection[Slot]) -> None:
+    def publish(self, staged: Mapping[Slot, SlotState], live: Mapping[Slot, SlotState]) -> None:
         table = self._placement.table
         if table.engine.has_parts:
-            self._alter(
-                identifier(*table.stored_in), slots, f"REPLACE $partition FROM {self._sql_name}"
-            )
-        else:
-            for slot in slots:
-                sql = f"EXCHANGE TABLES {self._sql_name} AND {identifier(*table.stored_in)}"
-                self._placement.nodes[slot.shard].execute(sql, displacing=self.token)
+            self._replace(identifier(*table.stored_in), self.name, staged, live)
+            return
+        self._least_rows.clear()
+        for slot in {*staged, *live}:
+            sql = f"EXCHANGE TABLES {self._sql_name} AND {identifier(*table.stored_in)}"
+            self._placement.nodes[slot.shard].execute(sql, displacing=self.token)
 
     def add_to_live(self, slots: Collection[Slot]) -> None:
         live = identifier(*self._placement.table.stored_in)
@@ -171,7 +199,34 @@ class ClickHouseScratch(Scratch):
             rename_table(node, self.name, sealed)
         return ClickHouseParcel(self._placement, sealed, self.token)
 
-    def _alter(self, table: str, slots: Collection[Slot], command: str) -> None:
+    def _attach(self, origin: TableName, slots: Mapping[Slot, SlotState]) -> None:
+        self._alter(self._sql_name, slots, f"ATTACH $partition FROM {identifier(*origin)}")
+        if origin != self._placement.table.stored_in:  # A live table's parts may have merged.
+            self.expect_more({slot: state.rows for slot, state in slots.items()})
+
+    def _replace(
+        self, table: str, origin: TableName, filled: Collection[Slot], others: Collection[Slot]
+    ) -> None:
+        """Only the other slots may be replaced from nothing."""
+        command = f"REPLACE $partition FROM {identifier(*origin)}"
+        try:
+            self._alter(table, filled, command)
+        except MigrationError as error:
+            if _FROM_EMPTY in str(error):
+                raise self._lost_rows() from None
+            raise
+        self._alter(table, set(others) - set(filled), command, empties=True)
+
+    def _lost_rows(self) -> TransientError:
+        return TransientError(
+            f"The scratch table of {self._placement.table.name} no longer shows the rows that "
+            "were loaded into it, so it was not published. "
+            f"{self._placement.read_back_remedy}"
+        )
+
+    def _alter(
+        self, table: str, slots: Collection[Slot], command: str, *, empties: bool = False
+    ) -> None:
         def alter(shard: int, node: Node) -> None:
             commands = [
                 command.replace("$partition", f"PARTITION ID {literal(slot.partition)}", 1)
@@ -181,7 +236,7 @@ class ClickHouseScratch(Scratch):
             if commands:
                 node.execute(
                     f"ALTER TABLE {table} {', '.join(commands)}",
-                    _SWAP_SETTINGS,
+                    {**_SWAP_SETTINGS, _FROM_EMPTY: int(empties)},
                     displacing=self.token,
                 )
 
@@ -231,3 +286,10 @@ class ClickHouseScratch(Scratch):
 
     def _on_each(self, work: Callable[[int, Node], None]) -> None:
         on_each(self._placement.nodes, work)
+
+
+def own_scratch(scratch: Scratch) -> ClickHouseScratch:
+    """Narrows the type of a scratch table that this target made."""
+    if not isinstance(scratch, ClickHouseScratch):
+        raise TypeError(scratch)
+    return scratch

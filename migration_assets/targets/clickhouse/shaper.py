@@ -92,9 +92,9 @@ class ClickHouseShaper(Shaper):
         own = _own(scratch, ClickHouseScratch)
         return Conflicts(self._place(plan)).settle(_spare(claim), own, ids, prefix)
 
-    def replace(self, plan: TablePlan, claim: Claim, parcel: Parcel) -> None:
+    def merge(self, plan: TablePlan, merged: Scratch, parcel: Parcel) -> None:
         name = _own(parcel, ClickHouseParcel).name
-        Conflicts(self._place(plan)).replace(_spare(claim)(), name)
+        Conflicts(self._place(plan)).merge(_own(merged, ClickHouseScratch), name)
 
 
 def _spare(claim: Claim) -> Spare:

@@ -84,7 +84,7 @@ class NoTarget(Target):
 
 class _ExportedTable(LiveTable):
     claim = column_sum = partitions_for = rows_present = _refuse
-    row_sets = staged_rows = displaced_rows = _refuse
+    row_sets = staged_rows = displaced_rows = publisher = _refuse
 
     def __init__(self, target: NoTarget, plan: TablePlan) -> None:
         self._target, self._plan = target, plan

@@ -26,6 +26,7 @@ from migration_assets.transfer.moving.ownership import Ownership
 from migration_assets.transfer.moving.settling import settle_intents
 from migration_assets.transfer.planning.planner import Planner
 from migration_assets.transfer.planning.survey import TargetState, slots_by_partition
+from migration_assets.transfer.row_loss import loses_most
 
 _PARALLEL_WRITES = 8
 _IGNORED = "The target took the statement, but did not change."
@@ -141,11 +142,11 @@ def _keep_expiring_exports(job: TableJob, receipts: dict[str, Receipt]) -> None:
     for key, receipt in receipts.items():
         before, after = receipt.fingerprint.rows, left.get(key, EMPTY).rows
         feeds = [feed for feed in receipt.feeds if feed.attempt]
-        if feeds and after * 2 < before:
+        if feeds and loses_most(before, after):
             for feed in feeds:
                 feeder = job.feeder(feed.name)
                 job.exports(feed.table).keep(
-                    feed, feeder.partition.key if feeder else feed.partition
+                    feed, feeder.partition.key if feeder else feed.partition, job.receipts.root
                 )
             message = (
                 f"The source's new TTL leaves {after:,} of {before:,} rows in partition {key}. If "

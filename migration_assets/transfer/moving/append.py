@@ -4,20 +4,18 @@ Announce, seal, deliver, record. Whoever claims the partition next finishes a se
 """
 
 import time
-from dataclasses import replace
 
 from migration_assets.model.accounts import as_loaded, is_current, set_aside_of
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, total
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
-from migration_assets.model.partition import Slot
 from migration_assets.model.receipt import Delivery, Feed
-from migration_assets.model.shaping import ShapedExport
 from migration_assets.targets.base import Claim, Parcel
 from migration_assets.transfer.job import Feeder, Results, TableJob, feed_of
 from migration_assets.transfer.moving.append_keys import without_conflicts
 from migration_assets.transfer.moving.checking import Loaded
+from migration_assets.transfer.moving.delivering import find_delivered, finish_delivery
 from migration_assets.transfer.moving.exporting import export_one
 from migration_assets.transfer.moving.publishing import discard_superseded
 from migration_assets.transfer.moving.shaping import shape
@@ -141,7 +139,7 @@ def _deliver(
             has_same_columns and manifest.fingerprint != previous.feed.written
         ):
             raise changed
-        comparison = _find_delivered(job, manifest, previous.feed)
+        comparison = find_delivered(job, manifest, previous.feed)
     staged = scratch.slots()
     receiving = {slot.partition for slot in staged}
     feed = feed_of(feeder.plan, manifest, targets | receiving)
@@ -159,25 +157,9 @@ def _deliver(
     # Sealing even an empty table proves that the claim is still ours.
     if staged or manifest is not old:
         job.receipts.announce_delivery(scratch.token, delivery)
-        parcel = scratch.seal()
-        if job.plan.replaces_conflicts:
-            job.migration.target.shaper().replace(job.plan, claim, parcel)
-        else:
-            parcel.deliver()
-        _record(job, parcel, delivery)
+        checked = scratch.slots() if job.plan.unique_key else staged
+        finish_delivery(job, claim, scratch.seal(), delivery, manifest, checked)
     return comparison, bool(staged), feed
-
-
-def _find_delivered(job: TableJob, manifest: Manifest, feed: Feed) -> Comparison:
-    if isinstance(manifest, ShapedExport) and job.plan.unique_key:
-        manifest = replace(manifest, displaced=job.receipts.displaced(job.plan, feed))
-    comparison = Comparison(*job.live.rows_present(manifest, feed.targets, instant=job.instant()))
-    if not comparison.equal:
-        raise MigrationError(
-            f"Appended rows are missing or altered on the target: {comparison}. To deliver them "
-            f"again, drop the target partitions that hold the rest: {', '.join(feed.targets)}."
-        )
-    return comparison
 
 
 def _recover(job: TableJob, claim: Claim, parcel: Parcel) -> None:
@@ -188,7 +170,6 @@ def _recover(job: TableJob, claim: Claim, parcel: Parcel) -> None:
             "and the staging folder no longer says what it is. Restore the folder's receipts."
         )
     feed = delivery.feed
-    before = {Slot(partition, shard): number for partition, shard, number in delivery.before}
     manifest = job.exports(feed.table).intact(feed.partition, feed.attempt)
     plan = job.plan_for(feed)
     if feed.shaping != plan.shaping_key:
@@ -196,14 +177,6 @@ def _recover(job: TableJob, claim: Claim, parcel: Parcel) -> None:
             f"An append of {feed.table} was cut short, and its transform, add_columns or "
             "unique_key has changed since. Put the settings back until a run has finished it."
         )
-    if plan.replaces_conflicts:
-        job.migration.target.shaper().replace(plan, claim, parcel)
-    else:
-        parcel.deliver(parcel.arrived(before, manifest and as_loaded(plan, feed, manifest)))
-    _record(job, parcel, delivery)
-
-
-def _record(job: TableJob, parcel: Parcel, delivery: Delivery) -> None:
-    job.receipts.record_delivery(delivery)
-    parcel.drop()
-    job.receipts.withdraw_delivery(parcel.token)
+    finish_delivery(
+        job, claim, parcel, delivery, manifest and as_loaded(plan, feed, manifest), None
+    )

@@ -61,7 +61,7 @@ def extend(
     is_own = {slot.partition for slot in added} <= {manifest.partition}
     if not is_own or receipt.fingerprint + total(added.values()) != manifest.fingerprint:
         return None
-    piece.link_live(manifest.partition)
+    piece.link_live(job.live.slots([manifest.partition]))
     if not receipt.describes(job.live.slots([manifest.partition])):
         return None
     claim.scratch.absorb(piece)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from migration_assets.model.errors import MigrationError
+from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
@@ -17,6 +17,7 @@ from migration_assets.transfer.moving import publishing
 from migration_assets.transfer.moving.checking import Loaded
 from migration_assets.transfer.moving.exporting import export, export_one
 from migration_assets.transfer.moving.extending import extend, extendable_export
+from migration_assets.transfer.moving.losses import refuse_undoing_restore
 from migration_assets.transfer.moving.ownership import ForeignRowsError, Ownership
 from migration_assets.transfer.moving.regroup import Change, regroup
 from migration_assets.transfer.planning.survey import slots_by_partition, target_version
@@ -223,25 +224,26 @@ class _Batch:
         staged: dict[Slot, Fingerprint],
         comparisons: dict[str, Comparison],
     ) -> None:
-        job, scratch, drafts = self._job, self._claim.scratch, list[Receipt]()
+        job, drafts = self._job, list[Receipt]()
         for key in comparisons:
-            manifest, old = manifests[key], self._old_feed(key)
+            feed = feed_of(self._plan, manifests[key], {key})
             try:
-                publishing.refuse_undoing_restore(old, manifest)
+                refuse_undoing_restore(job, self._old_feed(key), feed)
+            except TransientError:
+                raise
             except MigrationError as error:
                 self._fail(key, error)
-                continue
-            publishing.keep_if_shrinking(job, self._feeders[key].partition.key, old, manifest)
-            drafts.append(
-                publishing.draft_receipt(job, key, [feed_of(self._plan, manifest, {key})], staged)
-            )
+            else:
+                drafts.append(publishing.draft_receipt(job, key, [feed], staged))
         rewritten = [draft for draft in drafts if not self._is_published(draft)]
         publishing.record(job, [draft for draft in drafts if draft not in rewritten], self._slots)
-        live = slots_by_partition(
-            publishing.publish(job, scratch, rewritten, self._slots, self._receipts)
-        )
+        published = publishing.publish(job, self._claim, rewritten, self._slots, self._receipts)
+        live = slots_by_partition(published.slots)
         for draft in drafts:
             key = draft.partition
+            if key in published.refused:
+                self._fail(key, published.refused[key])
+                continue
             self._succeed(
                 key,
                 comparisons[key],

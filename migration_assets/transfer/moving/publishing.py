@@ -1,16 +1,18 @@
-"""Swaps checked partitions in, with a receipt on either side of the swap."""
+"""Publishes checked partitions, with a receipt on either side of the write."""
 
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.receipt import Feed, Intent, Receipt, Share
-from migration_assets.targets.base import Scratch
+from migration_assets.targets.base import Claim
 from migration_assets.transfer.job import TableJob
+from migration_assets.transfer.moving.live_writes import BusyError, LiveWrite, Slots
+from migration_assets.transfer.moving.losses import keep_if_shrinking
+from migration_assets.transfer.moving.target_columns import endangered_values
 from migration_assets.transfer.planning.survey import slots_by_partition
 
 
@@ -36,38 +38,57 @@ def _position(job: TableJob, feeds: Sequence[Feed]) -> str:
     return feeder.partition.position and feeder.plan.row_basis + feeder.partition.position
 
 
+@dataclass(frozen=True)
+class Published:
+    # The live slots that hold our rows and no others.
+    slots: Slots
+    # The partitions that were left as they are, each with the reason.
+    refused: dict[str, MigrationError]
+
+
 def publish(
     job: TableJob,
-    scratch: Scratch,
+    claim: Claim,
     drafts: Sequence[Receipt],
-    judged: Mapping[Slot, SlotState],
+    judged: Slots,
     earlier: Mapping[str, Receipt],
     *,
+    refreshed: Iterable[Feed] | None = None,
     adding: bool = False,
-) -> dict[Slot, SlotState]:
-    """Returns the new live slots. `judged` is what the caller found it may replace."""
-    if not drafts:
-        return {}
+) -> Published:
+    """Writes the claim's scratch table to the live one, under every rule that protects its rows.
+
+    `judged` is what the caller found that it may replace, and `earlier` has its receipts.
+    `refreshed` has the source partitions that were read anew; by default, all that the drafts name.
+    With `adding`, the scratch table is a batch of changed rows, which is attached.
+    """
     ids = {draft.partition for draft in drafts}
-    staged = scratch.slots(ids)
+    judged = {slot: state for slot, state in judged.items() if slot.partition in ids}
+    refused = endangered_values(job, judged, claim.scratch if adding else None)
+    drafts, ids = [d for d in drafts if d.partition not in refused], ids - refused.keys()
+    if not drafts:
+        return Published({}, refused)
+    replaced = {
+        feed.name: feed
+        for key in ids & earlier.keys()
+        if job.is_same_source(earlier[key].origins)
+        for feed in earlier[key].feeds
+    }
+    for feed in (f for d in drafts for f in d.feeds) if refreshed is None else refreshed:
+        keep_if_shrinking(job, replaced.get(feed.name), feed)
+    expected = {Slot(d.partition, n): s.fingerprint for d in drafts for n, s in d.shares.items()}
+    write = LiveWrite(job, claim.scratch, ids, judged, expected)
     intent = job.receipts.announce(Intent(receipts=tuple(drafts)))
-    live = job.live.slots(ids)
-    if any(_has_gained_rows(state, judged.get(slot)) for slot, state in live.items()):
+    try:
+        ours = write.attach() if adding else write.swap(claim)
+    except BusyError:
         job.receipts.withdraw([intent])
-        raise TransientError(f"Others keep inserting into {job.plan.target.name}.")
-    most = Counter({slot: state.rows for slot, state in staged.items()})
-    if adding:
-        most.update({slot: state.rows for slot, state in live.items()})
-        job.migration.target.patcher().attach(job.plan, scratch, staged)
-    else:
-        drafts = [_noting_replaced(draft, live, earlier.get(draft.partition)) for draft in drafts]
-        scratch.publish(staged.keys() | live.keys())
-    live = job.live.slots(ids)
-    # An insert right after the swap must not pass for ours.
-    ours = {s: state for s, state in live.items() if s in most and state.rows <= most[s]}
+        raise
+    if not adding:
+        drafts = [_noting_replaced(d, write.before, earlier.get(d.partition)) for d in drafts]
     record(job, drafts, ours)
     job.receipts.withdraw([intent])
-    return ours
+    return Published(ours, refused)
 
 
 def record(job: TableJob, drafts: Sequence[Receipt], live: Mapping[Slot, SlotState]) -> None:
@@ -95,33 +116,6 @@ def _noting_replaced(
                 share, replaced=(min(lowest, state.blocks[0]), rows + state.rows)
             )
     return replace(draft, shares=shares)
-
-
-def _has_gained_rows(now: SlotState, before: SlotState | None) -> bool:
-    if before is None:
-        return True
-    return (
-        now.blocks[1] > before.blocks[1] if now.blocks and before.blocks else now.rows > before.rows
-    )
-
-
-def loses_most_rows(old: Feed, manifest: Manifest) -> bool:
-    return manifest.fingerprint.rows * 2 < old.written.rows
-
-
-def refuse_undoing_restore(old: Feed | None, manifest: Manifest) -> None:
-    if old and old.restored and loses_most_rows(old, manifest):
-        raise MigrationError(
-            f"This partition was restored to {old.fingerprint.rows:,} rows, and the source still "
-            f"has only {manifest.fingerprint.rows:,}. Repair the source, or accept the loss with "
-            "`prune --partition`."
-        )
-
-
-def keep_if_shrinking(job: TableJob, key: str, old: Feed | None, manifest: Manifest) -> None:
-    """Called ahead of the swap, after which nothing remembers the old export."""
-    if old and old.attempt and loses_most_rows(old, manifest):
-        job.exports(old.table).keep(old, key)
 
 
 def discard_superseded(

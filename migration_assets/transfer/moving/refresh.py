@@ -19,6 +19,7 @@ from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
 from migration_assets.transfer.moving.handover import remove_stale_files
 from migration_assets.transfer.moving.hooks import Hooks
 from migration_assets.transfer.moving.mover import Work, move
+from migration_assets.transfer.moving.source_change import refuse_replaced_source
 from migration_assets.transfer.objects.creation import move_with_objects
 from migration_assets.transfer.planning.shaping_plan import check_target
 from migration_assets.transfer.planning.survey import Record, Survey, TargetState, survey
@@ -47,6 +48,7 @@ def refresh(
 ) -> Iterator[list[Outcome]]:
     effort = replace(effort, imports=effort.imports and migration.settings.imports)
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
+    refuse_replaced_source(migration, found)
     if effort.imports and (renamed := rename_targets(migration, found)):
         yield [*renamed]
         found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))

@@ -21,6 +21,7 @@ from migration_assets.targets.base import Claim
 from migration_assets.transfer.job import Feeder, FeedName, Results, TableJob
 from migration_assets.transfer.moving import publishing
 from migration_assets.transfer.moving.assembly import Assembly
+from migration_assets.transfer.moving.losses import refuse_undoing_restore
 from migration_assets.transfer.moving.ownership import ForeignRowsError, Ownership
 from migration_assets.transfer.moving.shaping import discard
 from migration_assets.transfer.planning.survey import slots_by_partition, target_version
@@ -152,7 +153,9 @@ class _Rebuild:
         for name, piece in self._assembly.pieces.items():
             if name in due and piece.is_new:
                 try:
-                    publishing.refuse_undoing_restore(self._published.get(name), piece.manifest)
+                    refuse_undoing_restore(self._job, self._published.get(name), piece.feed)
+                except TransientError:
+                    raise
                 except MigrationError as error:
                     self._assembly.failures[name] = error
 
@@ -213,19 +216,16 @@ class _Rebuild:
             equal &= self._blocked.keys()
         self._blocked = {k: e for k, e in self._blocked.items() if k not in equal} | collapsing
         ready = [key for key in drafts if key not in self._blocked]
-        for name, piece in pieces.items():
-            if piece.is_new and (feeder := job.feeder(name)):
-                publishing.keep_if_shrinking(
-                    job, feeder.partition.key, self._published.get(name), piece.manifest
-                )
         publishing.record(job, [drafts[key] for key in ready if key in equal], self._slots)
-        publishing.publish(
+        self._blocked |= publishing.publish(
             job,
-            self._claim.scratch,
+            self._claim,
             [drafts[k] for k in ready if k not in equal],
             self._slots,
             self._receipts,
-        )
+            refreshed=[piece.feed for piece in pieces.values() if piece.is_new],
+        ).refused
+        ready = [key for key in ready if key not in self._blocked]
         self._written = {key: drafts[key] for key in ready}
         outdated = [self._receipts[key] for key in ready if key in self._receipts]
         discard(

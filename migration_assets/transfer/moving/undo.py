@@ -12,7 +12,11 @@ from migration_assets.model.receipt import Feed, Receipt
 from migration_assets.staging.exports import KeptExport
 from migration_assets.transfer.job import FeedName, Results, TableJob, feed_of
 from migration_assets.transfer.migration import Migration
+from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
+from migration_assets.transfer.moving.copies import restore_copy
+from migration_assets.transfer.moving.losses import keep_rows
 from migration_assets.transfer.moving.regroup import Change, regroup
+from migration_assets.transfer.moving.source_change import refuse_replaced_source
 from migration_assets.transfer.planning.survey import survey
 from migration_assets.transfer.scope import Memory, Scope
 
@@ -21,7 +25,7 @@ def prune(
     migration: Migration, catalogue: Catalogue, scope: Scope, memory: Memory
 ) -> Iterator[list[Outcome]]:
     """Removes only rows that we wrote. Their last export stays for a week."""
-    for job, outcomes in _jobs(migration, catalogue, scope):
+    for job, outcomes in _jobs(migration, catalogue, scope, removes_rows=True):
         records = memory.records([plan.name for plan in job.state.plans])
         keys = {
             (table, r.partition): key for table, own in records.items() for key, r in own.items()
@@ -59,8 +63,7 @@ def _remove(
     job: TableJob, group: str | None, feeds: list[Feed], keys: dict[FeedName, str]
 ) -> list[Outcome]:
     for feed in feeds:
-        if feed.attempt:
-            job.exports(feed.table).keep(feed, keys.get(feed.name, feed.partition))
+        keep_rows(job, feed, keys.get(feed.name, feed.partition))
     names = {feed.name for feed in feeds}
     results = _rebuild(job, Change(group, remove=names), names)
     pruned = [Pruned(name[0], keys.get(name, name[1])) for name in sorted(names - results.keys())]
@@ -86,6 +89,7 @@ def restore(migration: Migration, catalogue: Catalogue, scope: Scope) -> Iterato
     for job, outcomes in _jobs(migration, catalogue, scope):
         for plan in job.state.plans:
             kept = job.exports(plan.name).kept() if plan.name in scope.tables else []
+            kept = [export for export in kept if _is_ours(job, plan, export)]
             best = {
                 export.partition: export for export in sorted(kept, key=lambda export: export.rows)
             }
@@ -98,13 +102,31 @@ def restore(migration: Migration, catalogue: Catalogue, scope: Scope) -> Iterato
         yield outcomes
     if not has_found:
         raise UsageError(
-            "Nothing to restore. An export is kept, for a week, only when it is pruned or when a "
-            "refresh removes more than half of its rows."
+            "Nothing to restore. A partition's rows are kept, for a week, only when it is pruned "
+            "or when a refresh removes more than half of it or of its table."
         )
+
+
+def _is_ours(job: TableJob, plan: TablePlan, export: KeptExport) -> bool:
+    """Another file may use the same folder, with another target and other settings."""
+    if export.target == job.receipts.root:
+        return True
+    if export.copy or job.migration.source_record.is_shared:
+        return False
+    manifest = job.exports(plan.name).intact(export.partition, export.attempt)
+    return not export.target or (manifest is not None and manifest.recipe == plan.recipe)
 
 
 def _restore(job: TableJob, plan: TablePlan, export: KeptExport) -> list[Outcome]:
     exports = job.exports(plan.name)
+    if copy := export.copy:
+        try:
+            rows = job.migration.retrying(lambda: restore_copy(job, copy))
+        except MigrationError as error:
+            return _reported({copy.feed.name: error})
+        exports.release(export, delete_files=False)
+        job.live.publisher().drop_copy(copy.table)
+        return [Notice(plan.name, f"Partition {export.key} is back to {rows:,} rows.")]
     manifest = exports.intact(export.partition, export.attempt)
     if manifest is None:
         return [Failed(plan.name, (), f"The kept export of partition {export.key} has lost files.")]
@@ -133,11 +155,14 @@ def _reported(results: Results) -> list[Outcome]:
 
 
 def _jobs(
-    migration: Migration, catalogue: Catalogue, scope: Scope
+    migration: Migration, catalogue: Catalogue, scope: Scope, *, removes_rows: bool = False
 ) -> Iterator[tuple[TableJob, list[Outcome]]]:
     found = survey(migration, catalogue, scope.tables)
+    upgrade_checksums(migration, found)
     if found.problems:
         raise next(iter(found.problems.values()))
+    if removes_rows:
+        refuse_replaced_source(migration, found)
     for state in found.targets:
         if state.plan.target.uuid and state.plan.mode is not Mode.APPEND:
             if state.plan.statements:

@@ -148,6 +148,7 @@ class Survey:
 
 def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableName]) -> Survey:
     """Of the named tables and of any others in the catalogue that share a target with them."""
+    migration.check_staging_folder()
     feeders: dict[TableName, list[Table]] = defaultdict(list)
     for table in catalogue.tables.values():
         feeders[target_name(migration, table)].append(table)

@@ -162,6 +162,7 @@ class _Patching:
                 starts[key], before[key] = start, held
         manifests, loaded, comparisons, superseded = self._load(starts)
         drafts, patches = [], {}
+        deleted = self._patcher.deleted_rows(self._plan, self._claim.scratch) if superseded else {}
         for key in starts:
             gone = {slot: sums for slot, sums in superseded.items() if slot.partition == key}
             drafts.append(
@@ -176,12 +177,14 @@ class _Patching:
                 lag_seconds=max(0, now - min(partition.written_at, default=now))
                 if starts[key].keys
                 else 0,
+                deleted_rows=deleted.get(key, 0),
             )
-        live = slots_by_partition(
-            publishing.publish(job, self._claim.scratch, drafts, self._slots, {}, adding=True)
-        )
+        earlier = {key: start.receipt for key, start in starts.items() if start.receipt}
+        published = publishing.publish(job, self._claim, drafts, self._slots, earlier, adding=True)
+        live = slots_by_partition(published.slots)
         return {
-            feeder.name: Imported(
+            feeder.name: published.refused.get(key)
+            or Imported(
                 self._plan,
                 feeder.partition,
                 feeder.version,
