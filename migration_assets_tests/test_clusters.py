@@ -4,7 +4,6 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.ports import free_port
 from migration_assets.sandbox.server import running
-from migration_assets.sources.clickhouse.catalogue import Holding, group_replicas
 
 EVENTS = "SELECT * FROM $db.events"
 
@@ -158,7 +157,7 @@ def test_a_shard_left_out_of_hosts_is_an_error_not_a_short_copy(cluster, nodes):
 
 
 def test_a_replicated_target_never_gets_the_keeper_path_of_the_source(scenario, monkeypatch):
-    """Keeper cannot run here, so the source's engine is made to read as Replicated."""
+    """These servers have no Keeper, so the source's engine is made to read as Replicated."""
     scenario.create_events()
     send = Node._send
 
@@ -182,17 +181,6 @@ def test_a_replicated_target_never_gets_the_keeper_path_of_the_source(scenario, 
         ddl = scenario.plan().json["tables"][0]["ddl"][1]
         assert engine in ddl
         assert "production" not in ddl
-
-
-def test_replicas_listed_side_by_side_count_once():
-    same_keeper = [
-        Holding("a", "/t/1", "r1"),
-        Holding("b", "/t/2", "r1"),
-        Holding("c", "/t/1", "r2"),
-    ]
-    assert group_replicas(same_keeper) == [[0, 2], [1]]
-    two_keepers = [Holding("a", "/t", "r1"), Holding("b", "/t", "r1"), Holding("c"), Holding("d")]
-    assert group_replicas(two_keepers) == [[0], [1], [2], [3]]
 
 
 def test_a_table_made_anew_on_one_shard_is_noticed(cluster, nodes):

@@ -3,11 +3,13 @@
 import pytest
 
 from migration_assets.clickhouse.determinism import is_stable
+from migration_assets.clickhouse.deterministic_functions import DETERMINISTIC_FUNCTIONS
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.system_tables import read_entries
 from migration_assets.clickhouse.topology import Topology
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.model.table import TableName
+from migration_assets_tests.test_cutover import _no_page, cut_over  # noqa: F401
 
 STABLE = (
     "now > 1 AND note != 'now() select rand' -- today()",
@@ -48,7 +50,24 @@ def recent(scenario):
     scenario.on_source("DROP FUNCTION $db_recent")
 
 
-@pytest.mark.usefixtures("recent")
+@pytest.fixture(params=["recent server", "old server"])
+def any_server(request, monkeypatch):
+    """An old server's system.functions has no column `deterministic`."""
+    rows = Node.rows
+    if request.param == "old server":
+        monkeypatch.setattr(
+            Node,
+            "rows",
+            lambda n, sql, *a, **k: rows(n, sql.replace("^deterministic$", "^absent$"), *a, **k),
+        )
+
+
+def test_the_allow_list_for_old_servers_is_what_a_recent_one_answers(source):
+    sql = "SELECT name FROM system.functions WHERE origin = 'System' AND deterministic"
+    assert {name for (name,) in source.rows(sql)} == DETERMINISTIC_FUNCTIONS
+
+
+@pytest.mark.usefixtures("recent", "any_server")
 @pytest.mark.parametrize("protocol", ["http", "native"])
 def test_only_what_follows_from_the_row_is_stable(scenario, source, protocol):
     scenario.on_source(
@@ -97,7 +116,13 @@ def test_rows_that_a_filter_newly_chooses_arrive(scenario, monkeypatch):
     [question] = [sql for sql in sent if "note != 'now'" in sql]
     assert "EXPLAIN AST" in question, "a stable filter is asked about once, and not applied again"
 
+    scenario.verify()
+    scenario.on_source("INSERT INTO $db.allowed VALUES (7)")
+    cut_over(scenario, "--quick")
+    assert scenario.target_rows("SELECT id FROM $db.by_table ORDER BY id") == [(1,), (6,), (7,)]
 
+
+@pytest.mark.usefixtures("any_server")
 def test_plan_refuses_a_transform_that_hides_the_clock_and_takes_a_lookup(scenario):
     scenario.create_events()
     scenario.on_target(
@@ -108,6 +133,7 @@ def test_plan_refuses_a_transform_that_hides_the_clock_and_takes_a_lookup(scenar
         "$db_age(day)": "today",
         "current_date": "current_date",
         "getSetting('a')": "getSetting",
+        "runningDifference(id)": "runningDifference",
     }
     for sql, function in refused.items():
         scenario.configure({"name": "$db.events", "add_columns": {"n": sql}})

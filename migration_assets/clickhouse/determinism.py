@@ -4,23 +4,15 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
+from migration_assets.clickhouse.deterministic_functions import DETERMINISTIC_FUNCTIONS
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literals
+from migration_assets.clickhouse.quoting import literals
 from migration_assets.clickhouse.sql_text import is_self_contained
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.table import Table
 
 _AST_LINE = re.compile(r"( *)(\w+) ?(.*?)(?: \(alias .*?\))?(?: \(children \d+\))?")
 _IN = re.compile(r"(global)?(not)?(null)?in(IgnoreSet)?", re.IGNORECASE)
-# Servers that have no `deterministic` column in system.functions fail to flag these.
-_UNFLAGGED = re.compile(
-    r"array(Partial)?Shuffle|arrayRandomSample|runningConcurrency|connection_?id|joinGet\w*"
-    r"|hasColumnInTable|lowCardinality(Keys|Indices)|blockSerializedSize|addressTo\w+"
-    r"|showCertificate|isConstant|toColumnTypeName|dumpColumnStructure",
-    re.IGNORECASE,
-)
-# The server checks the query's functions, and then finds it too quick to be worth caching.
-_CACHE_SETTINGS = "use_query_cache = 1, query_cache_min_query_duration = 86400000"
 
 
 @dataclass
@@ -95,7 +87,10 @@ def parse_expression(node: Node, expression: str) -> Syntax:
 
 
 def read_determinism(node: Node, names: Collection[str]) -> dict[str, bool]:
-    """Returns whether each built-in function is deterministic, for those that the server knows."""
+    """Returns whether each built-in function is deterministic, for those that the server knows.
+
+    One that the server cannot judge is not. Aggregate functions are left out.
+    """
     if not names:
         return {}
     # Only recent servers have the column. On the others, COLUMNS selects nothing.
@@ -104,33 +99,12 @@ def read_determinism(node: Node, names: Collection[str]) -> dict[str, bool]:
         "WHERE origin = 'System' AND NOT is_aggregate "
         f"AND lower(name) IN {literals({name.lower() for name in names})}"
     )
-    flags = {
-        name: flag
+    return {
+        name: bool(flag[0]) if flag else listed in DETERMINISTIC_FUNCTIONS
         for name in names
         for listed, any_case, *flag in rows
         if name == listed or (any_case and name.lower() == listed.lower())
     }
-    if all(flags.values()):
-        answers = {name: flag for name, (flag,) in flags.items()}
-    elif _is_cacheable(node, "rand") is False:
-        answers = {n: not _UNFLAGGED.fullmatch(n) and _is_cacheable(node, n) for n in flags}
-    else:
-        answers = {}
-    return {name: bool(answer) for name, answer in answers.items() if answer is not None}
-
-
-def _is_cacheable(node: Node, function: str) -> bool | None:
-    """Asks the query cache, which refuses non-deterministic functions. None means no answer."""
-    # Nothing selects from `unused`, so the arguments need not fit. Only CAST and `if` count them.
-    arguments = "a, b, c" if function.lower() == "if" else "a, b"
-    sql = f"WITH unused AS (SELECT {identifier(function)}({arguments})) SELECT 1"
-    try:
-        node.rows(f"{sql} SETTINGS {_CACHE_SETTINGS}")
-    except TransientError:
-        raise
-    except MigrationError as error:
-        return False if "non-deterministic" in str(error) else None
-    return True
 
 
 def _row_functions(node: Node, table: Table, expression: str) -> set[str] | None:

@@ -20,18 +20,7 @@ _PARAMETER = re.compile(r"\$\{(\w+)\}")
 # The server calls these non-deterministic, but they only read a lookup table or their arguments.
 _ALLOWED = re.compile(
     r"(dict|joinGet|region|naiveBayes|financial)\w+|joinGet|assignCentroid|arrayPartial\w*Sort"
-)
-# These two lists decide only where the server cannot tell, as on 23.8.
-_CLOCKS = re.compile(
-    r"now(64|InBlock\w*)?|today|yesterday|curdate|current_(date|timestamp)|UTC_?timestamp"
-    r"|localtime(stamp)?",
-    re.IGNORECASE,
-)
-_UNREPEATABLE = re.compile(
-    r"rand\w*|generate(UUID|ULID|Snowflake|Serial)\w*|uuid|dateTimeToUUIDv7|fuzzBits"
-    r"|array(Partial)?Shuffle|arrayRandomSample|rowNumberIn\w+|block(Number|Size)|neighbor"
-    r"|running\w+|(full)?hostName|FQDN|serverUUID|uptime|(initial_?)?query_?id|arrayJoin|unnest",
-    re.IGNORECASE,
+    r"|lemmatize|detectLanguage\w*|ipcrypt\w+"
 )
 
 
@@ -110,22 +99,14 @@ def _unrepeatable_functions(node: Node, sql: str, columns: Collection[str]) -> l
         names = (tree.functions() | tree.free_names().difference(columns)) - called
         called |= names
         pending += [user_defined[name] for name in names & user_defined.keys()]
+    # A name that is no built-in function is the user's own, or the server refuses it later.
     known = read_determinism(node, called)
-    return [
-        name
-        for name in sorted(called - user_defined.keys())
-        if not _ALLOWED.fullmatch(name)
-        and not known.get(name, not (_CLOCKS.fullmatch(name) or _UNREPEATABLE.fullmatch(name)))
-    ]
+    return [name for name in sorted(known) if not known[name] and not _ALLOWED.fullmatch(name)]
 
 
 def _refusal(column: str, function: str) -> UsageError:
-    if _CLOCKS.fullmatch(function):
-        return UsageError(
-            f"Column {column} uses {function}, which no check could repeat. Write "
-            f"${{{EXPORTED_AT}}}, or give the target table a column with such a DEFAULT."
-        )
     return UsageError(
-        f"Column {column} uses {function}, whose value does not follow from one row, so "
-        "no check could repeat it. Give the target table a column with such a DEFAULT."
+        f"Column {column} uses {function}, whose value does not follow from one row, so no check "
+        f"could repeat it. For the time, write ${{{EXPORTED_AT}}}. For any other such value, "
+        "give the target table a column with that DEFAULT."
     )

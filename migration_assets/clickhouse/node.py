@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 
 from migration_assets.clickhouse.failures import explain
+from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.transports import (
     HttpTransport,
     NativeTransport,
@@ -20,6 +21,11 @@ from migration_assets.config.servers import Address, ClickHouseSettings
 from migration_assets.model.errors import CancelledError, MigrationError
 
 NO_UUID = "00000000-0000-0000-0000-000000000000"
+# A condition on system.tables. Listing a database of another engine could reach another server.
+IN_LOCAL_DATABASES = (
+    "database IN (SELECT name FROM system.databases "
+    "WHERE engine IN ('Atomic', 'Ordinary', 'Replicated', 'Shared'))"
+)
 
 _OVERFLOW_MODES = ("read", "result", "timeout", "set", "join", "group_by", "sort", "distinct")
 
@@ -76,7 +82,7 @@ class Node:
     def __init__(
         self, role: str, address: Address, settings: ClickHouseSettings, *, native: bool, tls: bool
     ) -> None:
-        self.address = address
+        self.role, self.address = role, address
         self._label = f"{role} {address}"
         self._settings = settings
         kind = NativeTransport if native else HttpTransport
@@ -125,6 +131,10 @@ class Node:
         if is_granted := bool(int(self.rows(f"CHECK GRANT {grant}")[0][0])):
             self._granted.add(grant)
         return is_granted
+
+    def grant_statement(self, grant: str) -> str:
+        """Returns the statement that gives our user a grant, such as `SELECT ON a.b`."""
+        return f"GRANT {grant} TO {identifier(self._settings.user)};"
 
     def knows_setting(self, name: str) -> bool:
         return name in self._changeable

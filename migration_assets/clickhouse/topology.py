@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import groupby
 from typing import TypeVar
 
@@ -27,8 +28,12 @@ def on_each(shards: Sequence[S], work: Callable[[int, S], T]) -> list[T]:
 class Shard:
     """Work stays on one replica until that stops answering."""
 
-    def __init__(self, replicas: Sequence[Node], weight: int = 1) -> None:
+    def __init__(
+        self, replicas: Sequence[Node], weight: int = 1, *, members: Sequence[Node] = ()
+    ) -> None:
         self.replicas = tuple(replicas)
+        # Also those that get no work, because they are not current.
+        self.members = tuple(members or replicas)
         self.weight = weight
         self.node = self.replicas[0]
 
@@ -67,6 +72,23 @@ class Topology:
                 self._clusters[cluster] = self._resolve(cluster)
             return self._clusters[cluster]
 
+    def neighbours(self, cluster: str) -> tuple[list[Node], list[str]]:
+        """Returns a cluster's servers, and the addresses of those that `hosts` leaves out.
+
+        Both are empty for another installation's cluster, which has none of our servers in it.
+        """
+        members, own = set[Address](), dict[Address, Node]()
+        for node in (node for shard in self.listed for node in shard.replicas):
+            with suppress(UnreachableError):
+                for _, _, host, port, is_local in node.rows(_members_sql(cluster)):
+                    members.add(Address(host, port))
+                    own |= {Address(host, port): node} if is_local else {}
+        if not own:
+            return [], []
+        if self._settings.hosts:
+            return list(own.values()), sorted(map(str, members - own.keys()))
+        return [node for shard in self.shards(cluster) for node in shard.replicas], []
+
     def cancel(self) -> None:
         for node in list(self._nodes.values()):
             node.cancel()
@@ -81,13 +103,7 @@ class Topology:
         return self._nodes[address]
 
     def _resolve(self, cluster: str) -> list[Shard]:
-        name = (
-            f"getMacro({literal(cluster[1:-1])})" if cluster.startswith("{") else literal(cluster)
-        )
-        sql = (
-            "SELECT shard_num, shard_weight, host_name, port, is_local FROM system.clusters "
-            f"WHERE cluster = {name} ORDER BY shard_num, replica_num"
-        )
+        sql = _members_sql(cluster)
         members = self.entry.ask(lambda node: node.rows(sql))
         if not members:
             raise MigrationError(f"The {self._role} has no cluster {cluster!r} in system.clusters.")
@@ -112,3 +128,11 @@ class Topology:
                 f"{self._role}.hosts lacks a shard of the cluster {cluster!r}: add {missing[0]}."
             )
         return [Shard(listed[number].replicas, weight) for number, weight in by_shard]
+
+
+def _members_sql(cluster: str) -> str:
+    name = f"getMacro({literal(cluster[1:-1])})" if cluster.startswith("{") else literal(cluster)
+    return (
+        "SELECT shard_num, shard_weight, host_name, port, is_local FROM system.clusters "
+        f"WHERE cluster = {name} ORDER BY shard_num, replica_num"
+    )

@@ -46,6 +46,8 @@ class ClickHouseServer(Server):
         self._tls_fronts: list[TlsFront] = []
         self._grants = {self.user: ["GRANT ALL ON *.* WITH GRANT OPTION"], **(users or {})}
         self._clusters: dict[str, Any] = {}
+        self._replication: dict[str, Any] = {}
+        self._row_policies: dict[str, Any] = {}
 
     def add_cluster(self, name: str, shards: Sequence[Sequence["ClickHouseServer"]]) -> None:
         """Declares a cluster, as the replicas of each shard. Takes effect at the next start."""
@@ -53,9 +55,25 @@ class ClickHouseServer(Server):
             "shard": [{"replica": [node._as_replica() for node in shard]} for shard in shards]
         }
 
+    def use_keeper(self, port: int, replica: str) -> None:
+        """Names a local ZooKeeper and the `{replica}` macro. Takes effect at the next start."""
+        self._replication = {
+            "zookeeper": {"node": {"host": self.host, "port": port}},
+            "macros": {"shard": "1", "replica": replica},
+            "default_replica_path": "/clickhouse/tables/{database}/{table}",
+        }
+
+    def add_row_policy(self, user: str, database: str, table: str, condition: str) -> None:
+        """Shows the user only the rows that meet the condition. Takes effect at the next start."""
+        tables = self._row_policies.setdefault(user, {}).setdefault(database, {})
+        tables[table] = {"filter": condition}
+
     def start(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_xml(self.folder / "users.xml", users_settings(self.password, self._grants))
+        users = users_settings(self.password, self._grants)
+        for user, databases in self._row_policies.items():
+            users["users"][user]["databases"] = databases
+        write_xml(self.folder / "users.xml", users)
         write_xml(self.folder / "config.xml", self._settings())
         self._spawn(
             "chdb",
@@ -126,4 +144,5 @@ class ClickHouseServer(Server):
             "query_log": {"database": "system", "table": "query_log"},
             "backups": {"allow_concurrent_backups": 1, "allow_concurrent_restores": 1},
             "s3": {"use_environment_credentials": 0},
+            **self._replication,
         }

@@ -33,7 +33,7 @@ class Server(ABC):
         """Returns once the server answers."""
 
     def stop(self) -> None:
-        """Ends the server, if it runs. Neither kind has anything to save on the way out."""
+        """Ends the server, if it runs. None has anything to save on the way out."""
         self.kill()
 
     def kill(self) -> None:

@@ -1,45 +1,17 @@
 """Sorts what a source holds into tables with rows, bare definitions, and the rest."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
-from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.object_text import read_functions
-from migration_assets.clickhouse.system_tables import Entry, among, read_entries
+from migration_assets.clickhouse.system_tables import Entry, read_entries
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.table import Table, TableName
+from migration_assets.sources.clickhouse.holders import Copies, HolderFinder
 from migration_assets.sources.clickhouse.objects import as_object, hidden_table_of
-
-Copies = list[tuple[Shard, Entry]]
-
-
-@dataclass(frozen=True)
-class Holding:
-    """Servers with one `group` hold the same rows, unless they claim the same `member` in it."""
-
-    server: str
-    group: object = None
-    member: str = ""
-
-
-def group_replicas(holdings: Sequence[Holding]) -> list[list[int]]:
-    groups: list[list[int]] = []
-    for index, holding in enumerate(holdings):
-        for group in groups:
-            others = [holdings[other] for other in group]
-            is_same_server = any(other.server == holding.server for other in others)
-            is_replica = holding.group is not None and all(
-                other.group == holding.group and other.member != holding.member for other in others
-            )
-            if is_same_server or is_replica:
-                group.append(index)
-                break
-        else:
-            groups.append([index])
-    return groups
 
 
 class Describer:
@@ -51,6 +23,7 @@ class Describer:
 
     def describe(self, names: Collection[TableName]) -> Catalogue:
         copies = _read(self._topology.listed, names)
+        self._finder = HolderFinder(copies)
         for name in sorted(copies):
             try:
                 self._sort(name, copies[name])
@@ -110,8 +83,12 @@ class Describer:
                     f"Its columns, engine or keys differ between the {copies[0][0].node} and the "
                     f"{shard.node}. Make them alike, or migrate each as a source of its own."
                 )
-        self.holders[name] = shards = _distinct(copies)
-        uuid = ",".join(sorted({table.uuid for table in tables}))
+        self.holders[name] = shards = self._finder.shards_of(copies)
+        if (current := shards[0].node) is not copies[0][0].node:
+            # A replica that lags may also lack the latest ALTER.
+            first = copies[0][1]
+            tables[0] = read_entries(current, [first.name]).get(first.name, first).as_table()
+        uuid = ",".join(sorted({entry.uuid for _, entry in copies}))
         self._catalogue.tables[name] = replace(tables[0], name=name, shards=len(shards), uuid=uuid)
 
     def _skip_second_ways_in(self) -> None:
@@ -137,28 +114,3 @@ def _read(shards: Sequence[Shard], names: Collection[TableName]) -> dict[TableNa
 def _shape(table: Table) -> object:
     columns = {(column.name, column.type) for column in table.stored_columns}
     return columns, str(table.engine), table.partition_by, table.order_by
-
-
-def _distinct(copies: Copies) -> list[Shard]:
-    """Hosts listed side by side may be replicas of each other."""
-    if len(copies) == 1:
-        return [copies[0][0]]
-    groups = group_replicas([_holding(shard.node, entry) for shard, entry in copies])
-    return [
-        Shard([node for index in group for node in copies[index][0].replicas])
-        if len(group) > 1
-        else copies[group[0]][0]
-        for group in groups
-    ]
-
-
-def _holding(node: Node, entry: Entry) -> Holding:
-    if entry.engine.startswith("Shared"):
-        return Holding(node.identity, entry.uuid, node.identity)
-    if not entry.engine.startswith("Replicated"):
-        return Holding(node.identity)
-    [(path, replicas, replica)] = node.rows(
-        "SELECT zookeeper_path, arraySort(mapKeys(replica_is_active)), replica_name "
-        f"FROM system.replicas WHERE {among([entry.name], 'table')}"
-    )
-    return Holding(node.identity, (path, tuple(replicas)), replica)

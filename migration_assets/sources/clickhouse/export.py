@@ -11,6 +11,7 @@ from migration_assets.clickhouse.checksum import (
     read_fingerprints,
 )
 from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.hidden_rows import describe_hidden
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import DIGEST_COLUMN, FileLayout, StagingSql
@@ -208,7 +209,8 @@ def check_nothing_is_hidden(
 ) -> None:
     rows, is_exact = sum(p.rows for p in stored), all(p.has_exact_rows for p in stored)
     if is_exact and not (plan.where or plan.source.engine.merges_rows) and seen.rows != rows:
-        raise MigrationError(
-            f"The {node} stores {rows:,} rows here but shows our user "
-            f"{seen.rows:,}. Lift the row policy or filter, or state it in `where`."
-        )
+        raise hidden_rows_error(describe_hidden(node, rows, seen.rows))
+
+
+def hidden_rows_error(message: str) -> MigrationError:
+    return MigrationError(f"{message} Lift the row policy or filter, or state it in `where`.")

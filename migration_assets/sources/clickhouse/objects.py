@@ -46,9 +46,12 @@ def hidden_table_of(entry: Entry) -> TableName | None:
         return None
     if parse_view(split_statement(entry.statement)[1]).destination:
         return None
-    has_uuid = not entry.uuid.startswith("`")
-    table = f".inner_id.{entry.uuid}" if has_uuid else f".inner.{entry.name.table}"
-    return TableName(entry.name.database, table)
+    return hidden_table_name(entry.name, "" if entry.uuid.startswith("`") else entry.uuid)
+
+
+def hidden_table_name(view: TableName, uuid: str) -> TableName:
+    """Names the table of a view with no TO. Views in an Ordinary database have no UUID."""
+    return TableName(view.database, f".inner_id.{uuid}" if uuid else f".inner.{view.table}")
 
 
 def _as_view(entry: Entry, found: SchemaObject) -> SchemaObject:

@@ -3,11 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from migration_assets.clickhouse.checksum import read_fingerprints
 from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
 from migration_assets.clickhouse.determinism import is_stable
+from migration_assets.clickhouse.hidden_rows import hidden_rows
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.probe import (
     check_not_pinned,
@@ -16,6 +19,7 @@ from migration_assets.clickhouse.probe import (
     write_probe,
 )
 from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.replicas import read_replica_states
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
 from migration_assets.clickhouse.sql_text import columns_in, tokens
 from migration_assets.clickhouse.staged_files import StagingSql
@@ -38,10 +42,12 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
+from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
 from migration_assets.sources.clickhouse.catalogue import Describer
-from migration_assets.sources.clickhouse.export import ShardExport, reading_of
+from migration_assets.sources.clickhouse.export import ShardExport, hidden_rows_error, reading_of
+from migration_assets.sources.clickhouse.preflight import check_source
 from migration_assets.sources.clickhouse.shaped import ShapedExport, as_one
 from migration_assets.sources.clickhouse.tails import is_untouched, past
 from migration_assets.staging.bucket import Bucket
@@ -63,6 +69,8 @@ class ClickHouseSource(Source):
         self._entry_for = settings.entry_for
         self._holders: dict[TableName, list[Shard]] = {}
         self._stable_filters: dict[tuple[str, tuple[Column, ...]], bool] = {}
+        # Tables found to hide no rows from our user since they were last described.
+        self._fully_visible: set[TableName] = set()
 
     def facts(self) -> ServerFacts:
         entry = self._topology.entry
@@ -97,13 +105,11 @@ class ClickHouseSource(Source):
         describer = Describer(self._topology)
         catalogue = describer.describe(names)
         self._holders |= describer.holders
+        self._fully_visible.difference_update(names)
         return catalogue
 
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
-        held: dict[Shard, list[Table]] = defaultdict(list)
-        for table in tables:
-            for shard in self._holders[table.name]:
-                held[shard].append(table)
+        held = self._by_shard(tables)
         shards = list(held)
         listings = on_each(shards, lambda _, s: s.ask(lambda node: read_partitions(node, held[s])))
         shares: dict[TableName, dict[str, list[Partition]]] = {t.name: {} for t in tables}
@@ -124,6 +130,13 @@ class ClickHouseSource(Source):
             if entry and entry.is_whole:
                 joined[name] = as_one(name, own.values(), entry.partitions or ())
         return joined
+
+    def _by_shard(self, tables: Collection[Table]) -> dict[Shard, list[Table]]:
+        held: dict[Shard, list[Table]] = defaultdict(list)
+        for table in tables:
+            for shard in self._holders[table.name]:
+                held[shard].append(table)
+        return held
 
     def _is_stable(self, table: Table, where: str) -> bool:
         """Returns whether the filter chooses the same rows for as long as the parts stay."""
@@ -160,6 +173,7 @@ class ClickHouseSource(Source):
     def fingerprints(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
     ) -> dict[str, Fingerprint]:
+        self._refuse_hidden_rows(plan, ids)
         if plan.shape and plan.shape.is_whole:
             return self._shaped(plan).fingerprint(WHOLE_TABLE, instant)
         reading = reading_of(plan, instant)
@@ -173,6 +187,7 @@ class ClickHouseSource(Source):
     def export(
         self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
     ) -> dict[str, Snapshot]:
+        self._refuse_hidden_rows(plan, [order.partition.id for order in orders])
         if plan.shape:
             return self._shaped(plan).run(orders)
         snapshots = {o.partition.id: tail for o in orders if (tail := self._export_tail(plan, o))}
@@ -193,6 +208,20 @@ class ClickHouseSource(Source):
             elif parts:
                 snapshots[order.partition.id] = _joined_snapshot(parts)
         return snapshots
+
+    def _refuse_hidden_rows(self, plan: TablePlan, ids: Collection[str]) -> None:
+        """A `where` may be meant to leave out the same rows, so there only `cutover` objects."""
+        if plan.where or plan.name in self._fully_visible:
+            return
+        shares = on_each(
+            self._holders[plan.name],
+            lambda _, s: s.ask(lambda node: hidden_rows(node, plan.source, plan.query_settings)),
+        )
+        for key, message in (item for share in shares for item in share.items()):
+            if key in ids or WHOLE_TABLE in ids:
+                raise hidden_rows_error(message)
+        if not any(shares):
+            self._fully_visible.add(plan.name)
 
     def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
         return self._shaped(plan, self._outer).statements(partition.id)
@@ -265,6 +294,22 @@ class ClickHouseSource(Source):
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
         nodes = {t.name: [shard.node for shard in self._holders[t.name]] for t in tables}
         return read_content_hashes(nodes, tables)
+
+    def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
+        tables = [catalogue.tables[name] for name in sorted(names) if name in catalogue.tables]
+        holdings = [(table, shard) for table in tables for shard in self._holders[table.name]]
+        return check_source(self._topology, holdings)
+
+    def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
+        lags: dict[TableName, int] = {}
+        for shard, held in self._by_shard([t for t in tables if t.engine.replicated]).items():
+            # `cutover` asks for the grant.
+            with suppress(AccessError):
+                states = shard.ask(partial(read_replica_states, names=[t.stored_in for t in held]))
+                for table in held:
+                    if (state := states.get(table.stored_in)) and state.lag_seconds:
+                        lags[table.name] = max(state.lag_seconds, lags.get(table.name, 0))
+        return lags
 
     def knows_setting(self, name: str) -> bool:
         return self._topology.entry.ask(lambda node: node.knows_setting(name))

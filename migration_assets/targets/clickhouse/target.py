@@ -7,9 +7,11 @@ from dataclasses import replace
 from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
 from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
 from migration_assets.clickhouse.digests import DIGESTS
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.hidden_rows import check_hidden_rows
+from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node
 from migration_assets.clickhouse.probe import check_rules, check_server, read_probe
-from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.replica_checks import check_replicas
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, read_entries
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
@@ -22,11 +24,12 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
+from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import LiveTable, Target
 from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.claims import Claims
-from migration_assets.targets.clickhouse.design import Designer, alter_statements, for_node
+from migration_assets.targets.clickhouse.design import Designer, alter_statements, execute_ddl
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.clickhouse.objects import ClickHouseObjects
 from migration_assets.targets.clickhouse.patcher import ClickHousePatcher
@@ -34,7 +37,6 @@ from migration_assets.targets.clickhouse.placement import Placement, read_slots
 from migration_assets.targets.clickhouse.shaper import ClickHouseShaper
 from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
 
-_LOCAL_DATABASES = ("Atomic", "Ordinary", "Replicated", "Shared")
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
 _SCRATCH_GRANTS = f"CREATE TABLE, DROP TABLE, {_LIVE_GRANTS}"
 
@@ -129,7 +131,7 @@ class ClickHouseTarget(Target):
             # `describe` looks at the first node, so an interrupted change still shows as due.
             for number, node in reversed(nodes):
                 if not self._is_needless(statement, plan.target, node):
-                    node.execute(for_node(statement, number, node), {"mutations_sync": 1})
+                    execute_ddl(statement, number, node)
 
     def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
         by_cluster = defaultdict(list)
@@ -165,14 +167,19 @@ class ClickHouseTarget(Target):
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
         return read_content_hashes({t.name: self._loaders(t.cluster) for t in tables}, tables)
 
+    def preflight(self, tables: Collection[Table]) -> list[Finding]:
+        holdings = [
+            # Comparisons read each shard's first replica, and never fail over.
+            (table, Shard(shard.replicas[:1], members=shard.replicas))
+            for table in {table.name: table for table in tables}.values()
+            for shard in self.shards(table.cluster)
+        ]
+        return [*check_replicas(holdings), *check_hidden_rows(holdings)]
+
     def seal_tables(self) -> SealTables:
         def find() -> dict[TableName, str]:
-            # Listing a database of another engine could reach out to another server.
-            local = (
-                f"SELECT name FROM system.databases WHERE engine IN {literals(_LOCAL_DATABASES)}"
-            )
             rows = self._entry.rows(
-                f"SELECT database, name, comment FROM system.tables WHERE database IN ({local}) "
+                f"SELECT database, name, comment FROM system.tables WHERE {IN_LOCAL_DATABASES} "
                 f"AND startsWith(name, {literal(SEAL_PREFIX)})"
             )
             return {TableName(database, name): comment for database, name, comment in rows}
@@ -221,4 +228,10 @@ class ClickHouseTarget(Target):
             shard_by=shard_by,
             shards=len(nodes),
             uuid=short_hash([listing[local].uuid for listing in listings]),
+            peers=tuple(
+                (str(node), own.as_table())
+                for node, listing in zip(nodes, listings, strict=True)
+                for own in listing.values()
+                if own is not listings[0][local]
+            ),
         )

@@ -1,0 +1,77 @@
+"""Finds rows that a row policy or a filter in a profile hides from our user.
+
+system.row_policies needs grants of its own, and would not say whether a policy hides anything.
+So this compares the rows that a query sees with those that the parts hold.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.system_tables import among
+from migration_assets.clickhouse.topology import Shard
+from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.partition import WHOLE_TABLE
+from migration_assets.model.preflight import Check, Obstacle
+from migration_assets.model.table import Table
+
+# A part's row count includes the rows that a lightweight DELETE has masked.
+_WITH_DELETED = "SETTINGS apply_deleted_mask = 0"
+_FILTER_STEP = re.compile(r"^\W*(Filter\b|Row.level|ReadNothing)", re.IGNORECASE)
+
+
+def hidden_rows(node: Node, table: Table, settings: QuerySettings | None = None) -> dict[str, str]:
+    """Returns a message for each partition that hides rows. Usually that takes one statement."""
+    name = identifier(*table.stored_in)
+    if not table.engine.has_parts:
+        # These engines keep no count that can be relied on, so any filter is taken to hide rows.
+        steps = node.rows(f"SELECT * FROM (EXPLAIN SELECT 1 FROM {name})", settings)
+        is_filtered = any(_FILTER_STEP.match(step) for (step,) in steps)
+        return (
+            {WHOLE_TABLE: f"The {node} filters the rows that our user sees."} if is_filtered else {}
+        )
+    parts = (
+        "FROM system.parts WHERE active AND NOT startsWith(partition_id, 'patch-') "
+        f"AND {among([table.stored_in], 'table')}"
+    )
+    sql = f"SELECT count() = (SELECT sum(rows) {parts}) FROM {name} {_WITH_DELETED}"
+    if node.rows(sql, settings, heavy=True)[0][0]:
+        return {}
+    # An insert or a merge may have come between the two counts. A single part never changes.
+    listing = f"SELECT name, partition_id, rows {parts}"
+    before = set(node.rows(listing))
+    sql = f"SELECT _part, count() FROM {name} GROUP BY _part {_WITH_DELETED}"
+    seen_in = {part: rows for part, rows in node.rows(sql, settings, heavy=True)}  # noqa: C416
+    after = set(node.rows(listing))
+    stored, seen = Counter[str](), Counter[str]()
+    for part in before | after:
+        part_name, partition, rows = part
+        if part_name in seen_in or (part in before and part in after):
+            stored[partition] += rows
+            seen[partition] += seen_in.get(part_name, 0)
+    return {
+        key: describe_hidden(node, stored[key], seen[key])
+        for key in stored
+        if seen[key] < stored[key]
+    }
+
+
+def describe_hidden(node: Node, stored: int, seen: int) -> str:
+    """Says how many of a partition's rows our user sees."""
+    return f"The {node} stores {stored:,} rows here but shows our user {seen:,}."
+
+
+def check_hidden_rows(holdings: Sequence[tuple[Table, Shard]]) -> Iterator[Obstacle]:
+    """Yields an obstacle for each table that has rows which no comparison could see."""
+    for table, shard in holdings:
+        if hidden := shard.ask(partial(hidden_rows, table=table)):
+            key, message = min(hidden.items())
+            yield Check.NOT_COMPARED.obstacle(
+                table.name,
+                f"Partition {key} has rows that cannot be compared. {message}",
+                "Lift the row policy or filter for our user.",
+                item=f"hidden-on-{shard.node.role}",
+            )

@@ -1,0 +1,316 @@
+"""The preflight checks of a ClickHouse source: writes that were accepted and are not read yet.
+
+Each check is a small function of one server. None flushes anything, as the source is only read.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from migration_assets.clickhouse.hidden_rows import check_hidden_rows
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.replica_checks import Holdings, check_replicas, no_answer, some_of
+from migration_assets.clickhouse.replicas import read_replica_states
+from migration_assets.clickhouse.system_tables import among
+from migration_assets.clickhouse.topology import Topology, on_each
+from migration_assets.model.errors import AccessError, UnreachableError
+from migration_assets.model.preflight import Check, Finding, Obstacle
+from migration_assets.model.table import TableName
+from migration_assets.sources.clickhouse.feeders import Feeder, read_feeders, upstream_of
+
+_SENDERS = ("Distributed", "Remote", "RemoteSecure")
+# These pass on only what is inserted into them. Any other engine may fetch rows by itself.
+_PASSIVE_ENGINES = re.compile(
+    r"\w*MergeTree|(Tiny|Stripe)?Log|Memory|Null|Join|Set|EmbeddedRocksDB|KeeperMap|Merge|Alias"
+    rf"|(Materialized)?View|Buffer|File|URL|S3|MySQL|PostgreSQL|{'|'.join(_SENDERS)}"
+)
+_KEEPS_VALUES = re.compile(r"\(?(MATERIALIZE|DROP|CLEAR) (INDEX|PROJECTION|STATISTICS?) ")
+_EVERY_TABLE = "SHOW TABLES, SHOW COLUMNS ON *.*"
+
+
+@dataclass
+class _Server:
+    """One server of the source, and what on it leads to the migrated tables."""
+
+    node: Node
+    feeders: list[Feeder]
+    migrated: set[TableName]
+    # The migrated tables and all that feed them.
+    upstream: set[TableName]
+
+    def feeding(self, *engines: str) -> list[Feeder]:
+        return [f for f in self.feeders if f.name in self.upstream and f.engine in engines]
+
+    def sizes(self, names: Iterable[TableName | None]) -> dict[TableName | None, tuple[int, int]]:
+        """Returns each table's rows and bytes. A Buffer's or a sender's bytes are its queue's."""
+        if not (chosen := set(filter(None, names))):
+            return {}
+        rows = self.node.rows(
+            "SELECT database, name, ifNull(total_rows, 0), ifNull(total_bytes, 0) "
+            f"FROM system.tables WHERE {among(chosen, 'name')}"
+        )
+        return {TableName(database, name): (count, size) for database, name, count, size in rows}
+
+    @cached_property
+    def metrics(self) -> dict[str, int]:
+        """The server's totals of what waits, if our user happens to be allowed to see them."""
+        with suppress(AccessError):
+            rows = self.node.rows("SELECT metric, value FROM system.metrics WHERE value > 0")
+            return {metric: value for metric, value in rows}  # noqa: C416
+        return {}
+
+    def not_made(self, check: Check, grants: Iterable[str], sign: str = "") -> Finding:
+        """A check that lacks grants is an obstacle only given a sign that it applies."""
+        statement = " ".join(map(self.node.grant_statement, grants))
+        if not sign:
+            return check.not_made(self.node, statement)
+        return check.obstacle(self.node, sign, f"Run there: {statement}", item="not-checked")
+
+
+def check_source(topology: Topology, holdings: Holdings) -> list[Finding]:
+    """Makes every check on every shard and replica."""
+    if not holdings:
+        return []
+    servers, findings = _find_servers(topology, holdings)
+    findings += _check_each(servers)
+    if any(server.feeding("Buffer", *_SENDERS) for server in servers):
+        # Rows may have moved from a queue that was yet to be checked to one that just was.
+        known = {found.id for found in findings if isinstance(found, Obstacle)}
+        again = _check_each(servers)
+        findings += [f for f in again if isinstance(f, Obstacle) and f.id not in known]
+    findings += [*check_replicas(holdings), *check_hidden_rows(holdings)]
+    return _merged(findings)
+
+
+def _buffered_rows(server: _Server) -> Iterator[Finding]:
+    buffers = server.feeding("Buffer")
+    sizes = server.sizes(name for buffer in buffers for name in (buffer.name, buffer.destination))
+    for buffer in buffers:
+        rows, size = sizes.get(buffer.name, (0, 0))
+        if size:
+            # The server adds the destination's rows to the buffer's own, if it knows them.
+            waiting = rows - sizes.get(buffer.destination, (rows, 0))[0]
+            amount = f"{waiting:,} rows wait" if waiting > 1 else "Rows wait"
+            yield Check.BUFFERED_ROWS.obstacle(
+                buffer.name,
+                f"{amount} in this Buffer table on the {server.node}.",
+                f"Flush it there: OPTIMIZE TABLE {identifier(*buffer.name)}",
+            )
+
+
+def _send_queues(server: _Server) -> Iterator[Finding]:
+    names = [feeder.name for feeder in server.feeding(*_SENDERS)]
+    for name, (_, size) in server.sizes(names).items():
+        if name and size:
+            yield Check.DISTRIBUTED_QUEUE.obstacle(
+                name,
+                f"{size:,} bytes of inserts wait in its send queue on the {server.node}.",
+                f"Send them from there: SYSTEM FLUSH DISTRIBUTED {identifier(*name)}",
+            )
+
+
+def _broken_sends(server: _Server) -> Iterator[Finding]:
+    if not (names := [feeder.name for feeder in server.feeding(*_SENDERS)]):
+        return
+    try:
+        queues = server.node.rows(
+            "SELECT database, table, data_path FROM system.distribution_queue "
+            f"WHERE broken_data_files > 0 AND {among(names, 'table')}"
+        )
+    except AccessError:
+        sign = "Some Distributed table has set inserts aside as broken."
+        is_likely = "BrokenDistributedFilesToInsert" in server.metrics
+        grants = ["SELECT ON system.distribution_queue"]
+        yield server.not_made(Check.DISTRIBUTED_QUEUE, grants, sign if is_likely else "")
+        return
+    for database, table, path in queues:
+        yield Check.DISTRIBUTED_QUEUE.obstacle(
+            TableName(database, table),
+            f"The {server.node} could not send some inserts, and keeps them in {path}broken.",
+            "Insert those rows again, or give them up. Then remove the files.",
+            item="broken",
+        )
+
+
+def _async_inserts(server: _Server) -> Iterator[Finding]:
+    node = server.node
+    # Without SHOW USERS, recent servers list only our own inserts and give no error.
+    grants = ("SELECT ON system.asynchronous_inserts", "SHOW USERS ON *.*")
+    missing = [grant for grant in grants if not node.has_grant(grant)]
+    try:
+        queued = node.rows(
+            "SELECT database, table, sum(total_bytes) FROM system.asynchronous_inserts "
+            f"WHERE {among(server.upstream, 'table')} GROUP BY database, table"
+        )
+    except AccessError:
+        queued, missing = [], missing or list(grants[:1])
+    if missing:
+        yield server.not_made(Check.ASYNC_INSERTS, missing, _sign_of_async_inserts(server))
+    for database, table, size in queued:
+        yield Check.ASYNC_INSERTS.obstacle(
+            TableName(database, table),
+            f"{size:,} bytes of asynchronous inserts are queued for it on the {node}.",
+            "Wait for them, or run there: SYSTEM FLUSH ASYNC INSERT QUEUE",
+        )
+
+
+def _sign_of_async_inserts(server: _Server) -> str:
+    if "PendingAsyncInsert" in server.metrics:
+        return "Asynchronous inserts are queued, and our user may not see for which tables."
+    # An insert that waits for its flush has been stored by the time that its writer stops.
+    [(waits,)] = server.node.rows("SELECT getSetting('wait_for_async_insert')")
+    if not waits:
+        return (
+            "This server confirms asynchronous inserts before it stores them "
+            "(wait_for_async_insert = 0), and our user may not see their queue."
+        )
+    return ""
+
+
+def _queue_consumers(server: _Server) -> Iterator[Finding]:
+    for feeder in server.feeders:
+        if feeder.name in server.upstream and not _PASSIVE_ENGINES.fullmatch(feeder.engine):
+            views = [view for view in feeder.views if view in server.upstream]
+            yield Check.QUEUE_CONSUMER.obstacle(
+                feeder.name,
+                f"This {feeder.engine} table on the {server.node} still feeds migrated tables "
+                f"through {some_of(views)}. What it consumes from now on would miss the target.",
+                f"Stop it there: DETACH TABLE {identifier(*feeder.name)} PERMANENTLY",
+            )
+
+
+def _hidden_feeders(server: _Server) -> Iterator[Finding]:
+    """system.tables leaves out what our user may not see, and gives no error."""
+    try:
+        # This also works on servers that are too old for CHECK GRANT.
+        server.node.rows("EXISTS TABLE _migration_probe._migration_probe")
+        if server.node.has_grant(_EVERY_TABLE):
+            return
+    except AccessError:
+        pass
+    for check, metric, engines, what in (
+        (Check.BUFFERED_ROWS, "StorageBufferRows", ("Buffer",), "Rows wait in a Buffer table"),
+        (Check.DISTRIBUTED_QUEUE, "DistributedFilesToInsert", _SENDERS, "Inserts wait to be sent"),
+    ):
+        listed = {f.name: f for f in server.feeders if f.engine in engines}
+        filled = [listed[name] for name, (_, size) in server.sizes(listed).items() if name and size]
+        is_likely = any(not f.arguments for f in filled) or (
+            metric in server.metrics and not filled
+        )
+        sign = f"{what}, and our user may not see for which table."
+        yield server.not_made(check, [_EVERY_TABLE], sign if is_likely else "")
+    sign = "A Kafka table consumes, and our user may not see which tables it feeds."
+    is_likely = "KafkaConsumers" in server.metrics
+    yield server.not_made(Check.QUEUE_CONSUMER, [_EVERY_TABLE], sign if is_likely else "")
+
+
+def _unfinished_mutations(server: _Server) -> Iterator[Finding]:
+    try:
+        mutations = server.node.rows(
+            "SELECT database, table, mutation_id, command FROM system.mutations "
+            f"WHERE NOT is_done AND {among(server.migrated, 'table')} ORDER BY create_time"
+        )
+    except AccessError:
+        yield server.not_made(Check.UNFINISHED_MUTATION, ["SELECT ON system.mutations"])
+        return
+    for database, table, key, command in mutations:
+        if not _KEEPS_VALUES.match(command):
+            yield Check.UNFINISHED_MUTATION.obstacle(
+                TableName(database, table),
+                f"The mutation {key} has yet to finish on the {server.node}.",
+                "Wait for it, or end it with KILL MUTATION. system.mutations shows its progress.",
+                item=key,
+            )
+
+
+_CHECKS: tuple[Callable[[_Server], Iterable[Finding]], ...] = (
+    _queue_consumers,
+    _async_inserts,
+    _buffered_rows,
+    _send_queues,
+    _broken_sends,
+    _hidden_feeders,
+    _unfinished_mutations,
+)
+
+
+def _check_each(servers: list[_Server]) -> list[Finding]:
+    found = on_each(servers, lambda _, server: [f for check in _CHECKS for f in check(server)])
+    return [finding for own in found for finding in own]
+
+
+def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server], list[Finding]]:
+    """Returns each server that may queue rows, and findings for those that cannot be asked."""
+    migrated = {name for table, _ in holdings for name in (table.name, table.stored_in)}
+    shards = [*(shard for _, shard in holdings), *topology.listed]
+    pending = list(dict.fromkeys(node for shard in shards for node in shard.members))
+    servers, findings = dict[str, _Server](), list[Finding]()
+    asked, clusters, upstream = set[Node](), set[str](), set[TableName]()
+    while pending:
+        asked.update(pending)
+        for node, feeders in zip(pending, on_each(pending, _try_feeders), strict=True):
+            if feeders is None:
+                findings.append(no_answer(node))
+            else:
+                servers.setdefault(node.identity, _Server(node, feeders, migrated, upstream))
+        upstream |= upstream_of(migrated, [f for s in servers.values() for f in s.feeders])
+        pending = []
+        # Each server of a Distributed table's cluster has a send queue of its own.
+        for server in servers.values():
+            for cluster in {
+                c for f in server.feeding("Distributed") for c in f.arguments[:1]
+            } - clusters:
+                clusters.add(cluster)
+                try:
+                    nodes, left_out = topology.neighbours(cluster)
+                except AccessError:
+                    grants = ["SELECT ON system.clusters"]
+                    sign = f"Other servers of the cluster {cluster} may hold inserts for this one."
+                    findings.append(server.not_made(Check.DISTRIBUTED_QUEUE, grants, sign))
+                    continue
+                pending += [node for node in nodes if node not in asked]
+                findings += [_not_listed(Check.DISTRIBUTED_QUEUE, f"source {a}") for a in left_out]
+    return list(servers.values()), [*findings, *_unlisted_replicas(list(servers.values()))]
+
+
+def _try_feeders(_: int, node: Node) -> list[Feeder] | None:
+    try:
+        return read_feeders(node)
+    except UnreachableError:
+        return None
+
+
+def _unlisted_replicas(servers: list[_Server]) -> Iterator[Obstacle]:
+    """A replica is likely to have the same Buffer tables as those that we see."""
+    if not any(server.feeding("Buffer") for server in servers):
+        return
+    with suppress(AccessError):  # The check of the replicas asks for that grant.
+        states = [
+            s for own in servers for s in read_replica_states(own.node, own.upstream).values()
+        ]
+        members = {(state.path, member) for state in states for member in state.members}
+        for member in sorted({name for _, name in members - {(s.path, s.name) for s in states}}):
+            yield _not_listed(Check.BUFFERED_ROWS, f"source replica {member}")
+
+
+def _not_listed(check: Check, server: str) -> Obstacle:
+    return check.obstacle(
+        server,
+        "This server may queue rows for the migrated tables, and source.hosts does not list it.",
+        "List it there. Or flush its Buffer and Distributed tables yourself, and accept this.",
+        item="not-listed",
+    )
+
+
+def _merged(findings: Iterable[Finding]) -> list[Finding]:
+    """Joins the obstacles that have one ID, such as those for a Buffer table on each shard."""
+    merged: dict[object, Finding] = {}
+    for found in dict.fromkeys(findings):
+        if isinstance(found, Obstacle) and isinstance(first := merged.get(found.id), Obstacle):
+            merged[found.id] = replace(first, message=f"{first.message} {found.message}")
+        else:
+            merged[found.id if isinstance(found, Obstacle) else found] = found
+    return list(merged.values())
