@@ -104,7 +104,7 @@ class PlainLayout(FileLayout):
         columns, values = [], []
         for field, name in zip(self.fields, self.names, strict=True):
             if field.name in constants:
-                value = _constant(constants[field.name], field.type)
+                value = _constant(constants[field.name], self._in_files_zone(field))
             else:
                 wire = self._reading(field)
                 columns.append(f"{name} {wire.wire_type}")
@@ -135,9 +135,13 @@ class PlainLayout(FileLayout):
     def _reading(self, field: Field) -> WireColumn:
         if self._has_rule(field) or _BITMAP.fullmatch(field.type):
             return self._wire_column(field, Route.PARQUET, self._rules)
-        zone = self._files.time_zone
-        kind = parse_type(pin_time_zone(field.type, zone) if zone else field.type)
+        kind = parse_type(self._in_files_zone(field))
         return self._decoding(_replaced(kind, {"AggregateFunction": "String"}), 0)
+
+    def _in_files_zone(self, field: Field) -> str:
+        """Returns the field's type, with the zone in which the files' times are written."""
+        zone = self._files.time_zone
+        return pin_time_zone(field.type, zone) if zone else field.type
 
     def _decoding(self, kind: DataType, depth: int) -> WireColumn:
         if kind.name == "Array":

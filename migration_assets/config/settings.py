@@ -121,6 +121,10 @@ class MigrationSettings(Section):
         given = {key for entry in self.tables for key in entry.model_fields_set}
         if kind != "maxcompute" and (keys := given & MaxComputeTableOptions.model_fields.keys()):
             raise ValueError(f"{min(keys)} needs a MaxCompute source")
+        reading = {"header", "encoding", "ambiguous_times"}
+        reading |= set() if kind == "maxcompute" else {"null_collections"}
+        if kind != "staged" and (keys := given & reading):
+            raise ValueError(f"{min(keys)} has no effect on a source of type {kind}; remove it")
         if any(entry.is_whole and entry.sum_columns for entry in self.tables):
             raise ValueError("sum_columns cannot go with limit or `split_by_partition: false`")
         if self.syncs_rows and (kind, self.target.type) != ("mysql", "clickhouse"):

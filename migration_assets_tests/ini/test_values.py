@@ -3,6 +3,7 @@
 import io
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from urllib.parse import quote
 
 import pyarrow as pa
 import pytest
@@ -197,9 +198,25 @@ def test_a_hive_folders_value_is_checked_like_any_other(vendor):
     assert "'2024-02-30' does not fit the column d" in vendor.run(expect=1).out
 
 
-def staged(scenario, **keys):
-    source = dict.fromkeys(scenario.source.config()) | {"type": "staged"}
+def staged(scenario, time_zone=None, **keys):
+    source = dict.fromkeys(scenario.source.config()) | {"type": "staged", "time_zone": time_zone}
     scenario.configure({"name": "$db.t", **keys}, source=source, staging={"layout": "vendor"})
+
+
+def test_a_time_in_a_hive_folders_name_is_read_in_the_sources_zone(scenario):
+    scenario.on_target("CREATE TABLE $db.t (a DateTime, b DateTime) ENGINE = MergeTree ORDER BY a")
+    noon = "2024-01-02 12:00:00"
+    scenario.write_staged(f"{scenario.db}/t/b={quote(noon)}/a.csv", f"a\n{noon}\n".encode())
+    staged(scenario, time_zone="Asia/Tokyo", path="/b=*")
+    scenario.run()
+    instant = int(datetime(2024, 1, 2, 3, tzinfo=UTC).timestamp())
+    assert scenario.target_rows("SELECT toUInt32(a), toUInt32(b) FROM $db.t") == [(instant,) * 2]
+
+
+@pytest.mark.parametrize("key", [{"header": True}, {"null_collections": "empty"}])
+def test_a_key_for_reading_files_is_refused_for_a_database(scenario, key):
+    scenario.configure({"name": "$db.t", **key})
+    assert "has no effect on a source of type clickhouse" in scenario.plan(expect=2).text
 
 
 def test_a_message_cites_no_value_unless_values_may_be_shown(scenario):
