@@ -14,6 +14,7 @@ from migration_assets.transfer.planning.discovery import discover
 from migration_assets.transfer.planning.survey import survey
 from migration_assets_tests.mysql.scenario import numbers
 from migration_assets_tests.mysql_rows.scenario import RowScenario
+from migration_assets_tests.test_dagster import AT_ONCE, Sensor
 from migration_assets_tests.upgrade.release import checked_out
 
 FIRST_RELEASE = "41227214c9afc56dbe45017306bde5ea0460f134"
@@ -278,3 +279,92 @@ def test_a_seal_increments_and_waiting_changes_outlive_the_upgrade(from_mysql, o
     for table in ("grown", "synced_live", "skipping_live"):
         name = table.removesuffix("_live")
         scenario.assert_same(f"SELECT id, v FROM {name}", f"SELECT id, v FROM $db.{table}")
+
+
+@pytest.mark.soak
+def test_an_export_that_the_old_release_kept_can_be_restored_at_once(from_mysql, old):
+    scenario = from_mysql
+    scenario.on_source(
+        "CREATE TABLE t (id int PRIMARY KEY, v int)", f"INSERT t SELECT n, n FROM {numbers(10)}"
+    )
+    old.cli(scenario, "run")
+    scenario.on_source("DELETE FROM t WHERE id > 1")
+    old.cli(scenario, "run")
+
+    scenario.cli("restore", "--table", "t")
+    assert scenario.target_value("SELECT count() FROM $db.t") == 10
+    scenario.on_source(f"INSERT IGNORE t SELECT n, n FROM {numbers(10)}")
+    parts = scenario.target_parts()
+    scenario.run()
+    assert scenario.target_parts() == parts
+    assert scenario.verify().total("equal") == 1
+
+
+@pytest.mark.soak
+def test_shared_repartitioned_and_expiring_targets_carry_on_with_no_reload(from_mysql, old):
+    scenario = from_mysql
+    tables = {
+        "east": {**BY_ID, "to": "$db.shared"},
+        "west": {**BY_ID, "to": "$db.shared"},
+        "repartitioned": BY_ID,
+        "expiring": {"ttl": "day + INTERVAL 1 YEAR"},
+    }
+    for name in tables:
+        scenario.on_source(
+            f"CREATE TABLE {name} (id int PRIMARY KEY, s varchar(20) NOT NULL, day date NOT NULL)",
+            f"INSERT {name} SELECT n, '{name}', CURDATE() - INTERVAL n DAY FROM {numbers(20)}",
+        )
+    scenario.on_source("UPDATE expiring SET day = '2001-01-01' WHERE id = 3")
+    scenario.on_target(
+        "CREATE TABLE $db.repartitioned (id Int32, s String, day Date32) "
+        "ENGINE = MergeTree PARTITION BY id % 3 ORDER BY id"
+    )
+    configure(scenario, tables)
+    old.cli(scenario, "run")
+    before = loaded(scenario)
+
+    scenario.run()
+    assert loaded(scenario) == before
+    scenario.on_source(*(f"UPDATE {name} SET s = 'new' WHERE id = 4" for name in tables))
+    assert "Verified and sealed" in scenario.cli("cutover").text
+    scenario.assert_same("SELECT id, s FROM $db.repartitioned")
+    scenario.assert_same(
+        "SELECT id, s FROM east UNION ALL SELECT id, s FROM west", "SELECT id, s FROM $db.shared"
+    )
+
+
+@pytest.mark.soak
+def test_mysql_tables_in_bytehouse_carry_on_with_no_reload(make_scenario, mariadb, tenant, old):
+    scenario = make_scenario(RowScenario, source=mariadb, target=tenant)
+    tables = {"plain": {}, "appended": APPEND}
+    create_pairs(scenario, tables)
+    old.cli(scenario, "run")
+    before = loaded(scenario)
+
+    scenario.run()
+    assert loaded(scenario) == before
+    scenario.on_source(*(f"INSERT {name} VALUES (3, 4)" for name in tables))
+    scenario.run()
+    assert scenario.verify().total("equal") == len(tables)
+    for name in tables:
+        scenario.assert_same(f"SELECT a, b FROM $db.{name}")
+
+
+@pytest.mark.soak
+def test_status_and_plan_ask_for_a_run_and_the_sensor_starts_it(from_mysql, old):
+    scenario = from_mysql
+    create_pairs(scenario, {"t": {}})
+    scenario.configure("$db.t", refresh=AT_ONCE)
+    old.cli(scenario, "run")
+    before = loaded(scenario)
+
+    status = scenario.status()["t"]
+    assert (status["stale"], status["done"]) == (1, 0)
+    assert "earlier release's checksum" in " ".join(status["notes"])
+    assert "earlier release's checksum" in scenario.plan().text
+
+    sensor = Sensor(scenario)
+    assert (sensor.tick(), sensor.tick()) == ([True], [])
+    status = scenario.status()["t"]
+    assert (status["done"], status["notes"]) == (1, [])
+    assert loaded(scenario) == before
