@@ -166,9 +166,12 @@ def _print(report: Report) -> None:
     lines = [
         f"{n}: not migrated: {why}" for n, why in report.not_migrated.items() if n not in named
     ]
+    lacking: dict[tuple[str, str], list[str]] = {}
+    for missed in report.checks_not_made:
+        lacking.setdefault((missed.server, missed.grant), []).append(missed.check)
     lines += [
-        f"Not checked on the {c.server}: {c.check}. It needs: {c.grant}"
-        for c in report.checks_not_made
+        f"Not checked on the {server}: {', '.join(checks)}. To check, run there: {grant}"
+        for (server, grant), checks in lacking.items()
     ]
     lines += [f"{o.table}: {o.message}\n  Accepted: {o.id}" for o in report.accepted]
     for line in lines:

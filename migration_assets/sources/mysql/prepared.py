@@ -22,7 +22,7 @@ def check_prepared(
     except AccessError:
         grant = server.grant("XA_RECOVER_ADMIN")
         if not any(changed for by_xid in logged.values() for changed in by_xid.values()):
-            return [_CHECK.not_made(server.settings.address, grant)]
+            return [_CHECK.not_made(f"source {server.settings.address}", grant)]
         message = "The binlog shows an XA transaction that is prepared, and not yet committed."
         remedy = f"Let it commit or roll back. To see its ID, run on the source: {grant}"
         return [_CHECK.obstacle("source", message, remedy)]

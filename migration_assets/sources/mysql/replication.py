@@ -88,7 +88,10 @@ def check_replication(server: Server, tables: Collection[TableName]) -> list[Fin
     except AccessError:
         grant = server.grant("SLAVE MONITOR" if server.is_mariadb else "REPLICATION CLIENT")
         if not looks_like_replica(server):
-            return [*findings, Check.REPLICA_LAG.not_made(server.settings.address, grant)]
+            return [
+                *findings,
+                Check.REPLICA_LAG.not_made(f"source {server.settings.address}", grant),
+            ]
         message = (
             "The source is or was a replica, and our user may not see whether it has all of its "
             "primary's writes."
