@@ -71,12 +71,17 @@ def test_plan_prints_the_statements_that_fix_the_binlog_settings(scenario):
     assert "SET GLOBAL binlog_row_image = 'FULL';" in text
 
 
-def test_a_truncate_that_a_filter_keeps_out_of_the_log_reaches_the_target(make_scenario, tmp_path):
+def test_a_truncate_that_a_filter_keeps_out_of_the_log_reaches_the_target(
+    make_scenario, tmp_path, monkeypatch
+):
     with MariaDbServer(tmp_path / "filtered", "--binlog-ignore-db=mysql") as server:
         scenario = make_scenario(MySqlScenario, source=server)
         scenario.create_hits()
         scenario.run()
         scenario.on_source("USE mysql", "TRUNCATE $db.hits")
+        with monkeypatch.context() as an_hour_later:
+            an_hour_later.setattr("migration_assets.sources.mysql.tracking._FILTERED_SECONDS", 0)
+            assert scenario.status()["hits"]["stale"] == 3
         scenario.run()
         assert scenario.target_value("SELECT count() FROM $db.hits") == 0
 

@@ -99,3 +99,14 @@ def test_the_plan_says_what_writes_will_go_without(either):
     ) in text
     either.on_source("GRANT TRIGGER ON $db.* TO reader")
     assert "; the trigger audit." in either.plan().text
+
+
+@pytest.mark.parametrize("sync", ["partitions", "rows"])
+def test_a_new_column_that_defaults_to_today_is_stored_and_so_stays_as_it_is(scenario, sync):
+    scenario.on_source("CREATE TABLE t (id int PRIMARY KEY)", "INSERT t VALUES (1)")
+    scenario.configure({"name": "$db.t", "sync": sync})
+    scenario.run()
+    scenario.on_source("SET time_zone = DEFAULT", "ALTER TABLE t ADD day date DEFAULT (CURDATE())")
+    scenario.run()
+    scenario.on_target("ALTER TABLE $db.t MODIFY COLUMN day DEFAULT toDate32('2999-01-01')")
+    scenario.assert_same("SELECT id, day FROM $db.t")

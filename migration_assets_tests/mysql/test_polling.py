@@ -8,6 +8,7 @@ from migration_assets.sources.mysql.determinism import is_stable
 from migration_assets.sources.mysql.schema import MySqlTable
 from migration_assets.sources.mysql.source import MySqlSource
 from migration_assets_tests.mysql.scenario import BY_WEEK
+from migration_assets_tests.test_dagster import AT_ONCE, Sensor
 
 _COLUMNS = {
     **dict.fromkeys(("id", "now", "select", "current_date", "a`b"), ("int", "")),
@@ -98,7 +99,9 @@ def without_the_log(scenario):
         f"CREATE USER {scenario.db} IDENTIFIED BY '{scenario.source.password}'",
         "GRANT SELECT ON $db.* TO $db",
     )
-    scenario.configure({**BY_WEEK, "updated_at": "created_at"}, source={"user": scenario.db})
+    scenario.configure(
+        {**BY_WEEK, "updated_at": "created_at"}, source={"user": scenario.db}, refresh=AT_ONCE
+    )
 
 
 def test_without_the_log_every_change_makes_its_partition_stale(either):
@@ -114,7 +117,9 @@ def test_without_the_log_every_change_makes_its_partition_stale(either):
         "hits": {"20240115"}
     }
     assert either.status()["hits"]["stale"] == 2
-    assert either.run().total("moved") == 2
+    sensor = Sensor(either)
+    assert sensor.tick() == [True]
+    assert sensor.tick() == []
     either.assert_same("SELECT * FROM $db.hits")
 
 

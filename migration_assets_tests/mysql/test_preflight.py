@@ -43,17 +43,20 @@ def test_a_partition_that_no_log_shows_is_found_and_the_others_keep_their_versio
     )
 
 
-def test_a_prepared_transaction_is_an_obstacle_if_it_may_write_to_a_copied_table(scenario):
+def test_a_prepared_transaction_is_an_obstacle_if_it_may_write_to_a_copied_table(either):
     def prepare(xid, write):
         scenario.on_source(f"XA START {xid}", write, f"XA END {xid}", f"XA PREPARE {xid}")
 
-    ours, other = "X'ff01',X'62',7", "'other'"
+    scenario, ours, other = either, "X'ff01',X'62',7", "'other'"
     scenario.create_hits()
     scenario.on_source("CREATE TABLE other (a int)")
     scenario.marked()
     prepare(other, "INSERT other VALUES (1)")
     prepare(ours, "DELETE FROM hits WHERE id = 1")
     try:
+        if not scenario.is_mariadb:
+            [obstacle] = findings(scenario)
+            scenario.on_source(obstacle.remedy.partition("run on the source: ")[2])
         [obstacle] = findings(scenario)
         assert obstacle.id.startswith("prepared-transaction:source:")
         assert f"XA COMMIT {ours}" in obstacle.remedy
@@ -62,14 +65,17 @@ def test_a_prepared_transaction_is_an_obstacle_if_it_may_write_to_a_copied_table
     finally:
         scenario.on_source(f"XA COMMIT {ours}", f"XA ROLLBACK {other}")
     assert findings(scenario) == []
+    if not scenario.is_mariadb:
+        scenario.on_source("REVOKE XA_RECOVER_ADMIN ON *.* FROM reader")
 
 
-def test_a_primary_has_no_obstacle_and_no_lag_under_the_documented_grants(scenario):
-    scenario.create_hits()
-    assert findings(scenario) == []
-    [not_made] = findings(scenario, CheckNotMade)
-    assert not_made.grant == "GRANT SLAVE MONITOR ON *.* TO `reader`@`%`;"
-    assert lag(scenario) is None
+def test_a_primary_has_no_obstacle_and_no_lag_under_the_documented_grants(either):
+    either.create_hits()
+    assert findings(either) == []
+    [not_made] = findings(either, CheckNotMade)
+    privilege = "SLAVE MONITOR" if either.is_mariadb else "XA_RECOVER_ADMIN"
+    assert not_made.grant == f"GRANT {privilege} ON *.* TO `reader`@`%`;"
+    assert lag(either) is None
 
 
 def test_a_replica_is_an_obstacle_until_it_is_seen_to_have_caught_up(

@@ -26,7 +26,9 @@ def with_defaults(server: Server, table: MySqlTable) -> MySqlTable:
     """Sets `target_default` on each column whose default ClickHouse can have too."""
     columns = [column for column in table.columns if column.is_known]
     constants = {c.name: v for c in columns if (v := _constant(server, c)) is not None}
-    inexact = [c for c in columns if c.name in constants and _may_be_inexact(c, constants[c.name])]
+    inexact = [
+        c for c in columns if c.name in constants and _may_be_inexact(server, c, constants[c.name])
+    ]
     exact = _read_exactly(server, table, inexact)
     for column in inexact:
         if column.name in exact:
@@ -62,9 +64,13 @@ def _constant(server: Server, column: MySqlColumn) -> str | bytes | None:
     return text if _NUMBER.fullmatch(text) or _BITS.fullmatch(text) else None
 
 
-def _may_be_inexact(column: MySqlColumn, value: str | bytes) -> bool:
+def _may_be_inexact(server: Server, column: MySqlColumn, value: str | bytes) -> bool:
     """information_schema rounds a FLOAT, and shows `?` for emoji and for bytes that are no text."""
-    if isinstance(value, bytes) or column.default is None:
+    if column.default is None:
+        return False
+    if column.data_type in ("binary", "varbinary") and not server.is_mariadb:
+        return bool(column.default)  # MySQL ends it at the first zero byte.
+    if isinstance(value, bytes):
         return False
     if column.form in (Form.TEXT, Form.BYTES):
         return "?" in value or (column.form is Form.BYTES and not value.isascii())
@@ -82,7 +88,7 @@ def _read_exactly(
     with suppress(AccessError):
         sql = f"SELECT {', '.join(values)} FROM {identifier(*table.name)} LIMIT 1"
         for row in server.rows(sql) if columns else ():
-            return {c.name: value for c, value in zip(columns, row, strict=True) if value}
+            return {c.name: own for c, own in zip(columns, row, strict=True) if own is not None}
     return {}
 
 

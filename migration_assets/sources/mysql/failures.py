@@ -8,7 +8,8 @@ from migration_assets.model.errors import (
 )
 
 _LOGIN_CODES = {1045, 1130, 1698, 1820, 1862, 3118, 4151}
-_GRANT_CODES = {1044, 1142, 1143, 1227}
+# MySQL answers XA RECOVER with 1401, a fatal error in the branch, if the user lacks its grant.
+_GRANT_CODES = {1044, 1142, 1143, 1227, 1401}
 _NO_ANSWER_CODES = {0, 1053, 1927, 2003, 2006, 2013, 2014, 4031}
 _TRANSIENT_CODES = {
     1040: "too many connections",

@@ -45,6 +45,6 @@ def _prepared_xids(server: Server) -> list[str]:
     for format_id, length, _, data in server.rows(
         "XA RECOVER" if server.is_mariadb else "XA RECOVER CONVERT XID"
     ):
-        digits = data.hex() if server.is_mariadb else data.removeprefix("0x")
+        digits = data.hex() if server.is_mariadb else data.removeprefix("0x").lower()
         xids.append(f"X'{digits[: 2 * length]}',X'{digits[2 * length :]}',{format_id}")
     return sorted(xids)
