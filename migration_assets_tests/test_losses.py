@@ -278,6 +278,31 @@ def test_a_staging_folder_refuses_another_source(scenario, other_source, has_rec
     assert len(on_target(scenario)) == 6
 
 
+def test_a_folder_that_two_sources_shared_before_opens_for_both(scenario, other_source):
+    scenario.create_events(rows=2)
+    scenario.add_events(10, 4, month=1)
+    scenario.run()
+    scenario.on_source("DELETE FROM $db.events WHERE id > 0")
+    scenario.run()
+    # The second source arrives, as it could while folders had no record.
+    hidden = {key: scenario.read_staged(key) for key in scenario.staged("receipts/")}
+    scenario.delete_staged("source.json", *hidden)
+    own = scenario.source
+    move_to(scenario, other_source, rows=2)
+    scenario.configure({"name": "$db.events", "to": "$db.second"})
+    scenario.run()
+    scenario.delete_staged("source.json")
+    for key, body in hidden.items():
+        scenario.write_staged(key, body)
+
+    scenario.run()
+    assert "Nothing to restore" in scenario.cli("restore", expect=2).err
+    scenario.source = own
+    scenario.configure()
+    scenario.cli("restore")
+    assert len(on_target(scenario)) == 6
+
+
 @pytest.mark.parametrize("mode", ["mirror", "append"])
 def test_a_source_that_has_moved_carries_on_once_it_is_accepted(scenario, other_source, mode):
     entry = {"name": "$db.events", "mode": mode}

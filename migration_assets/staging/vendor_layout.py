@@ -80,12 +80,6 @@ class VendorFolder(Bucket):
     def take(self, file: StagedFile, own_key: str) -> None:
         self._copy(file.key, OWN_FOLDER + own_key)
 
-    def head(self, file: StagedFile, size: int) -> bytes:
-        key, span = self._prefix + file.key, f"bytes=0-{size - 1}"
-        return self._call(
-            lambda s3: s3.get_object(Bucket=self._name, Key=key, Range=span)["Body"].read()
-        )
-
     def _copy(self, origin: str, key: str) -> None:
         """The store copies: no byte passes through the worker."""
         from boto3.s3.transfer import TransferConfig

@@ -65,6 +65,11 @@ def _probe_partitions(tenant: Node, name: TableName) -> None:
         )
         after = count_slots(tenant, name)
         expect({slot: state.rows for slot, state in after.items()}, {_FIRST: 1, _THIRD: 1})
+    with assuming(tenant, "INSERT OVERWRITE can read its own table in a subquery"):
+        guard = f"(SELECT throwIf((SELECT count() FROM {table}) > 2, 'More rows')) = 0"
+        tenant.execute(
+            f"INSERT OVERWRITE TABLE {table} PARTITION ((1, 7)) {rows.format(1)} WHERE {guard}"
+        )
 
 
 def _comments(tenant: Node, *names: TableName) -> dict[str, str]:
