@@ -125,22 +125,17 @@ def together(*servers):
 def test_a_replica_that_lost_its_keeper_session_is_no_shard_and_is_not_read(
     replicated, pair, pretend
 ):
-    # A staging folder knows its source by the first host, so each order has its own.
-    a_first, scenario, (a, b) = replicated(1000, 900), replicated(1000, 900), pair
+    scenario, (a, b) = replicated(1000, 900), pair
     members = scenario.expand(
         "SELECT length(replica_is_active) FROM system.replicas WHERE database = '$db'"
     )
     b.relay.crash(3600)
     try:
         wait_for(lambda: b.rows(members) == [(0,)], 30)
-        for each, listed in (
-            (a_first, hosts([a, b])),
-            (scenario, hosts([b, a])),
-            (scenario, together(b, a)),
-        ):
-            each.configure(source=listed)
-            each.run()
-            assert each.target_rows(COUNTS) == [(1000, 1000)]
+        for listed in (hosts([a, b]), hosts([b, a]), together(b, a)):
+            scenario.configure(source=listed)
+            scenario.run()
+            assert scenario.target_rows(COUNTS) == [(1000, 1000)]
         assert scenario.status()["events"]["replica_lag_seconds"] > 0
         assert found(cut_over(scenario, expect=1)) == {
             ("keeper-session", label(a), "read-only-in-use"),

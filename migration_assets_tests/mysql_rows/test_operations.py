@@ -136,14 +136,15 @@ def test_a_key_that_changes_its_partitions_is_loaded_anew_if_all_rows_are_ours(s
 
 def test_a_renamed_table_keeps_its_target_even_if_the_run_is_killed(scenario):
     scenario.create(name="$db.*")
-    uuid = "SELECT uuid FROM system.tables WHERE database = '$db' AND engine != 'View'"
+    uuid = "SELECT uuid FROM system.tables WHERE database = '$db' AND name IN ('t', 'u')"
     before = scenario.target_value(uuid)
     scenario.on_source(
         "DELETE FROM t WHERE id >= 20", "RENAME TABLE t TO u", "UPDATE u SET v = 1 WHERE id = 1"
     )
     assert Worker(scenario.file, Trap(0, "published/", victim=0)).wait() == -9
     assert scenario.run().total("rows") == 10
-    assert (scenario.tables(), scenario.target_value(uuid)) == ({"u", "u_live"}, before)
+    [kept] = scenario.scratch_tables()  # The rows of the partition that was emptied.
+    assert (scenario.tables(), scenario.target_value(uuid)) == ({"u", "u_live", kept}, before)
     scenario.apply("UPDATE u SET v = 2 WHERE id = 11")
     scenario.assert_live("u")
 

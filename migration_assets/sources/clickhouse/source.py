@@ -75,7 +75,9 @@ class ClickHouseSource(Source):
     def facts(self) -> ServerFacts:
         entry = self._topology.entry
         version = entry.ask(lambda node: node.version)
-        names = (*(str(node.address) for node in entry.replicas), entry.node.identity)
+        # Every host, so that they can be reordered or removed and it is still the same source.
+        hosts = (node.address for shard in self._topology.listed for node in shard.replicas)
+        names = (*map(str, hosts), entry.node.identity)
         return ServerFacts(version, entry.node.time_zone, names, _DIGESTS, tuple(Route))
 
     def precheck(self, probe_prefix: str) -> list[str]:
