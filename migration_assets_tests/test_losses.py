@@ -13,6 +13,7 @@ from migration_assets_tests.mysql_rows.scenario import RowScenario
 
 EVENTS = "SELECT * FROM $db.events"
 SYNC = "SETTINGS mutations_sync = 1"
+SOAK = pytest.mark.soak
 
 
 @pytest.fixture(params=["target", "tenant"], ids=["clickhouse", "bytehouse"])
@@ -79,8 +80,8 @@ def test_rows_with_no_export_are_kept_on_the_target(either):
     ("accident", "options"),
     [
         ("DELETE FROM t", {}),
-        ("TRUNCATE t", {}),
-        ("DELETE FROM t WHERE id > 7", {"transform": {"s": "upper(s)"}}),
+        pytest.param("TRUNCATE t", {}, marks=SOAK),
+        pytest.param("DELETE FROM t WHERE id > 7", {"transform": {"s": "upper(s)"}}, marks=SOAK),
     ],
 )
 def test_a_large_delete_under_sync_rows_is_announced_and_restored(rows, accident, options):
@@ -123,6 +124,7 @@ def test_a_table_that_skips_changes_is_restored_with_its_later_changes(rows):
     rows.verify()
 
 
+@SOAK
 def test_a_queue_keeps_few_copies_and_they_go_after_a_week(rows, monkeypatch):
     monkeypatch.setattr("migration_assets.transfer.moving.losses._LATEST_COPIES", 1)
     rows.create(rows=10)
@@ -140,7 +142,11 @@ def test_a_queue_keeps_few_copies_and_they_go_after_a_week(rows, monkeypatch):
     assert rows.scratch_tables() == [new]
 
 
-@pytest.mark.parametrize("key", ["toYYYYMM(day)", "toYYYYMM(day) + 1"], ids=["mirror", "regroup"])
+@pytest.mark.parametrize(
+    "key",
+    ["toYYYYMM(day)", pytest.param("toYYYYMM(day) + 1", marks=SOAK)],
+    ids=["mirror", "regroup"],
+)
 def test_values_in_a_column_of_the_target_stop_only_their_partition(either, key):
     either.create_events(rows=4)
     entry = {"name": "$db.events", "partition_by": key}
@@ -200,7 +206,7 @@ def test_under_sync_rows_only_a_change_to_a_filled_row_stops(rows):
     rows.assert_live()
 
 
-@pytest.mark.parametrize("sync", ["rows", "partitions"])
+@pytest.mark.parametrize("sync", [pytest.param("rows", marks=SOAK), "partitions"])
 def test_another_mysql_server_with_few_rows_stops_the_run(make_scenario, tmp_path, sync):
     first, second = MariaDbServer(tmp_path / "a"), MariaDbServer(tmp_path / "b", "--server-id=2")
     second.port = first.port
@@ -278,6 +284,7 @@ def test_a_staging_folder_refuses_another_source(scenario, other_source, has_rec
     assert len(on_target(scenario)) == 6
 
 
+@SOAK
 def test_a_folder_that_two_sources_shared_before_opens_for_both(scenario, other_source):
     scenario.create_events(rows=2)
     scenario.add_events(10, 4, month=1)
@@ -303,7 +310,7 @@ def test_a_folder_that_two_sources_shared_before_opens_for_both(scenario, other_
     assert len(on_target(scenario)) == 6
 
 
-@pytest.mark.parametrize("mode", ["mirror", "append"])
+@pytest.mark.parametrize("mode", [pytest.param("mirror", marks=SOAK), "append"])
 def test_a_source_that_has_moved_carries_on_once_it_is_accepted(scenario, other_source, mode):
     entry = {"name": "$db.events", "mode": mode}
     scenario.create_events(rows=2)
