@@ -9,7 +9,7 @@ from pydantic import Field
 
 from migration_assets.config.patterns import exact_pattern, parse_pattern
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.outcome import Outcome
+from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.execution import Operation
 from migration_assets.orchestration.following import follow
@@ -136,8 +136,10 @@ def _verify(
     scope: Scope,
     memory: Memory,
 ) -> Iterator[list[Outcome]]:
-    began_at = time.time()
-    yield from verify(migration, catalogue, scope, memory)
+    began_at, failed = time.time(), set[TableName]()
+    for outcomes in verify(migration, catalogue, scope, memory):
+        failed |= {outcome.table for outcome in outcomes if isinstance(outcome, Failed)}
+        yield outcomes
     if project.settings.imports:
-        whole = filter(scope.is_whole, catalogue.tables)
+        whole = filter(scope.is_whole, catalogue.tables.keys() - failed)
         DagsterCheckHistory(instance, project.keys).record_full_verification(whole, began_at)

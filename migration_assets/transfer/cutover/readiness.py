@@ -263,6 +263,11 @@ class Result:
     before: Standing | None = None
     verified: Verified | None = None
 
+    @property
+    def is_compared(self) -> bool:
+        """Whether its values were compared, now or when both sides held the same bytes."""
+        return self.basis is Basis.CONTENT or self.verified is not None
+
     def is_of(self, standing: Standing) -> bool:
         """Whether its scan began at the versions that the partition still has."""
         return self.before is not None and self.before.versions == standing.versions
@@ -313,7 +318,7 @@ class Evidence:
         assumed = {
             table
             for (table, _), standing in look.standings.items()
-            if standing.is_loaded and self.result(standing).basis in (None, Basis.LOG)
+            if standing.is_loaded and not self.result(standing).is_compared
         }
         whole = (plan for plan in look.plans if look.scope.is_whole(plan.name))
         return [plan.name for plan in whole if not plan.statements and plan.name not in assumed]
