@@ -4,7 +4,9 @@ import time
 
 import pytest
 
+from migration_assets.model.errors import MigrationError
 from migration_assets.transfer.cutover import readiness, sealing
+from migration_assets.verify.compare import Comparer
 from migration_assets_tests.mysql.scenario import MySqlScenario
 from migration_assets_tests.test_cutover import EVENTS, _no_page, before, cut_over, seals  # noqa: F401
 from migration_assets_tests.test_report import Page, report
@@ -110,6 +112,21 @@ def test_quick_relies_on_the_log_only_after_a_recent_full_verification(
     assert f"relies on the log since the full verification of {since}" in text
     assert f"full verification of {since[:10]} {since[11:19]}" in Page(page.read_text()).text
     assert "Choose one" in on_mysql.cli("cutover", "--quick", "--full", expect=2).text
+
+
+@pytest.mark.parametrize("command", ["verify", "report"])
+def test_a_comparison_that_failed_is_no_full_verification(scenario, monkeypatch, command):
+    def fail(*_):
+        raise MigrationError("Out of memory.")
+
+    scenario.create_events(rows=2)
+    scenario.run()
+    with monkeypatch.context() as patch:
+        patch.setattr(Comparer, "aligned", fail)
+        assert "Out of memory." in scenario.cli(command, expect=1).text
+    scenario.run()
+
+    assert set(bases(report(scenario, "--quick"))) == {"scan"}
 
 
 def test_the_applications_inserts_win_after_the_seal(on_mysql):
@@ -253,3 +270,25 @@ def test_objects_that_only_one_side_has_are_obstacles(scenario):
 
     scenario.configure("$db.*", exclude=["copier", "ids"])
     assert cut_over(scenario)["verdict"] == "ready"
+
+
+@pytest.mark.parametrize("entry", [{}, {"route": "native", "partition_by": "k % 3"}])
+def test_states_with_the_same_bytes_in_another_order_must_give_the_same_results(scenario, entry):
+    scenario.on_source(
+        "CREATE TABLE $db.t ENGINE = MergeTree ORDER BY k AS SELECT intDiv(number, 400) AS k, "
+        "topKState(3)('ab') AS top, sumDistinctState(cityHash64(number) % 500) AS reordered "
+        "FROM numbers(40000) GROUP BY k"
+    )
+    scenario.configure({"name": "$db.t", **entry})
+    scenario.run()
+    scenario.verify()
+    scenario.on_target(
+        "ALTER TABLE $db.t UPDATE top = (SELECT topKState(3)('ba') FROM numbers(400)) "
+        "WHERE k = 7 SETTINGS mutations_sync = 2",
+    )
+
+    assert "states in top, reordered give other results" in scenario.verify(expect=1).text
+    assert f"table-problem:{scenario.db}.t:all" in ids(cut_over(scenario, expect=1))
+
+    scenario.run("--reload", "--table", f"{scenario.db}.t")
+    cut_over(scenario)

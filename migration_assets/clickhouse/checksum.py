@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.digests import DIGESTS, Value
+from migration_assets.clickhouse.digests.states import STATE_DIGESTS
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literals
 from migration_assets.clickhouse.sql_text import key_items
@@ -58,7 +59,7 @@ class Reading:
 
 
 def digest_sql(scheme: str, values: dict[str, Value]) -> str:
-    return DIGESTS[scheme]([values[name] for name in sorted(values)])
+    return (DIGESTS | STATE_DIGESTS)[scheme]([values[name] for name in sorted(values)])
 
 
 def read_fingerprints(node: Node, reading: Reading, ids: Collection[str]) -> dict[str, Fingerprint]:

@@ -1,9 +1,13 @@
 """Compares values, and for a difference works out which side moved."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from migration_assets.clickhouse.digests import native
+from migration_assets.clickhouse.digests.states import STATE_DIGESTS
+from migration_assets.clickhouse.types import parse_type
+from migration_assets.clickhouse.types.states import ignores_byte_order
 from migration_assets.model.accounts import as_loaded, is_current
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.fingerprint import EMPTY, Fingerprint, by_partition, total
@@ -46,6 +50,8 @@ class Comparer:
                 total(expected[plan.name, key] for plan, _ in group), found.get(key, EMPTY)
             )
             verdicts += self._judge(group, expected, whole, key)
+        equal = [(v.plan, v.partition) for v in verdicts if v.verdict == "equal"]
+        self._compare_states(equal, {partition.id for _, partition in equal}, instant)
         return verdicts
 
     def regrouped(self, members: Sequence[Member], *, is_partial: bool) -> list[Verified | Notice]:
@@ -55,6 +61,8 @@ class Comparer:
         found = self.live.fingerprints(self.plans[0].written, ids, instant=instant)
         whole = Comparison(total(expected.values()), total(found.values()))
         outcomes: list[Verified | Notice] = [*self._judge(members, expected, whole, None)]
+        if whole.equal:
+            self._compare_states(members, ids, instant)
         if (self._is_shaped or not whole.equal) and not is_partial:
             receipts = self._receipts.read_for(None)
             names = {(plan.name, partition.id) for plan, partition in members}
@@ -114,6 +122,30 @@ class Comparer:
                 fingerprints = self.source.fingerprints(plan, ids, instant=instant)
                 found |= {(plan.name, key): fingerprints.get(key, EMPTY) for key in ids}
         return found
+
+    def _compare_states(
+        self, members: Sequence[Member], ids: Collection[str], instant: int | None
+    ) -> None:
+        """Raises if rows with equal checksums have aggregate states that read differently."""
+        plan = self.plans[0]
+        columns = [f.name for f in plan.written if ignores_byte_order(parse_type(f.type))]
+        if not (members and columns) or plan.digest != native.SCHEME or self._is_shaped:
+            return
+
+        def agree(scheme: str) -> bool:
+            plans = [replace(own, digest=scheme) for own in self.plans]
+            expected = replace(self, plans=plans)._on_source(members, instant)
+            found = self.target.open(plans[0]).fingerprints(plan.written, ids, instant=instant)
+            return total(expected.values()) == total(found.values())
+
+        if any(map(agree, STATE_DIGESTS)):
+            return
+        if not agree(native.SCHEME):
+            raise MigrationError("It was written to while it was being compared. Try again.")
+        raise MigrationError(
+            f"The aggregate states in {', '.join(columns)} give other results on the target than "
+            f"on the source. Copy them again with `run --reload --table {plan.name}`."
+        )
 
     def _judge(
         self,

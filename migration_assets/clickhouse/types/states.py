@@ -79,6 +79,19 @@ def state_terms(state: str, data_type: DataType, depth: int) -> list[str]:
     return [_pieces_in_any_order(serialized, 1)]
 
 
+def ignores_byte_order(data_type: DataType) -> bool:
+    """Whether the type holds a state of which `state_terms` tells only which bytes it has."""
+    if data_type.name != "AggregateFunction":
+        return any(map(ignores_byte_order, data_type.children))
+    function, arguments = _without_input_combinators(data_type)
+    return not (
+        _CANONICAL.fullmatch(function)
+        or (function in _BITMAPS and _bitmap_member(arguments[0]))
+        or function in (*_COLLECTIONS, *_MEMBER_BYTES)
+        or _KEYED.fullmatch(function)
+    )
+
+
 def _bitmap_member(argument: DataType) -> str | None:
     if argument.name == "AggregateFunction":
         return _bitmap_member(argument.children[0])
