@@ -166,7 +166,12 @@ class TablePlan:
         """Changes with all that decides which rows are rejected. Empty if none may be."""
         if not (self.shaping and self.shaping.rejects):
             return ""
-        columns = [(c.name, c.type, c.default) for c in self.target.columns]
+        # A load writes these itself, so the defaults that another database gives them play no part.
+        translated = {c.name for c in self.source.columns if c.native_type and c.default}
+        unused = {c.target_name for c in self.columns if c.source_name in translated}
+        columns = [
+            (c.name, c.type, c.default * (c.name not in unused)) for c in self.target.columns
+        ]
         policy = self.shaping.rejection, tuple(self.batch)
         return short_hash(policy, columns, self.target.elements, self.target.has_wide_dates)
 

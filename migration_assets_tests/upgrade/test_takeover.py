@@ -143,8 +143,8 @@ def test_mysql_tables_of_every_kind_carry_on_with_no_reload(from_mysql, old, mon
     scenario, synced = from_mysql, {name for name, entry in tables.items() if "sync" in entry}
     for name in tables:
         scenario.on_source(
-            f"CREATE TABLE {name} (id int PRIMARY KEY, v int, s varbinary(9) NOT NULL, f double, "
-            "d decimal(9, 2), at datetime(3))",
+            f"CREATE TABLE {name} (id int PRIMARY KEY DEFAULT -2, v int, s varbinary(9) NOT NULL, "
+            "f double, d decimal(9, 2) DEFAULT 1.5, at datetime(3) DEFAULT NOW(3))",
             f"INSERT {name} SELECT n, IF(n = 3, 300, n), CONCAT(0xFF22E2, n % 17), SQRT(n) / 3e40, "
             f"n / 4, IF(n % 2, NULL, '2024-03-31 02:30:00.5') FROM {numbers(20)}",
         )
@@ -163,6 +163,8 @@ def test_mysql_tables_of_every_kind_carry_on_with_no_reload(from_mysql, old, mon
     # An append keeps its export, so a lost one is made again.
     assert tables_of(data_files(scenario) - files) == tables.keys() & {"appended_without_files"}
     assert scenario.target_parts() == parts
+    defaults = "SELECT count() FROM system.columns WHERE database = '$db' AND name IN ('id', 'at')"
+    assert scenario.target_value(f"{defaults} AND default_kind = 'DEFAULT'") == 2 * len(tables)
     for name in tables.keys() & {"appended", "synced_transformed"}:
         scenario.cli("diff", name)
 
