@@ -402,3 +402,12 @@ def test_an_alter_that_was_interrupted_is_finished(scenario, monkeypatch):
     assert "INDEX" not in scenario.target_value(DEFINITION)
     scenario.run()
     scenario.assert_same(DEFINITION)
+
+
+def test_rows_that_are_older_than_a_constraint_still_load(scenario):
+    create(scenario)
+    scenario.run()
+    alter(scenario.on_source, "ADD CONSTRAINT late CHECK id > 10", "UPDATE net = 6 WHERE 1")
+    assert scenario.run().total("moved") == 2
+    scenario.assert_same(ROWS)
+    scenario.assert_same(DEFINITION)
