@@ -19,7 +19,7 @@ def column_changes(
     wanted: Sequence[Column],
     written: Callable[[], dict[str, str] | None],
     renames: Callable[[], list[tuple[str, str]]],
-    has_rows: Callable[[], bool],
+    may_stay: Callable[[str], bool],
     may_drop: Callable[[str], bool],
 ) -> ColumnChanges:
     """Only a change on the source alters the target: a difference from the start is the user's.
@@ -55,8 +55,8 @@ def column_changes(
     dropped = (before or {}).keys() & stored.keys() - copied.keys() - changes.renamed.keys()
     changes.dropped = sorted(filter(may_drop, dropped))
     dropped -= set(changes.dropped)
-    if dropped and has_rows():
-        name = min(dropped)
+    if in_the_way := [name for name in dropped if not may_stay(name)]:
+        name = min(in_the_way)
         raise MigrationError(
             f"Column {name} is no longer copied, so a refresh would blank it in {target.name}. "
             f"If it is not needed, run on the target: ALTER TABLE {identifier(*target.stored_in)} "

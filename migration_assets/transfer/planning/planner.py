@@ -145,8 +145,10 @@ class Planner:
             record = Receipts(migration.bucket, existing).written_columns()
             return dict(record.fields) if record else None
 
-        def has_rows() -> bool:
-            return bool(migration.target.slots([existing])[existing.name])
+        def may_stay(column: str) -> bool:
+            """Whether the file merely stopped copying a column in which the target has no value."""
+            is_on_source = source.column(column) is not None
+            return is_on_source and not migration.target.slots([existing])[existing.name]
 
         def renames() -> list[tuple[str, str]]:
             history = (
@@ -160,7 +162,7 @@ class Planner:
             projection.columns(),
             written,
             renames,
-            has_rows,
+            may_stay,
             partial(row_plan.may_drop, source, entry),
         )
         row_plan.follow_ddl(changes, entry, existing, projection.columns(), source.comment)
