@@ -171,6 +171,26 @@ def test_values_in_a_column_of_the_target_stop_only_their_partition(either, key)
     either.assert_same("SELECT id FROM $db.events")
 
 
+def test_a_new_column_of_the_source_does_not_overwrite_the_targets_own(either):
+    either.create_events(rows=4)
+    either.run()
+    either.on_target(
+        "ALTER TABLE $db.events ADD COLUMN score Int32, ADD COLUMN prepared Int32",
+        f"ALTER TABLE $db.events UPDATE score = 9 WHERE id = 0 {SYNC}",
+    )
+    either.on_source(
+        "ALTER TABLE $db.events ADD COLUMN prepared Int32 DEFAULT 2",
+        "ALTER TABLE $db.events ADD COLUMN score Int32 DEFAULT 1",
+    )
+
+    assert "The column score is new" in either.run(expect=1).text
+    assert either.target_value("SELECT sum(score) FROM $db.events") == 9
+
+    either.on_target("ALTER TABLE $db.events DROP COLUMN score")
+    either.run()
+    either.assert_same("SELECT id, score, prepared FROM $db.events")
+
+
 def test_a_column_that_only_its_default_fills_stops_nothing(scenario):
     def refresh(expect=0):
         scenario.add_events(10, 1, month=1)

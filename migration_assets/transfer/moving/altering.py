@@ -82,6 +82,13 @@ def described(migration: Migration, name: TableName) -> Table | None:
     return table
 
 
+def job_before_ddl(migration: Migration, state: TargetState, report: Report) -> TableJob:
+    """Returns a job on the target table as it is, without the changes that the plan has due."""
+    table = described(migration, state.plan.target.name) or state.plan.target
+    before = replace(state, plans=[replace(own, target=table) for own in state.plans])
+    return TableJob(migration, before, {}, report)
+
+
 def own_partitions(job: TableJob) -> dict[str, Receipt | None]:
     """The receipt of each partition that holds rows; None if it holds any that others wrote."""
     ownership, receipts = Ownership(job), job.receipts.read_for(None)
@@ -99,9 +106,7 @@ def _apply(migration: Migration, state: TargetState, report: Report) -> dict[Ite
         return {}
     refused: dict[Item, str] = {}
     if definition.shorter_ttls and state.slots:
-        table = described(migration, plan.target.name) or plan.target
-        before = replace(state, plans=[replace(own, target=table) for own in state.plans])
-        job = TableJob(migration, before, {}, report)
+        job = job_before_ddl(migration, state, report)
         if (receipts := _reloadable_partitions(job)) is None:
             refused = dict.fromkeys(definition.shorter_ttls, _FOREIGN_ROWS)
         elif Item(Kind.TTL) in definition.shorter_ttls:

@@ -24,13 +24,14 @@ from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.receipts import Receipts
 from migration_assets.transfer.job import Feeder, FeedName, Request, Results, TableJob
 from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.altering import altered, record_definitions
+from migration_assets.transfer.moving.altering import altered, job_before_ddl, record_definitions
 from migration_assets.transfer.moving.append import append
 from migration_assets.transfer.moving.batching import batches
 from migration_assets.transfer.moving.exporting import export
 from migration_assets.transfer.moving.hooks import AFTER, BEFORE, Hooks
 from migration_assets.transfer.moving.mirror import mirror
 from migration_assets.transfer.moving.regroup import Change, regroup
+from migration_assets.transfer.moving.target_columns import refuse_taking_over
 from migration_assets.transfer.planning.survey import TargetState
 from migration_assets.transfer.rows import patching
 from migration_assets.transfer.rows.rebuilding import rebuilt
@@ -120,6 +121,10 @@ class _TableMove:
         is_new, columns = not state.plan.target.uuid, WrittenColumns(fields=state.plan.written)
         if is_new:
             Receipts(migration.bucket, state.plan.target).announce_creation(columns)
+        else:
+            recorded = Receipts(migration.bucket, state.plan.target).written_columns()
+            if recorded and recorded.fields != columns.fields:
+                refuse_taking_over(job_before_ddl(migration, state, self._tasks.report), recorded)
         if state.plan.statements:
             state = altered(migration, state, self._tasks.report)
             self._work = replace(self._work, state=state)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.partition import Slot, SlotState
 from migration_assets.model.plan import Mode
+from migration_assets.model.receipt import WrittenColumns
 from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Column
 from migration_assets.targets.base import Scratch
@@ -23,15 +24,9 @@ _MUTATED = (
 def target_only_columns(job: TableJob) -> list[Column]:
     """Returns the stored columns that others can fill, and that a load must not reset."""
     plan = job.plan
-    if plan.mode is not Mode.MIRROR:
-        return []
     ours = {field.name for own in job.state.plans for field in own.written}
     ours |= OWN_COLUMNS if plan.source.syncs_rows else set()
-    return [
-        column
-        for column in plan.target.stored_columns
-        if column.name not in ours and column.default_kind != "MATERIALIZED"
-    ]
+    return [c for c in plan.target.stored_columns if c.name not in ours and _can_be_filled(job, c)]
 
 
 def endangered_values(
@@ -41,9 +36,36 @@ def endangered_values(
 
     A batch of changed rows endangers only the rows that it supersedes.
     """
-    columns, publisher = target_only_columns(job), job.live.publisher()
+    reasons = _filled_by_others(job, target_only_columns(job), live, batch)
+    return {key: _refusal(job, key, *reason) for key, reason in reasons.items()}
+
+
+def refuse_taking_over(job: TableJob, recorded: WrittenColumns) -> None:
+    """Raises if a column that is now to be copied was the target's own, and others filled it."""
+    target, before = job.plan.target, dict(recorded.fields)
+    # A column that was renamed by hand on both sides holds our own values.
+    renamed = {kind for name, kind in before.items() if not target.column(name)}
+    new = {name for name, kind in job.plan.written if name not in before and kind not in renamed}
+    columns = [c for c in target.stored_columns if c.name in new and _can_be_filled(job, c)]
+    for column, _ in _filled_by_others(job, columns, job.state.slots, None).values():
+        raise MigrationError(
+            f"The column {column} is new among those copied, but {target.name} already has one of "
+            "that name, which others may have filled. Copy its values to another table and "
+            "drop it, and the next run adds the source's. Or list it in exclude_columns."
+        )
+
+
+def _can_be_filled(job: TableJob, column: Column) -> bool:
+    return job.plan.mode is Mode.MIRROR and column.default_kind != "MATERIALIZED"
+
+
+def _filled_by_others(
+    job: TableJob, columns: list[Column], live: Mapping[Slot, SlotState], batch: Scratch | None
+) -> dict[str, tuple[str, str]]:
+    """Returns, by partition, one of the columns that may hold others' values, and the reason."""
     if not (columns and live):
         return {}
+    publisher = job.live.publisher()
     # A merge that sums rows also sums their defaults.
     is_summed = job.plan.target.engine.combines_rows
     comparable = [
@@ -51,12 +73,12 @@ def endangered_values(
     ]
     ids = {slot.partition for slot in live}
     filled = publisher.filled_columns(comparable, ids, batch) if comparable else {}
-    errors = {key: _refusal(job, key, names[0], _FILLED) for key, names in filled.items()}
+    reasons = {key: (names[0], _FILLED) for key, names in filled.items()}
     # Values such as now() cannot be told from others', but only a mutation can have changed them.
     if others := [column for column in columns if column not in comparable]:
         for key in {slot.partition for slot, state in live.items() if state.is_mutated}:
-            errors.setdefault(key, _refusal(job, key, others[0].name, _MUTATED))
-    return errors
+            reasons.setdefault(key, (others[0].name, _MUTATED))
+    return reasons
 
 
 def _refusal(job: TableJob, partition: str, column: str, reason: str) -> MigrationError:
