@@ -43,7 +43,7 @@ soak: servers $(DEPLOYABLE)
 	$(BIN)/pytest -m soak --timeout 0 $(ARGS)
 
 soak-workers: servers $(DEPLOYABLE)
-	$(BIN)/pytest -m soak --timeout 0 migration_assets_tests/deployment $(ARGS)
+	$(BIN)/pytest -m soak --timeout 0 migration_assets_tests/orchestration/deployment $(ARGS)
 
 bench: servers
 	$(BIN)/python -m benchmarks $(ARGS)

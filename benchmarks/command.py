@@ -14,9 +14,8 @@ import yaml
 
 from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig
-from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.migration_file import write_migration_file
-from migration_assets.sandbox.ports import LOOPBACK, free_port
+from migration_assets.sandbox.server import LOCAL_ONLY, LOOPBACK, free_port
 
 _SAMPLE_SECONDS = 0.1
 # The UI answers before the daemon has started.

@@ -14,14 +14,14 @@ import dagster as dg
 from benchmarks.command import environment_for, run_migration
 from benchmarks.rig import Rig, fresh_rig
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.migration import Migration
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.record.memory import DagsterMemory
+from migration_assets.orchestration.record.state_store import DagsterStateStore
+from migration_assets.plan.scope import Scope
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.transfer.looking.differences import differences
-from migration_assets.transfer.looking.verification import verify
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.scope import Scope
+from migration_assets.verify.diff import differences
+from migration_assets.verify.runner import verify
 
 _MOST_PASSES = 3
 _SHAPES = {
@@ -64,7 +64,7 @@ def _measure(rig: Rig, table: str, rows: int, repeats: int) -> float:
     """Both without a command's start-up, which would flatter the ratio."""
     name, changed = TableName("bench", table), [1, rows // 2, rows - 1]
     migration = Migration(read_yaml(Path(os.environ["MIGRATION_CONFIG"])))
-    memory = DagsterMemory(dg.DagsterInstance.ephemeral(), Keys(migration.settings))
+    memory = DagsterStateStore(dg.DagsterInstance.ephemeral(), Keys(migration.settings))
     call = (migration, migration.source.describe([name]), Scope(frozenset([name])), memory)
     rig.wait_until_idle()
     one_pass = _median_seconds(lambda: list(verify(*call)), repeats)

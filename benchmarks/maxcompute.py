@@ -16,11 +16,10 @@ import pyarrow as pa
 import yaml
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.s3 import S3Server
-from migration_assets.sandbox.server import running
-from migration_assets_tests.maxcompute.stand_in import StandIn
-from migration_assets_tests.maxcompute.stand_in.tunnel import Tunnel
+from migration_assets.sandbox.server import LOCAL_ONLY, running
+from migration_assets_tests.sources.maxcompute.stand_in import StandIn
+from migration_assets_tests.sources.maxcompute.stand_in.tunnel import Tunnel
 
 # What MaxCompute allows each download request.
 _TUNNEL_BYTES_A_SECOND = 10e6

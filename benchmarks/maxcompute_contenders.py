@@ -13,10 +13,10 @@ from odps import ODPS
 from odps.tunnel import TableTunnel
 
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.migration import Migration
+from migration_assets.plan.discovery import discover
+from migration_assets.plan.survey import survey
 from migration_assets.sources.base import ExportOrder
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planning.discovery import discover
-from migration_assets.transfer.planning.survey import survey
 
 
 def bare(file: Path) -> Callable[[], int]:
@@ -52,7 +52,7 @@ def export(file: Path) -> Callable[[], int]:
         [snapshot] = migration.source.export(state.plan, [order], cautious=False).values()
         if isinstance(snapshot, Exception):
             raise snapshot
-        return snapshot.fingerprint.rows
+        return snapshot.checksum.rows
 
     return stage
 

@@ -13,7 +13,7 @@ from benchmarks.command import run_migration
 from benchmarks.mysql_data import COLUMNS, KEY, TABLE
 from benchmarks.rig import CACHE, Rig
 from migration_assets.clickhouse.quoting import literal
-from migration_assets.sandbox.environment import LOCAL_ONLY
+from migration_assets.sandbox.server import LOCAL_ONLY
 
 _DLT_PYTHON = CACHE / "dlt" / "bin" / "python"
 _DLT_PACKAGES = ("dlt[clickhouse,sql-database,parquet]==1.31.*", "connectorx", "pymysql", "pandas")

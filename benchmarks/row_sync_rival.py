@@ -12,7 +12,7 @@ import yaml
 from benchmarks.mysql_contenders import install
 from benchmarks.rig import CACHE, Rig
 from benchmarks.row_sync_load import DATABASE
-from migration_assets.sandbox.environment import LOCAL_ONLY
+from migration_assets.sandbox.server import LOCAL_ONLY
 
 NAME, TABLE = "mysql_ch_replicator", "rival.orders"
 

@@ -4,11 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from migration_assets.orchestration.component import MigrationComponent
-    from migration_assets.orchestration.embedding import (
+    from migration_assets.orchestration.build import (
         all_upstream_checks_passed,
         build_migration_defs,
     )
+    from migration_assets.orchestration.component import MigrationComponent
 
 __all__ = ["MigrationComponent", "all_upstream_checks_passed", "build_migration_defs"]
 
@@ -17,5 +17,5 @@ def __getattr__(name: str) -> object:
     """Late, so that a command imports Dagster only if it needs it."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "component" if name == "MigrationComponent" else "embedding"
+    module = "component" if name == "MigrationComponent" else "build"
     return getattr(import_module(f"{__name__}.orchestration.{module}"), name)

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.mariadb import MariaDbServer, MySqlServer
 from migration_assets.sandbox.s3 import S3Server
+from migration_assets.sandbox.server import LOCAL_ONLY
 from migration_assets_tests.economies import api_descriptions_read_once, introduced_once
 from migration_assets_tests.scenario import USERS, Scenario
 
@@ -70,7 +70,7 @@ def s3():
 @pytest.fixture(scope="session")
 def tenant(tmp_path_factory):
     """A stand-in for ByteHouse."""
-    from migration_assets_tests.bytehouse.stand_in import StandIn
+    from migration_assets_tests.targets.bytehouse.stand_in import StandIn
 
     with StandIn(tmp_path_factory.mktemp("tenant")) as stand_in:
         yield stand_in

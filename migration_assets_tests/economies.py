@@ -6,8 +6,7 @@ from unittest.mock import patch
 
 import botocore.session
 
-from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.transports import HttpTransport
+from migration_assets.clickhouse.node import HttpTransport, Node
 
 
 def api_descriptions_read_once():

@@ -11,11 +11,11 @@ from migration_assets.orchestration.project import Project
 
 # Imported on use, so that a bad file is refused before Dagster has loaded.
 if TYPE_CHECKING:
+    from migration_assets.migration import Migration
     from migration_assets.model.catalogue import Catalogue
     from migration_assets.orchestration.jobs import Selection
-    from migration_assets.orchestration.record.memory import DagsterMemory
-    from migration_assets.transfer.migration import Migration
-    from migration_assets.transfer.scope import Scope
+    from migration_assets.orchestration.record.state_store import DagsterStateStore
+    from migration_assets.plan.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Call:
     @cached_property
     def migration(self) -> "Migration":
         settings = self.project.settings
-        from migration_assets.transfer.migration import Migration
+        from migration_assets.migration import Migration
 
         return Migration(settings)
 
@@ -58,9 +58,9 @@ class Call:
         return locate_selection(self.project, self.selection, migration)
 
     @contextmanager
-    def memory(self) -> Iterator["DagsterMemory"]:
+    def state_store(self) -> Iterator["DagsterStateStore"]:
         project = self.project
         from migration_assets.orchestration.local import open_instance
 
         with open_instance(project) as instance:
-            yield project.memory(instance)
+            yield project.state_store(instance)

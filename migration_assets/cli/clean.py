@@ -2,7 +2,7 @@
 
 from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, print_json, print_table, size
-from migration_assets.transfer.cutover.cleaning import clean
+from migration_assets.cutover.clean import clean
 
 
 def clean_up(call: Call, *, dry_run: bool) -> int:

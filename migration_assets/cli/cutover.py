@@ -10,15 +10,14 @@ from typing import Any
 from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
 from migration_assets.cli.progress import Display
+from migration_assets.cutover.readiness import QUICK_WINDOW_SECONDS, Depth
+from migration_assets.cutover.seal import unseal
+from migration_assets.model.cutover import Check, Seal
 from migration_assets.model.errors import UsageError
-from migration_assets.model.preflight import Check
 from migration_assets.model.report import Report, State
-from migration_assets.model.seal import Seal
 from migration_assets.orchestration.cutover import SignOff
 from migration_assets.orchestration.local import open_instance
 from migration_assets.report.files import check_destination, write_report
-from migration_assets.transfer.cutover.readiness import QUICK_WINDOW_SECONDS, Depth
-from migration_assets.transfer.cutover.sealing import unseal
 
 _VERDICTS = {
     "ready": "Ready: the target is verified against the source as it is now.",

@@ -77,7 +77,7 @@ def _serve(demo: "Demo", folder: Path, port: int) -> int:
 
 
 def _open_port() -> int:
-    from migration_assets.sandbox.ports import free_port
+    from migration_assets.sandbox.server import free_port
 
     try:
         socket.create_server(("127.0.0.1", _USUAL_PORT)).close()

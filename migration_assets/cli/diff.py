@@ -7,7 +7,7 @@ from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, duration, print_json, print_table, printable
 from migration_assets.model.difference import RowDifference, TableDifference
 from migration_assets.model.errors import UsageError
-from migration_assets.transfer.looking.differences import differences
+from migration_assets.verify.diff import differences
 
 _MOST_PARTITIONS_NAMED = 10
 
@@ -21,8 +21,8 @@ def show_differences(call: Call, limit: int) -> int:
         raise UsageError("Name the table to compare: diff FILE TABLE.")
     started, migration = time.monotonic(), call.migration
     try:
-        with call.memory() as memory:
-            results = differences(migration, *call.locate(), memory, limit)
+        with call.state_store() as state_store:
+            results = differences(migration, *call.locate(), state_store, limit)
     finally:
         migration.cancel()
     ok, seconds = all(result.is_equal for result in results), time.monotonic() - started

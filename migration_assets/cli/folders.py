@@ -13,7 +13,7 @@ from migration_assets.model.errors import CancelledError, MigrationError, UsageE
 from migration_assets.orchestration.folder import load_projects, refuse_clashes
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import current_snapshot
-from migration_assets.transfer.scope import choose_tables
+from migration_assets.plan.scope import choose_tables
 
 
 def each_migration(call: Call, command: Callable[[Call], int]) -> int:

@@ -16,11 +16,10 @@ from migration_assets.config.patterns import parse_pattern
 from migration_assets.config.schema import SCHEMA_FILE, schema_text
 from migration_assets.config.urls import EXAMPLES, Section, read_url
 from migration_assets.config.yaml_file import BadFileError, parse_yaml
+from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError, MigrationError, UsageError
 from migration_assets.model.table import TableName
-from migration_assets.transfer.looking.first_look import FirstLook, look_around
-from migration_assets.transfer.looking.preview import Preview
-from migration_assets.transfer.migration import Migration
+from migration_assets.overview.preview import Preview, SourceOverview, look_around
 
 _MOST_SHOWN = 50
 # Asked for on a terminal. The other secrets are rarely needed.
@@ -100,7 +99,7 @@ def _ask_for_secrets(sections: dict[str, Section]) -> dict[str, str]:
     return typed
 
 
-def _look(draft: str, file: Path, *, strict: bool) -> FirstLook:
+def _look(draft: str, file: Path, *, strict: bool) -> SourceOverview:
     migration = Migration(parse_yaml(draft.encode(), file))
     try:
         return look_around(migration, strict=strict)
@@ -125,7 +124,7 @@ def _in_terms_of_the_call(error: MigrationError, sections: dict[str, Section]) -
     return kind(text + "." * (not text.endswith("?")) + (unset and f" Not set: {unset}."))
 
 
-def _findings(look: FirstLook) -> Findings:
+def _findings(look: SourceOverview) -> Findings:
     if not isinstance(look.plan, Preview):
         return Findings(dict.fromkeys(look.names, ""))
     plan = look.plan

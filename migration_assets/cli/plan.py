@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from migration_assets.cli.call import Call
 from migration_assets.cli.output import console, count, print_json, printable, size
-from migration_assets.transfer.looking.preview import Preview, TablePreview, preview
+from migration_assets.overview.preview import Preview, TablePreview, preview
 
 _MOST_PARTITIONS_NAMED = 6
 
@@ -13,8 +13,8 @@ _MOST_PARTITIONS_NAMED = 6
 def show_plan(call: Call) -> int:
     catalogue, scope = call.locate()
     call.migration.precheck()
-    with call.memory() as memory:
-        plan = preview(call.migration, catalogue, scope, memory)
+    with call.state_store() as state_store:
+        plan = preview(call.migration, catalogue, scope, state_store)
     if call.as_json:
         print_json({"ok": not plan.problems, **asdict(plan)})
     else:

@@ -141,7 +141,7 @@ def _line(outcome: Outcome) -> tuple[str, str]:
             )
             return f"{plan.name} [{partition.key}]: {rows}, {how}", ""
         case Exported(plan=plan, partition=partition, manifest=files) if outcome.target_version:
-            rows = count(files.fingerprint.rows, "row")
+            rows = count(files.checksum.rows, "row")
             return f"{plan.name} [{partition.key}]: {rows}, {size(files.bytes)} exported", ""
         case Verified(plan=plan, partition=partition, verdict=verdict):
             lead, style = ("", "") if verdict == "equal" else (f"{verdict}: ", "red")

@@ -6,7 +6,7 @@ from migration_assets.cli.plan import show_plan
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.orchestration.jobs import follow_whole, locate_selection
 from migration_assets.orchestration.local import has_daemon, open_instance
-from migration_assets.transfer.cutover.sealed import locate_unsealed
+from migration_assets.plan.seals import locate_unsealed
 
 
 def start_loading(call: Call) -> int:
@@ -19,7 +19,7 @@ def start_loading(call: Call) -> int:
     if show_plan(call):
         raise MigrationError("Nothing was started. Mend the problems, or choose with --table.")
     with open_instance(project) as instance:
-        follow_whole(project, selection, scope, project.memory(instance))
+        follow_whole(project, selection, scope, project.state_store(instance))
         is_served = has_daemon(instance)
     out = console()
     out.print(f"Handed {count(len(scope.tables), 'table')} to the sensor. `status` shows progress.")

@@ -9,18 +9,18 @@ from migration_assets.model.errors import UnreachableError
 from migration_assets.orchestration.freshness import add_rates
 from migration_assets.orchestration.local import open_instance
 from migration_assets.orchestration.snapshot import read_snapshot
-from migration_assets.transfer.looking.status import TableStatus, recorded_status, status
-from migration_assets.transfer.scope import choose_tables
+from migration_assets.overview.status import TableStatus, recorded_status, status
+from migration_assets.plan.scope import choose_tables
 
 _MOST_FAILURES_NAMED = 10
 
 
 def show_status(call: Call) -> int:
     with open_instance(call.project) as instance:
-        memory = call.project.memory(instance)
+        state_store = call.project.state_store(instance)
         try:
             catalogue, scope = call.locate()
-            statuses = status(call.migration, catalogue, scope, memory)
+            statuses = status(call.migration, catalogue, scope, state_store)
             named = {str(name): name for name in scope.tables}
             for table in (table for table in statuses if table.phase):
                 add_rates(call.project, instance, named[table.table], table)
@@ -30,7 +30,7 @@ def show_status(call: Call) -> int:
             console(stderr=True).print(f"Error: {error}", style="red")
             names = choose_tables(call.project.settings, known, call.tables)
             statuses = recorded_status(
-                names, memory, "As last recorded; it may have changed since."
+                names, state_store, "As last recorded; it may have changed since."
             )
     ok = all(table.is_done for table in statuses)
     if call.as_json:

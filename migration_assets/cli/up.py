@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from migration_assets.cli.output import console
+from migration_assets.migration import Migration
 from migration_assets.model.errors import UnreachableError
 from migration_assets.orchestration.folder import load_projects, refuse_clashes
 from migration_assets.orchestration.local import open_instance
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import rediscover
 from migration_assets.orchestration.ui import serve
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planning.survey import survey
+from migration_assets.plan.survey import survey
 
 
 def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) -> int:
@@ -39,6 +39,6 @@ def _register_partitions(project: Project) -> None:
             catalogue = rediscover(project, migration, strict=True)
             found = survey(migration, catalogue, catalogue.tables)
             for table, partitions in found.partitions.items():
-                project.memory(instance).register(table, partitions.values())
+                project.state_store(instance).register(table, partitions.values())
         except UnreachableError as error:
             console(stderr=True).print(f"{error} Showing the tables last seen.", style="yellow")

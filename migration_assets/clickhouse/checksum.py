@@ -1,18 +1,50 @@
-"""Fingerprints of a table's partitions, computed by its server."""
+"""Has a server compute the checksums and column sums of a table's partitions."""
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from fractions import Fraction
 
-from migration_assets.clickhouse.digests import DIGESTS, Value
-from migration_assets.clickhouse.digests.states import STATE_DIGESTS
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.digests import ROW_HASHES, Value
+from migration_assets.clickhouse.digests.states import STATE_HASHES
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literals
-from migration_assets.clickhouse.sql_text import key_items
-from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.clickhouse.zero_sums import survives_merges
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.clickhouse.sql_text import columns_in, key_items
+from migration_assets.clickhouse.types import DataType, parse_type
+from migration_assets.clickhouse.types.parser import (
+    FLOAT_BITS,
+    INTEGER_BITS,
+    scale,
+    to_count,
+    underlying,
+)
+from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum
+from migration_assets.model.errors import UsageError
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.table import Table
+
+_SUMMABLE = re.compile(r"(Nullable\()?(U?Int\d+|B?Float\d+|Decimal\(.*?\)|Bool)\)?")
+
+
+def survives_merges(table: Table) -> str:
+    """A condition on the rows that FINAL shows; empty if all of them survive."""
+    if table.engine.name != "SummingMergeTree":
+        return ""
+    names = [column.name for column in table.stored_columns]
+    in_keys = {item.removesuffix(" DESC").strip("`") for item in key_items(table.order_by)}
+    in_keys |= columns_in(table.partition_by, names)
+    listed = columns_in(", ".join(table.engine.arguments), names) or set(names)
+    tests = []
+    for column in table.stored_columns:
+        if column.name in in_keys:
+            continue
+        if "AggregateFunction(" in column.type or re.search(r"Map\.", column.name):
+            return ""
+        if column.name in listed and (match := _SUMMABLE.fullmatch(column.type)):
+            name = identifier(column.name)
+            tests.append(f"isNotNull({name})" if match[1] else f"{name} != 0")
+    return " OR ".join(tests)
+
 
 # These shortcuts pass some parts through unmerged, and a part may hold one key twice.
 FINAL_SETTINGS: QuerySettings = {
@@ -34,17 +66,17 @@ class Reading:
     values: dict[str, Value]
     conditions: tuple[str, ...] = ()
     # After the engine's merge rules.
-    settled: bool = True
+    final: bool = True
     counts_cancels: bool = False
     settings: QuerySettings = field(default_factory=dict)
 
     @property
-    def digest(self) -> str:
-        return digest_sql(self.scheme, self.values)
+    def row_hash(self) -> str:
+        return row_hash_sql(self.scheme, self.values)
 
     @property
     def is_final(self) -> bool:
-        return self.settled and self.table.engine.merges_rows
+        return self.final and self.table.engine.merges_rows
 
     def rows_sql(self, ids: Collection[str], *, final: bool | None = None) -> str:
         """The FROM and WHERE clauses."""
@@ -58,27 +90,27 @@ class Reading:
         return f"FROM {name}{modifier} WHERE {' AND '.join(conditions) or 1}"
 
 
-def digest_sql(scheme: str, values: dict[str, Value]) -> str:
-    return (DIGESTS | STATE_DIGESTS)[scheme]([values[name] for name in sorted(values)])
+def row_hash_sql(scheme: str, values: dict[str, Value]) -> str:
+    return (ROW_HASHES | STATE_HASHES)[scheme]([values[name] for name in sorted(values)])
 
 
-def read_fingerprints(node: Node, reading: Reading, ids: Collection[str]) -> dict[str, Fingerprint]:
+def read_checksums(node: Node, reading: Reading, ids: Collection[str]) -> dict[str, Checksum]:
     """Empty partitions are left out."""
     found = {}
-    sums = f"count(), sum({reading.digest})"
+    sums = f"count(), sum({reading.row_hash})"
     settings = {**_SMALL_BLOCKS, **reading.settings, **FINAL_SETTINGS}
     if reading.is_final or len(ids) == 1 or not reading.table.engine.has_parts:
         # Merges never cross partitions, so neither may FINAL.
         for key in ids if reading.table.engine.has_parts else [WHOLE_TABLE]:
             [row] = node.rows(f"SELECT {sums} {reading.rows_sql([key])}", settings, heavy=True)
-            found[key] = Fingerprint(*row) + _unmatched_cancels(node, reading, key)
+            found[key] = Checksum(*row) + _unmatched_cancels(node, reading, key)
     elif ids:
         sql = f"SELECT _partition_id, {sums} {reading.rows_sql(ids)} GROUP BY _partition_id"
-        found = {key: Fingerprint(*row) for key, *row in node.rows(sql, settings, heavy=True)}
-    return {key: fingerprint for key, fingerprint in found.items() if fingerprint != EMPTY}
+        found = {key: Checksum(*row) for key, *row in node.rows(sql, settings, heavy=True)}
+    return {key: checksum for key, checksum in found.items() if checksum != EMPTY}
 
 
-def _unmatched_cancels(node: Node, reading: Reading, partition: str) -> Fingerprint:
+def _unmatched_cancels(node: Node, reading: Reading, partition: str) -> Checksum:
     """Cancel rows with no state survive every merge and count in sums, yet FINAL hides them."""
     engine = reading.table.engine
     if not (reading.is_final and reading.counts_cancels and engine.sign):
@@ -92,4 +124,31 @@ def _unmatched_cancels(node: Node, reading: Reading, partition: str) -> Fingerpr
         {**reading.settings, "optimize_aggregation_in_order": 1},
         heavy=True,
     )
-    return Fingerprint(0, checksum)
+    return Checksum(0, checksum)
+
+
+def summable(column: str, data_type: str) -> DataType:
+    kind = underlying(parse_type(data_type))
+    kind = underlying(kind.children[0]) if kind.name == "Nullable" else kind
+    if kind.name not in (*INTEGER_BITS, *FLOAT_BITS, "Decimal"):
+        raise UsageError(f"sum_columns: {column} is {data_type}. List only numbers.")
+    return kind
+
+
+def read_sum(node: Node, reading: Reading, ids: Collection[str], column: str) -> ColumnSum:
+    value, _, stored_type = reading.values[column]
+    kind, number = summable(column, stored_type), f"assumeNotNull({value})"
+    is_float = kind.name in FLOAT_BITS
+    # 256 bits, so that the sum is the true one and not its remainder.
+    term = f"toFloat64({number})" if is_float else f"toInt256({to_count(number, kind)})"
+    magnitude = f"sumIf(abs({term}), isNotNull({value}))" if is_float else "0"
+    sums = f"toString(sumIf({term}, isNotNull({value}))), {magnitude}"
+    found, digits = ColumnSum(), scale(kind)
+    # Merges never cross partitions, so neither may FINAL.
+    for group in [[key] for key in ids] if reading.is_final else [ids] if ids else []:
+        settings = {**reading.settings, **FINAL_SETTINGS}
+        [(text, size)] = node.rows(f"SELECT {sums} {reading.rows_sql(group)}", settings, heavy=True)
+        found += ColumnSum(
+            float(text) if is_float else Fraction(int(text), 10**digits), size, digits
+        )
+    return found

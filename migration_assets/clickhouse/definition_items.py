@@ -15,8 +15,8 @@ from migration_assets.clickhouse.sql_text import (
     unquote,
 )
 from migration_assets.clickhouse.types import pin_time_zone
+from migration_assets.model.cdc import OWN_COLUMNS
 from migration_assets.model.definitions import ELEMENT_KINDS, Item, Kind
-from migration_assets.model.row_sync import OWN_COLUMNS
 from migration_assets.model.table import Column, Table
 
 _ZONED_TYPE = re.compile(r"(DateTime(?:\(|64\(\d+, ))('[^']*')")

@@ -9,13 +9,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.system_tables import among
 from migration_assets.clickhouse.topology import Shard
-from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.cutover import Check, Obstacle
 from migration_assets.model.partition import WHOLE_TABLE
-from migration_assets.model.preflight import Check, Obstacle
 from migration_assets.model.table import Table
 
 # A part's row count includes the rows that a lightweight DELETE has masked.

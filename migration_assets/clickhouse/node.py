@@ -1,24 +1,226 @@
-"""One ClickHouse server, within the limits that the user set for it."""
+"""Talks to one ClickHouse server, within the limits that the user set for it."""
 
+import logging
+import queue
+import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
 
-from migration_assets.clickhouse.failures import explain
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.transports import (
-    HttpTransport,
-    NativeTransport,
-    QuerySettings,
-    Row,
-    StatementError,
-    Transport,
-)
 from migration_assets.clickhouse.types import TYPE_SETTINGS
 from migration_assets.config.servers import Address, ClickHouseSettings
-from migration_assets.model.errors import CancelledError, MigrationError
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+    UnreachableError,
+)
+from migration_assets.model.secrets import redact
+
+if TYPE_CHECKING:
+    from clickhouse_connect.driver.client import Client
+
+Row = Sequence[Any]
+QuerySettings = Mapping[str, str | int]
+
+_CONNECT_SECONDS = 10
+# BACKUP is silent until it ends. TCP keep-alive notices a dead server.
+_REPLY_SECONDS = 24 * 3600
+
+# Both drivers log failed statements, which may hold keys. We report failures ourselves.
+for _library in ("clickhouse_connect", "clickhouse_driver"):
+    logging.getLogger(_library).setLevel(logging.CRITICAL)
+
+
+class StatementError(Exception):
+    """The server's error code is None if it gave no answer."""
+
+    def __init__(self, code: int | None, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Transport(Protocol):
+    def send(
+        self, sql: str, settings: QuerySettings, query_id: str, *, read: bool
+    ) -> list[Row]: ...
+
+    def close_idle(self) -> None: ...
+
+
+class HttpTransport:
+    def __init__(self, address: Address, settings: ClickHouseSettings, *, tls: bool) -> None:
+        self._address, self._settings, self._tls = address, settings, tls
+
+    @cached_property
+    def _client(self) -> "Client":
+        import clickhouse_connect
+        from clickhouse_connect.driver import httputil
+
+        ca_file = self._settings.ca_file
+        pool = httputil.get_pool_manager(
+            maxsize=4 * self._settings.limits.concurrency,
+            verify=self._settings.verify,
+            ca_cert=str(ca_file) if ca_file else None,
+        )
+        return clickhouse_connect.get_client(
+            host=self._address.host,
+            port=self._address.port,
+            interface="https" if self._tls else "http",
+            username=self._settings.user,
+            password=self._settings.password.get_secret_value(),
+            pool_mgr=pool,
+            autogenerate_session_id=False,
+            compress=False,
+            query_retries=0,
+            connect_timeout=_CONNECT_SECONDS,
+            send_receive_timeout=_REPLY_SECONDS,
+            client_name="migration-assets",
+        )
+
+    def send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        from clickhouse_connect.driver.exceptions import ClickHouseError
+        from urllib3.exceptions import HTTPError
+
+        # An error late in a streamed reply would follow a 200.
+        options = {**settings, "query_id": query_id, "wait_end_of_query": 1}
+        try:
+            if read:
+                return list(self._client.query(sql, settings=options).result_rows)
+            self._client.command(sql, settings=options)
+        except (ClickHouseError, HTTPError, OSError) as error:
+            raise StatementError(getattr(error, "code", None), str(error)) from None
+        return []
+
+    def close_idle(self) -> None:
+        if "_client" in vars(self):
+            self._client.close_connections()
+
+
+class NativeTransport:
+    def __init__(self, address: Address, settings: ClickHouseSettings, *, tls: bool) -> None:
+        self._address, self._settings, self._tls = address, settings, tls
+        self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def _take_client(self) -> Any:
+        from clickhouse_driver import Client
+
+        try:
+            return self._idle.get_nowait()
+        except queue.Empty:
+            return Client(
+                host=self._address.host,
+                port=self._address.port,
+                user=self._settings.user,
+                password=self._settings.password.get_secret_value(),
+                secure=self._tls,
+                verify=self._settings.verify,
+                ca_certs=self._settings.ca_file,
+                connect_timeout=_CONNECT_SECONDS,
+                send_receive_timeout=_REPLY_SECONDS,
+                tcp_keepalive=True,
+                client_name="migration-assets",
+            )
+
+    def send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        from clickhouse_driver.errors import Error, ServerException
+
+        client = self._take_client()
+        try:
+            rows = client.execute(sql, settings=dict(settings), query_id=query_id)
+        except ServerException as error:
+            raise StatementError(error.code, error.message.split("Stack trace:")[0]) from None
+        except (Error, OSError, EOFError) as error:
+            raise StatementError(None, str(error)) from None
+        self._idle.put(client)
+        return list(rows) if read else []
+
+    def close_idle(self) -> None:
+        with suppress(queue.Empty):
+            while True:
+                self._idle.get_nowait().disconnect()
+
+
+_LOGIN_CODES = {192, 193, 194, 195, 516}
+_GRANT_CODES = {164, 291, 497}
+_MEMORY_LIMIT, _S3_ERROR = 241, 499
+_TRANSIENT_CODES = {
+    159: "TIMEOUT_EXCEEDED",
+    202: "TOO_MANY_SIMULTANEOUS_QUERIES",
+    203: "NO_FREE_CONNECTION",
+    209: "SOCKET_TIMEOUT",
+    210: "NETWORK_ERROR",
+    216: "QUERY_WITH_SAME_ID_IS_ALREADY_RUNNING",
+    236: "ABORTED",
+    242: "TABLE_IS_READ_ONLY",
+    252: "TOO_MANY_PARTS",
+    279: "ALL_CONNECTION_TRIES_FAILED",
+    319: "UNKNOWN_STATUS_OF_INSERT",
+    384: "PART_IS_TEMPORARILY_LOCKED",
+    394: "QUERY_WAS_CANCELLED",
+    439: "CANNOT_SCHEDULE_TASK",
+    473: "DEADLOCK_AVOIDED",
+    517: "CANNOT_ASSIGN_ALTER",
+    745: "SERVER_OVERLOADED",
+    999: "KEEPER_EXCEPTION",
+    1000: "POCO_EXCEPTION",
+}
+_S3_REFUSAL = re.compile(
+    r"code: 40[0134]|Access ?Denied|NoSuch(Key|Bucket)|InvalidAccessKey|SignatureDoesNot"
+    r"|does not exist|RESOURCE_NOT_FOUND",
+    re.IGNORECASE,
+)
+_NOISE = re.compile(
+    r"^.*?DB::Exception: |\s*\(version [^\n]*|\s*\(for url [^)]*\)|:? Expected one of:.*", re.DOTALL
+)
+# A syntax error echoes the statement cut at any byte, where a secret no longer matches whole.
+_ECHOED_CALL = re.compile(r"\b(s3|S3|CnchS3)\('.*", re.DOTALL)
+_MAX_MESSAGE = 900
+
+
+def explain(error: StatementError, server: str) -> MigrationError:
+    text = _NOISE.sub("", redact(str(error))).strip().rstrip(".")
+    if error.code == 62:
+        text = _ECHOED_CALL.sub(r"\1(...)", text)
+    text = text[:_MAX_MESSAGE]
+    if error.code is None:
+        return _no_answer(text, server)
+    if error.code in _LOGIN_CODES:
+        return AccessError(f"The {server} refused the login. Check its user and password.")
+    if error.code in _GRANT_CODES:
+        return AccessError(f"The user lacks a grant on the {server}: {text}")
+    if error.code == _MEMORY_LIMIT:
+        kind = TransientError if "total" in text else MigrationError
+        return kind(f"The {server} ran out of memory: {text}. Lower its limits.concurrency.")
+    # The next try gets new temporary keys.
+    is_refusal = _S3_REFUSAL.search(text) and "ExpiredToken" not in text
+    passing_s3_fault = error.code == _S3_ERROR and not is_refusal
+    kind = TransientError if error.code in _TRANSIENT_CODES or passing_s3_fault else MigrationError
+    return kind(f"The {server} says: {text}")
+
+
+def _no_answer(text: str, server: str) -> MigrationError:
+    if "CERTIFICATE_VERIFY_FAILED" in text or "certificate verify failed" in text:
+        return AccessError(
+            f"The TLS certificate of the {server} is not trusted, or is for another host name. "
+            "Set ca_file to the certificate of its authority."
+        )
+    if "is for clickhouse-client program" in text:
+        return AccessError(
+            f"The {server} speaks the native protocol on that port. Set `protocol: native`, "
+            "or give its HTTP port."
+        )
+    cause = re.search(r"\[(?:Errno -?\d+|SSL[^\]]*)\] ([^'\"(]+)", text)
+    return UnreachableError(
+        f"No answer from the {server} ({cause[1].strip() if cause else text}). "
+        "Check that it is up, and its host, port, protocol and secure."
+    )
+
 
 NO_UUID = "00000000-0000-0000-0000-000000000000"
 # A condition on system.tables. Listing a database of another engine could reach another server.

@@ -4,24 +4,23 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.expiry import unexpired
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import FORMATS, FileFormat, FileLayout, StagingSql
-from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.clickhouse.types import (
     DataType,
     WireColumn,
+    conversion_error,
     convert,
     format_settings,
-    misfit,
     parse_type,
     pin_time_zone,
     same_type,
 )
-from migration_assets.clickhouse.types.layout import (
+from migration_assets.clickhouse.types.parser import (
     INTEGER_BITS,
     cast,
     element_name,
@@ -29,9 +28,8 @@ from migration_assets.clickhouse.types.layout import (
     stored_integer,
     underlying,
 )
-from migration_assets.model.files import TYPED_FORMATS, PlainFiles
-from migration_assets.model.fingerprint import Fingerprint
-from migration_assets.model.manifest import Field, Route
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.manifest import TYPED_FORMATS, Field, PlainFiles, Route
 from migration_assets.model.plan import Conversion, TablePlan
 
 _BITMAP = re.compile(r"AggregateFunction\((?:\d+, )?groupBitmap, (U?Int\d+)\)")
@@ -203,26 +201,26 @@ class PlainLayout(FileLayout):
         return self._files.format in TYPED_FORMATS
 
 
-def fingerprint_of(
+def checksum_of(
     node: Node,
     plan: TablePlan,
     rows: str,
     values: dict[str, Value],
     settings: QuerySettings,
     instant: int | None = None,
-) -> Fingerprint:
+) -> Checksum:
     """Of the rows of a subquery or a table function, less those expired by `instant`."""
     current = unexpired(plan, values, instant)
     sql = (
-        f"SELECT count(), sum({digest_sql(plan.digest, current.values)}) FROM {rows} "
+        f"SELECT count(), sum({row_hash_sql(plan.scheme, current.values)}) FROM {rows} "
         f"WHERE {' AND '.join(current.conditions) or 1}"
     )
-    return Fingerprint(*node.rows(sql, {**plan.query_settings, **settings}, heavy=True)[0])
+    return Checksum(*node.rows(sql, {**plan.query_settings, **settings}, heavy=True)[0])
 
 
 def _narrowing(wider: str, kind: DataType) -> WireColumn:
     """Readers wrap or round a value that does not fit the type that they are given."""
-    test, narrowed = (make("$value", wider, str(kind)) for make in (misfit, convert))
+    test, narrowed = (make("$value", wider, str(kind)) for make in (conversion_error, convert))
     return WireColumn(wider, decode=_unless(test, narrowed, kind))
 
 

@@ -1,11 +1,17 @@
-"""The state of a Replicated table's replicas, and which of them are fit to read from."""
+"""Reads the state of a Replicated table's replicas, and checks it before a cutover."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.system_tables import among
-from migration_assets.model.table import TableName
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.cutover import Check, Obstacle
+from migration_assets.model.errors import AccessError, UnreachableError
+from migration_assets.model.table import Table, TableName
 
 # Under constant inserts, healthy replicas trail each other by about this much.
 _FAILOVER_SECONDS = 5
@@ -78,3 +84,174 @@ def are_replicas(one: ReplicaState, other: ReplicaState) -> bool | None:
     if one.name in other.members or other.name in one.members or not (one.members or other.members):
         return True
     return False if one.name in one.members and other.name in other.members else None
+
+
+_CATCH_UP_SECONDS, _PAUSE_SECONDS = 5.0, 0.25
+_NAMES_SHOWN = 3
+
+# Each table with each shard that holds some of its rows.
+Holdings = Sequence[tuple[Table, Shard]]
+
+
+@dataclass
+class _Replica:
+    """What one server says about its tables."""
+
+    node: Node
+    tables: dict[TableName, Table] = field(default_factory=dict)
+    # Whether the comparison reads from it.
+    is_in_use: bool = False
+    answers: bool = True
+    missing: list[TableName] = field(default_factory=list)
+    # Replicated tables whose state our user may not read.
+    unseen: list[TableName] = field(default_factory=list)
+    states: dict[TableName, ReplicaState] = field(default_factory=dict)
+    rows: dict[TableName, int] = field(default_factory=dict)
+
+    def obstacle(self, check: Check, item: str, message: str, remedy: str) -> Obstacle:
+        """Accepting a spare replica's trouble must not also cover one that is read from."""
+        item = f"{item}-in-use" if self.is_in_use else item
+        return check.obstacle(self.node, message, remedy, item=item)
+
+
+def check_replicas(holdings: Holdings) -> list[Obstacle]:
+    """Returns an obstacle for each way in which a replica may lack rows that another has.
+
+    Replicas that are only behind get a few seconds to catch up.
+    """
+    holdings = [(t, shard) for t, shard in holdings if t.engine.replicated or shard.members[1:]]
+    deadline = time.monotonic() + _CATCH_UP_SECONDS
+    while True:
+        replicas = _read_replicas(holdings)
+        lasting = [
+            *(found for replica in replicas.values() for found in _cannot_replicate(replica)),
+            *_stopped_elsewhere(replicas.values()),
+        ]
+        behind = [found for replica in replicas.values() for found in _behind(replica)]
+        # Unequal rows add nothing where their cause is known.
+        behind = behind or list(_unequal_rows(holdings, replicas))
+        if lasting or not behind or time.monotonic() > deadline:
+            return lasting + behind
+        time.sleep(_PAUSE_SECONDS)
+
+
+def no_answer(node: Node) -> Obstacle:
+    """Builds the obstacle for a server that is down or out of reach."""
+    return Check.REPLICA_LAG.obstacle(
+        node,
+        "This server does not answer, so it may hold rows that the others lack, or lack theirs.",
+        "Start it, or list the cluster's servers under `hosts` at addresses that reach them.",
+        item="no-answer",
+    )
+
+
+def some_of(names: Collection[object]) -> str:
+    """Lists the first few names, and counts the rest."""
+    first, more = sorted(map(str, names))[:_NAMES_SHOWN], len(names) - _NAMES_SHOWN
+    return ", ".join(first) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _read_replicas(holdings: Holdings) -> dict[Node, _Replica]:
+    replicas: dict[Node, _Replica] = {}
+    to_count: dict[Node, list[Table]] = defaultdict(list)
+    for table, shard in holdings:
+        for node in shard.members:
+            replica = replicas.setdefault(node, _Replica(node))
+            replica.tables[table.stored_in] = table
+            replica.is_in_use |= node is shard.node
+            # Replicas run the merges that remove rows at different times.
+            if shard.members[1:] and not (table.engine.replicated and table.merges_change_rows):
+                to_count[node].append(table)
+    on_each(list(replicas.values()), lambda _, replica: _ask(replica, to_count[replica.node]))
+    return replicas
+
+
+def _ask(replica: _Replica, to_count: Sequence[Table]) -> None:
+    node = replica.node
+    sql = f"SELECT database, name, engine FROM system.tables WHERE {among(replica.tables, 'name')}"
+    try:
+        engines = {TableName(database, name): engine for database, name, engine in node.rows(sql)}
+        replica.missing = [name for name in replica.tables if name not in engines]
+        replicated = [name for name, engine in engines.items() if engine.startswith("Replicated")]
+        try:
+            replica.states = read_replica_states(node, replicated)
+        except AccessError:
+            replica.unseen = replicated
+        for table in (table for table in to_count if table.stored_in in engines):
+            final = " FINAL" if table.engine.merges_rows else ""
+            [(rows,)] = node.rows(f"SELECT count() FROM {identifier(*table.stored_in)}{final}")
+            replica.rows[table.stored_in] = rows
+    except UnreachableError:
+        replica.answers = False
+
+
+def _cannot_replicate(replica: _Replica) -> Iterator[Obstacle]:
+    if not replica.answers:
+        yield no_answer(replica.node)
+    if replica.missing:
+        message = f"This replica lacks {some_of(replica.missing)}, or hides it from our user."
+        remedy = "Create or attach it there, and let our user select from it."
+        yield replica.obstacle(Check.REPLICA_LAG, "missing", message, remedy)
+    if replica.unseen:
+        message = (
+            f"It is a replica of {some_of(replica.unseen)}, and our user may not see whether it "
+            "is current."
+        )
+        remedy = f"Run there: {replica.node.grant_statement('SELECT ON system.replicas')}"
+        yield replica.obstacle(Check.REPLICA_LAG, "not-checked", message, remedy)
+    if cut_off := [name for name, state in replica.states.items() if not state.has_session]:
+        message = (
+            f"This replica of {some_of(cut_off)} is read-only or has no Keeper session, so it "
+            "does not get the other replicas' writes."
+        )
+        remedy = "Restore its connection to Keeper. system.replicas there shows the cause."
+        yield replica.obstacle(Check.KEEPER_SESSION, "read-only", message, remedy)
+
+
+def _stopped_elsewhere(replicas: Collection[_Replica]) -> Iterator[Obstacle]:
+    """Reports the inactive replicas that Keeper knows and that we did not reach."""
+    states = [(name, state) for replica in replicas for name, state in replica.states.items()]
+    reached = {(state.path, state.name) for _, state in states}
+    stopped = defaultdict(set)
+    for name, state in states:
+        for member, is_active in state.members.items():
+            if not is_active and (state.path, member) not in reached:
+                stopped[member].add(name)
+    for member, names in sorted(stopped.items()):
+        yield Check.REPLICA_LAG.obstacle(
+            f"{next(iter(replicas)).node.role} replica {member}",
+            f"Keeper lists this replica of {some_of(names)} as inactive.",
+            "Start it. If it is gone for good, remove it with SYSTEM DROP REPLICA.",
+            item="inactive",
+        )
+
+
+def _behind(replica: _Replica) -> Iterator[Obstacle]:
+    states = {n: state for n, state in replica.states.items() if state.has_session}
+    if behind := {n: s.lag_seconds for n, s in states.items() if s.pending or s.lag_seconds}:
+        message = (
+            f"This replica has yet to apply changes to {some_of(behind)}, and is "
+            f"{max(1, *behind.values()):,} s behind."
+        )
+        remedy = "Wait for SYSTEM SYNC REPLICA there. system.replication_queue shows what is stuck."
+        yield replica.obstacle(Check.REPLICA_LAG, "behind", message, remedy)
+
+
+def _unequal_rows(holdings: Holdings, replicas: dict[Node, _Replica]) -> Iterator[Obstacle]:
+    """Covers what Keeper does not: copies that a Distributed table writes, or a wrong `hosts`."""
+    for table, shard in holdings:
+        name = table.stored_in
+        counts = {
+            node: replica.rows[name]
+            for node in shard.members
+            if name in (replica := replicas[node]).rows
+            and (name not in replica.states or replica.states[name].has_session)
+        }
+        if len(set(counts.values())) > 1:
+            listing = ", ".join(f"{rows:,} on {node.address}" for node, rows in counts.items())
+            yield Check.REPLICA_LAG.obstacle(
+                table.name,
+                f"Its replicas on the {shard.node.role} differ in their rows: {listing}.",
+                "Make them alike. If they are shards, list them as such under `hosts`.",
+                item=str(shard.members[0]),
+            )

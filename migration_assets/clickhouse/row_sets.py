@@ -4,15 +4,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, digest_sql
+from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, row_hash_sql
 from migration_assets.clickhouse.digests import Value
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import literal
-from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.model.difference import Text
 from migration_assets.model.partition import WHOLE_TABLE
 
-DIGEST_RANGE = 2**64
+HASH_RANGE = 2**64
 
 _SHOWN_BYTES = 400
 _NULL = "N"  # not hexadecimal
@@ -31,14 +30,14 @@ class Sums(NamedTuple):
     rows: int = 0
     total: int = 0
     squares: int = 0
-    lowest: int = DIGEST_RANGE
+    lowest: int = HASH_RANGE
     highest: int = -1
 
     def merged(self, other: "Sums") -> "Sums":
         return Sums(
             self.rows + other.rows,
-            (self.total + other.total) % DIGEST_RANGE,
-            (self.squares + other.squares) % DIGEST_RANGE,
+            (self.total + other.total) % HASH_RANGE,
+            (self.squares + other.squares) % HASH_RANGE,
             min(self.lowest, other.lowest),
             max(self.highest, other.highest),
         )
@@ -48,7 +47,7 @@ class Sums(NamedTuple):
 class PickedRow:
     place: Place
     copies: int
-    key_digest: int
+    key_hash: int
     # Columns are compared by these, since equal values need not print alike.
     digests: dict[str, int]
     texts: dict[str, Text]
@@ -66,11 +65,11 @@ class RowSet:
     # What all its rows count under, if not each under its own partition.
     label: str = ""
     # For rows that have no values, and so cannot be picked.
-    digest_column: str = ""
+    hash_column: str = ""
 
     @property
-    def digest(self) -> str:
-        return self.digest_column or digest_sql(self.scheme, self.values)
+    def row_hash(self) -> str:
+        return self.hash_column or row_hash_sql(self.scheme, self.values)
 
     def within(self, partitions: Collection[str]) -> frozenset[str]:
         if self.label:
@@ -84,7 +83,7 @@ class RowSet:
             return {}
         pairs = ", ".join(f"({literal(key)}, {number})" for key, number in parents)
         chosen = f"WHERE (_diff_in, _diff_digest % {of}) IN ({pairs})" if parents else ""
-        remainder = f"_diff_digest % {modulus}" if modulus < DIGEST_RANGE else "_diff_digest"
+        remainder = f"_diff_digest % {modulus}" if modulus < HASH_RANGE else "_diff_digest"
         # Grouping by a number alone is quicker.
         partition, group = literal(self.label or min(ids)), ""
         if not self.label and len(ids) > 1:
@@ -92,7 +91,7 @@ class RowSet:
         rows = self.node.rows(
             f"SELECT {partition}, {remainder} AS _diff_bucket, count(), sum(_diff_digest), "
             "sum(_diff_digest * _diff_digest), min(_diff_digest), max(_diff_digest) FROM ("
-            f"SELECT {self._partition} AS _diff_in, {self.digest} AS _diff_digest "
+            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_digest "
             f"{self.clauses(ids)}) {chosen} GROUP BY {group}_diff_bucket",
             self.settings,
             heavy=True,
@@ -112,33 +111,33 @@ class RowSet:
         if not (digests and self.values and (ids := self.within(partitions))):
             return []
         names = list(self.values)
-        key_digest = self._digest_of(key) if key else "0"
+        key_hash = self._hash_of(key) if key else "0"
         rows = self.node.rows(
-            f"SELECT {self._partition} AS _diff_in, {self.digest} AS _diff_digest, count(), "
-            f"any({key_digest}), any([{', '.join(self._digest_of([name]) for name in names)}]), "
+            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_digest, count(), "
+            f"any({key_hash}), any([{', '.join(self._hash_of([name]) for name in names)}]), "
             f"any([{', '.join(map(_text_sql, self.values.values()))}]) {self.clauses(ids)} "
-            f"AND {key_digest if by_key else self.digest} IN ({', '.join(map(str, digests))}) "
+            f"AND {key_hash if by_key else self.row_hash} IN ({', '.join(map(str, digests))}) "
             f"GROUP BY _diff_in, _diff_digest LIMIT {limit}",
             self.settings,
             heavy=True,
         )
         return [
             PickedRow(
-                Place(partition, digest),
+                Place(partition, row_hash),
                 copies,
                 of_key,
                 dict(zip(names, of_columns, strict=True)),
                 dict(zip(names, map(_text, texts), strict=True)),
             )
-            for partition, digest, copies, of_key, of_columns, texts in rows
+            for partition, row_hash, copies, of_key, of_columns, texts in rows
         ]
 
     @property
     def _partition(self) -> str:
         return literal(self.label) if self.label else "_partition_id"
 
-    def _digest_of(self, names: Sequence[str]) -> str:
-        return digest_sql(self.scheme, {name: self.values[name] for name in names})
+    def _hash_of(self, names: Sequence[str]) -> str:
+        return row_hash_sql(self.scheme, {name: self.values[name] for name in names})
 
 
 def table_rows(node: Node, reading: Reading, ids: Collection[str]) -> list[RowSet]:

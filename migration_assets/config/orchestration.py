@@ -1,10 +1,10 @@
-"""What a migration is called in Dagster, how it shares an instance, and whom it tells."""
+"""Settings for Dagster's names and pools, for notifications and for deployments."""
 
 import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, ByteSize, Field, SecretStr
 
 from migration_assets.config.values import Secret, Section
 
@@ -85,4 +85,20 @@ class NotifySettings(Section):
 
     webhook: Annotated[Secret, AfterValidator(_web_address)] | None = Field(
         default=None, description="A URL that gets a JSON POST when a run or a check fails."
+    )
+
+
+class DeploymentSettings(Section):
+    name: str = Field(
+        min_length=1,
+        max_length=100,
+        description="Stands for the file's path, which need not be the same on every machine.",
+    )
+    runs: int = Field(
+        default=8, ge=1, le=256, description="The most runs that one look's work is split into."
+    )
+    min_run_size: ByteSize = Field(
+        default=ByteSize(256 * 2**20),
+        gt=0,
+        description="Less work than this does not get a run of its own.",
     )

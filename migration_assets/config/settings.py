@@ -7,10 +7,13 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseSettings
-from migration_assets.config.deployment import DeploymentSettings
 from migration_assets.config.maxcompute import MaxComputeSettings, MaxComputeTableOptions
 from migration_assets.config.mysql import MySqlSettings
-from migration_assets.config.orchestration import DagsterSettings, NotifySettings
+from migration_assets.config.orchestration import (
+    DagsterSettings,
+    DeploymentSettings,
+    NotifySettings,
+)
 from migration_assets.config.parameters import ScheduleSettings
 from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
 from migration_assets.config.staged import NoTargetSettings, StagedSettings
@@ -132,7 +135,7 @@ class MigrationSettings(Section):
         return self
 
     @property
-    def look_every(self) -> float:
+    def poll_every(self) -> float:
         """In seconds. Unless the user says, the sensor looks more often for `sync: rows`."""
         is_eager = self.syncs_rows and "every" not in self.refresh.model_fields_set
         return _EAGER_SECONDS if is_eager else self.refresh.every

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from migration_assets.config.servers import Limits
 from migration_assets.config.values import AnyCase, OneOrMany, Section, normal_key
-from migration_assets.model.files import SUFFIXES
+from migration_assets.model.manifest import SUFFIXES
 
 MAX_SPLIT_COUNT = 256
 FILE_FORMATS = ("Parquet", "JSONEachRow", "ORC", "CSV", "CSVWithNames", "TSV")

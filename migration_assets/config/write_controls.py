@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, ByteSize, Field, model_validator
 
 from migration_assets.config.values import AnyCase, OneOrMany, Section
-from migration_assets.model.shaping import Batch, OnConflict, OnFailedBatch, RejectLimit
+from migration_assets.model.transforms import Batch, OnConflict, OnFailedBatch, RejectLimit
 
 
 def _valid_limit(text: str) -> str:
@@ -81,7 +81,7 @@ class WriteControls(Section):
         return self
 
     @property
-    def shapes_rows(self) -> bool:
+    def transforms_rows(self) -> bool:
         """Whether the target may hold other rows than the export."""
         rejects = self.on_failed_batch is not OnFailedBatch.STOP
         return bool(self.transform or self.add_columns or self.unique_key or rejects)

@@ -1,12 +1,60 @@
-"""What one export of one partition holds. Stored beside the files, and written last."""
+"""Describes the files of one export of one partition."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
-from migration_assets.model.files import PlainFiles
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.stored import stored_as
 from migration_assets.model.table import TableName
+
+# Each whole-file codec, and what it adds to a file's name.
+SUFFIXES = {"none": "", "gzip": ".gz", "zstd": ".zst", "lz4": ".lz4", "xz": ".xz", "bzip2": ".bz2"}
+# The others are text.
+TYPED_FORMATS = ("Parquet", "ORC")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileShape:
+    """What a table's settings ask of its export."""
+
+    # With the columns' own names and types.
+    is_plain: bool = False
+    route: str = ""
+    compression: str | None = None
+    split_count: int = 1
+    split_columns: tuple[str, ...] = ()
+    # The table counts as one partition, made of `partitions` or else of all.
+    is_whole: bool = False
+    partitions: tuple[str, ...] = ()
+    limit: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainFiles:
+    """How to read files that have the columns' own names and types."""
+
+    format: str
+    compression: str
+    # Someone else wrote them, so a column's type may hold less than the file's.
+    is_foreign: bool = False
+    # Of times that are written as text and name no zone.
+    time_zone: str = ""
+    # Columns whose value is in the name of a Hive folder.
+    constants: tuple[tuple[str, str | None], ...] = ()
+    # Arrays that list a bitmap's members, in any order.
+    sets: tuple[str, ...] = ()
+    where: str = ""
+    # Of the rows with one key, only those of the highest version count, and repeats count once.
+    key: tuple[str, ...] = ()
+    version: str = ""
+    # The worker wrote this CSV or TSV from the user's file. Left out of the text that a
+    # partition's version is a hash of.
+    is_rewritten: bool = field(default=False, repr=False)
+
+    @property
+    def extension(self) -> str:
+        return self.format + SUFFIXES[self.compression]
 
 
 class Route(StrEnum):
@@ -36,24 +84,24 @@ class Snapshot:
 
     route: Route
     # The rows in the files. Unknown for parts that have yet to merge.
-    stored: Fingerprint | None
+    stored: Checksum | None
     # The rows after the engine's merge rules. Unknown for unmerged rows of a moving source.
-    settled: Fingerprint | None
+    final: Annotated[Checksum | None, stored_as("settled")]
     source_moved: bool = False
     # Each row ends with its digest, computed by the source before any encoding.
-    has_row_digests: bool = False
+    has_row_hashes: Annotated[bool, stored_as("has_row_digests")] = False
     # Where this snapshot ends, in the source's own terms. Empty if it cannot be built upon.
-    mark: str = ""
+    watermark: Annotated[str, stored_as("mark")] = ""
     # The files hold only what lies past the mark of the base that was offered.
-    is_tail: bool = False
+    is_increment: Annotated[bool, stored_as("is_tail")] = False
     # How many values a policy that the user chose has changed, by what it did.
     substitutions: dict[str, int] = field(default_factory=dict)
     # Set if the files have the columns' own names and types.
     plain: PlainFiles | None = None
 
     @property
-    def fingerprint(self) -> Fingerprint:
-        return self.settled or self.stored or EMPTY
+    def checksum(self) -> Checksum:
+        return self.final or self.stored or EMPTY
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,9 +112,9 @@ class Manifest(Snapshot):
     partition: str
     attempt: str
     source_version: str
-    recipe: str
+    config_hash: Annotated[str, stored_as("recipe")]
     fields: tuple[Field, ...]
-    digest: str
+    scheme: Annotated[str, stored_as("digest")]
     # In loading order.
     files: tuple[StagedFile, ...]
     seconds: float
@@ -85,9 +133,7 @@ class Manifest(Snapshot):
 
     @property
     def rows_in_files(self) -> int:
-        return (self.stored or self.fingerprint).rows - (
-            self.base.fingerprint.rows if self.base else 0
-        )
+        return (self.stored or self.checksum).rows - (self.base.checksum.rows if self.base else 0)
 
     @property
     def bytes(self) -> int:

@@ -3,20 +3,20 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from migration_assets.model.cdc import Patch
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.difference import RowDifference
-from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
-from migration_assets.model.row_sync import Patch
-from migration_assets.model.shaping import SetAside
 from migration_assets.model.table import TableName
+from migration_assets.model.transforms import RejectedRows
 
 
 @dataclass(frozen=True)
 class Comparison:
-    expected: Fingerprint
-    found: Fingerprint
+    expected: Checksum
+    found: Checksum
 
     @property
     def equal(self) -> bool:
@@ -58,7 +58,7 @@ class Imported:
     seconds: float
     # None if the target was equal already.
     manifest: Manifest | None = None
-    set_aside: tuple[SetAside, ...] = ()
+    rejected_rows: tuple[RejectedRows, ...] = ()
     # Set if the manifest and the comparison cover only the rows that changed.
     patch: Patch | None = None
 
@@ -73,7 +73,7 @@ class Verified:
     verdict: Literal[
         "equal", "source moved on", "copy is wrong", "not loaded", "settings changed", "in flight"
     ]
-    set_aside: tuple[SetAside, ...] = ()
+    rejected_rows: tuple[RejectedRows, ...] = ()
     sample: tuple[RowDifference, ...] = ()
     # Hashes of both sides' versions, and of their stored bytes, as an equal verdict found them.
     versions: str = ""

@@ -1,6 +1,11 @@
-"""Partitions as each side's metadata shows them."""
+"""Partitions and their data parts, as each side's metadata shows them.
 
+Each list is one shard's share of one partition. It includes empty and replaced parts.
+"""
+
+import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -51,7 +56,7 @@ class Partition:
         return {self.key, self.id, self.label, self.label.strip("'")}
 
 
-class Slot(NamedTuple):
+class ShardPartition(NamedTuple):
     """One shard's share of a target partition: what a single swap replaces."""
 
     partition: str
@@ -59,10 +64,86 @@ class Slot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class SlotState:
+class PartitionState:
     rows: int
     version: str
     # The lowest and highest insert numbers. Merges and mutations stay inside them.
     blocks: tuple[int, int] | None
     # Whether an UPDATE or a DELETE may have reached its rows since they were written.
     is_mutated: bool = False
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    # Of all its files. A part keeps it when it is linked or moved to another table.
+    hash: str
+    rows: int
+    # Every insert, and every part that is attached, takes a new block number.
+    first_block: int
+    last_block: int
+    # False once a merge or a swap has replaced it.
+    is_active: bool = True
+
+    def covers(self, other: "Part") -> bool:
+        return self.first_block <= other.first_block and other.last_block <= self.last_block
+
+
+Parts = dict[ShardPartition, list[Part]]
+
+
+@dataclass(frozen=True)
+class PartChange:
+    """The parts that a write was to bring, and the live table's on either side of it."""
+
+    staged: list[Part]
+    before: list[Part]
+    after: list[Part]
+
+    @property
+    def staged_rows(self) -> int:
+        return sum(part.rows for part in _with_rows(self.staged))
+
+    @property
+    def has_arrived(self) -> bool:
+        """Whether every staged part is now read, by itself or merged into another."""
+        return not self._staged_hashes - Counter(p.hash for p in self._new if self._is_read(p))
+
+    @property
+    def has_replaced(self) -> bool:
+        """Whether no part from before is read any more."""
+        return not any(map(self._is_read, _with_rows(self.before)))
+
+    @property
+    def has_other_rows(self) -> bool:
+        """Whether a part that is read is new, and is none of the staged ones."""
+        return any(part.hash not in self._staged_hashes for part in _with_rows(self._new))
+
+    @property
+    def lost_inserts(self) -> list[Part]:
+        """Returns the parts that others inserted after `before`, and that the write replaced."""
+        ours = sorted(p.first_block for p in self._new if p.hash in self._staged_hashes)
+        # Somebody else's part may hash like one of ours, but ours came last.
+        first_of_ours = min(ours[-self._staged_hashes.total() :], default=math.inf)
+        return [
+            part
+            for part in self._new
+            if part.rows and part.last_block < first_of_ours and not self._is_read(part)
+        ]
+
+    @property
+    def _staged_hashes(self) -> Counter[str]:
+        return Counter(part.hash for part in _with_rows(self.staged))
+
+    @property
+    def _new(self) -> list[Part]:
+        """A merge or a mutation of earlier parts ends at a block number that is known."""
+        known = {part.last_block for part in self.before}
+        return [part for part in self.after if part.last_block not in known]
+
+    def _is_read(self, part: Part) -> bool:
+        return any(active.covers(part) for active in _with_rows(self.after))
+
+
+def _with_rows(parts: list[Part]) -> list[Part]:
+    return [part for part in parts if part.is_active and part.rows]

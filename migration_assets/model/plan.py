@@ -7,11 +7,10 @@ from enum import StrEnum
 from functools import cached_property
 
 from migration_assets.model.definitions import DefinitionPlan
-from migration_assets.model.files import FileShape
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.manifest import Field, Route
-from migration_assets.model.shaping import Batch, OnConflict, Shaping
+from migration_assets.model.manifest import Field, FileShape, Route
 from migration_assets.model.table import Table, TableName
+from migration_assets.model.transforms import Batch, OnConflict, Transforms
 
 
 class Mode(StrEnum):
@@ -46,7 +45,7 @@ class ServerFacts:
     # Any one of these identifies the server.
     names: tuple[str, ...]
     # Checksum schemes that it computes, best first.
-    digests: tuple[str, ...]
+    schemes: tuple[str, ...]
     routes: tuple[Route, ...]
 
     @property
@@ -84,7 +83,7 @@ class TablePlan:
     target: Table
     columns: tuple[CopiedColumn, ...]
     mode: Mode
-    digest: str
+    scheme: str
     where: str = ""
     query_settings: dict[str, str] = field(default_factory=dict)
     conversions: tuple[Conversion, ...] = ()
@@ -101,7 +100,7 @@ class TablePlan:
     # None where the route alone decides what the files are like.
     shape: FileShape | None = None
     # None if the target holds just the exported rows.
-    shaping: Shaping | None = None
+    transforms: Transforms | None = None
     batch: Batch = field(default_factory=Batch)
     # DDL that has yet to run.
     statements: tuple[str, ...] = ()
@@ -122,7 +121,7 @@ class TablePlan:
     def one_to_one(self) -> bool:
         """Whether each target partition is one source partition, value for value."""
         is_alone = self.aligned and not self.shared and self.mode is not Mode.APPEND
-        return is_alone and not self.shaping
+        return is_alone and not self.transforms
 
     @property
     def rows_may_combine(self) -> bool:
@@ -138,33 +137,33 @@ class TablePlan:
     @cached_property
     def written(self) -> tuple[Field, ...]:
         """The columns that the target gets: `fields`, after transforms and with added ones."""
-        return self.shaping.written(self.fields) if self.shaping else self.fields
+        return self.transforms.written(self.fields) if self.transforms else self.fields
 
     @cached_property
     def as_written(self) -> "TablePlan":
         """For reading the target: the source's TTL does not apply to computed values."""
-        if not self.shaping:
+        if not self.transforms:
             return self
         columns = tuple(CopiedColumn(name, "", kind, name) for name, kind in self.written)
         source = replace(self.source, columns=(), ttl="")
-        return replace(self, source=source, columns=columns, shaping=None)
+        return replace(self, source=source, columns=columns, transforms=None)
 
     @property
-    def shaping_key(self) -> str:
-        return self.shaping.key if self.shaping else ""
+    def transforms_key(self) -> str:
+        return self.transforms.key if self.transforms else ""
 
     @property
     def unique_key(self) -> tuple[str, ...]:
-        return self.shaping.unique_key if self.shaping else ()
+        return self.transforms.unique_key if self.transforms else ()
 
     @property
     def replaces_conflicts(self) -> bool:
-        return self.shaping is not None and self.shaping.on_conflict is OnConflict.REPLACE
+        return self.transforms is not None and self.transforms.on_conflict is OnConflict.REPLACE
 
     @cached_property
     def rejection_rules(self) -> str:
         """Changes with all that decides which rows are rejected. Empty if none may be."""
-        if not (self.shaping and self.shaping.rejects):
+        if not (self.transforms and self.transforms.rejects):
             return ""
         # A load writes these itself, so the defaults that another database gives them play no part.
         translated = {c.name for c in self.source.columns if c.native_type and c.default}
@@ -172,18 +171,18 @@ class TablePlan:
         columns = [
             (c.name, c.type, c.default * (c.name not in unused)) for c in self.target.columns
         ]
-        policy = self.shaping.rejection, tuple(self.batch)
+        policy = self.transforms.rejection, tuple(self.batch)
         return short_hash(policy, columns, self.target.elements, self.target.has_wide_dates)
 
     @cached_property
-    def recipe(self) -> str:
+    def config_hash(self) -> str:
         """Changes with anything but the data that decides which values are exported."""
         return short_hash(
             [(c.expression, c.type, c.target_name) for c in self.columns],
             # Only ClickHouse computes a value from its default as it reads an older part.
             [(c.name, "" if c.native_type else c.default) for c in self.source.columns],
             [(c.type, c.encode, c.wire_type, c.decode) for c in self.conversions],
-            (self.where, self.digest, self.keeps_unmerged, str(self.source.engine)),
+            (self.where, self.scheme, self.keeps_unmerged, str(self.source.engine)),
             *filter(None, [self.shape]),
         )
 
@@ -200,7 +199,7 @@ class TablePlan:
     @property
     def waived_constraints(self) -> list[str]:
         """Those that a load must not check: the source keeps rows older than its constraints."""
-        applies = self.target.engine.has_parts and not self.shaping
+        applies = self.target.engine.has_parts and not self.transforms
         return sorted(self.definition.shared_constraints) if applies else []
 
     @property
@@ -228,8 +227,8 @@ class TablePlan:
         )
 
     def version_of(self, partition_version: str) -> str:
-        shaping = [(self.shaping.key, self.shaping.rejection)] if self.shaping else []
-        return short_hash(self.recipe, partition_version, *shaping)
+        transforms = [(self.transforms.key, self.transforms.rejection)] if self.transforms else []
+        return short_hash(self.config_hash, partition_version, *transforms)
 
 
 def ttl_instant(plans: Iterable[TablePlan]) -> int | None:

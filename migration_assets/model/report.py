@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Literal
 
-from migration_assets.model.fingerprint import Fingerprint
-from migration_assets.model.preflight import CheckNotMade, Obstacle
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.cutover import CheckNotMade, Obstacle
 
 
 class State(StrEnum):
@@ -49,7 +49,7 @@ class PartitionReport:
     # How many values a policy that the user chose has changed, by what it did.
     substitutions: dict[str, int] = field(default_factory=dict)
 
-    def show(self, source: Fingerprint, target: Fingerprint) -> None:
+    def show(self, source: Checksum, target: Checksum) -> None:
         """Sets the rows and checksums of both sides."""
         self.source_rows, self.source_checksum = source.rows, source.hex
         self.target_rows, self.target_checksum = target.rows, target.hex

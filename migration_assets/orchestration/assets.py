@@ -7,6 +7,8 @@ from functools import partial
 import dagster as dg
 from dagster._core.execution.plan.outputs import StepOutputData, StepOutputHandle
 
+from migration_assets.load.refresh import RefreshOptions, refresh
+from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
@@ -14,15 +16,12 @@ from migration_assets.orchestration.jobs import RELOAD
 from migration_assets.orchestration.keys import CHECKS
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import Event
-from migration_assets.orchestration.record.metadata import as_text, column_schema
+from migration_assets.orchestration.record.events import Event, as_text, column_schema
 from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import TableEntry, describe_known
 from migration_assets.orchestration.steps import step
-from migration_assets.transfer.looking.verification import verify
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.refresh import Effort, refresh
-from migration_assets.transfer.scope import Memory, Scope
+from migration_assets.plan.scope import Scope, StateStore
+from migration_assets.verify.runner import verify
 
 # Checks by partition are the product's core, and the pinned Dagster has them.
 warnings.filterwarnings("ignore", "Specifying a partitions_def on an AssetCheckSpec")
@@ -82,9 +81,11 @@ def table_assets(project: Project, table: TableEntry, among: int) -> dg.AssetsDe
         chosen = {name: context.partition_keys} if op.has_partitions else {}
         scope = Scope(frozenset([name]), keys=chosen)
         reload = op.op_config["reload"]
-        effort = Effort(everything=True, imports=imported in selected, reload=reload)
+        refresh_options = RefreshOptions(
+            everything=True, imports=imported in selected, reload=reload
+        )
         verdicts = Verdicts(project, context.instance, scope.tables)
-        operation = partial(_materialize, effort, verdicts) if selected else verify
+        operation = partial(_materialize, refresh_options, verdicts) if selected else verify
         locate = partial(_locate, project, scope)
         yield from step(op, project, locate, operation, verifies=not selected)
         yield from _outputs(op)
@@ -135,12 +136,14 @@ def _locate(project: Project, scope: Scope, migration: Migration) -> tuple[Catal
 
 
 def _materialize(
-    effort: Effort,
+    refresh_options: RefreshOptions,
     verdicts: Verdicts,
     migration: Migration,
     catalogue: Catalogue,
     scope: Scope,
-    memory: Memory,
+    state_store: StateStore,
 ) -> Iterator[list[Outcome]]:
     migration.precheck()
-    return verdicts.upheld_through(refresh(migration, catalogue, scope, memory, effort))
+    return verdicts.upheld_through(
+        refresh(migration, catalogue, scope, state_store, refresh_options)
+    )

@@ -1,11 +1,16 @@
-"""Migrations as Dagster definitions."""
+"""Builds Dagster definitions, for our own code location or a user's project."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
+from migration_assets.model.errors import UsageError
 from migration_assets.orchestration.assets import source_asset, table_assets
-from migration_assets.orchestration.folder import refuse_clashes
+from migration_assets.orchestration.folder import load_projects, refuse_clashes
 from migration_assets.orchestration.freshness import freshness_check
 from migration_assets.orchestration.jobs import build_jobs
 from migration_assets.orchestration.notifying import failure_sensor
@@ -40,3 +45,50 @@ def build_definitions(project: Project) -> dg.Definitions:
             *verify_schedules(project, jobs["verify"]),
         ],
     )
+
+
+AnyPath = str | os.PathLike[str]
+
+
+def build_migration_defs(*, config: AnyPath | Sequence[AnyPath]) -> dg.Definitions:
+    """Builds a migration's assets, checks, jobs, sensors and schedules, to merge with your own.
+
+    Asset keys, groups and pools come from the file's `dagster` section, since the commands must
+    find the same ones. Jobs, sensors and schedules start with the file's name. No executor or
+    resource is set.
+
+    Args:
+        config: A YAML file, a folder of them, or a list of the vendor's INI files.
+
+    Example:
+        .. code-block:: python
+
+            import dagster as dg
+            from migration_assets import all_upstream_checks_passed, build_migration_defs
+
+            @dg.asset(
+                deps=[["import", "shop", "orders"]],
+                automation_condition=dg.AutomationCondition.eager() & all_upstream_checks_passed(),
+            )
+            def revenue() -> None: ...
+
+            defs = dg.Definitions.merge(
+                build_migration_defs(config="shop.yaml"), dg.Definitions(assets=[revenue])
+            )
+    """
+    paths = [Path(path) for path in ([config] if isinstance(config, str | os.PathLike) else config)]
+    if not paths:
+        raise UsageError("config is empty. Name a migration file, or a folder of them.")
+    return build_location([replace(own, has_company=True) for own in load_projects(paths)])
+
+
+def all_upstream_checks_passed() -> dg.AutomationCondition[Any]:
+    """Holds an asset back until every partition that it reads has passed its blocking checks.
+
+    Dagster's `all_deps_blocking_checks_passed` is content with one such partition.
+    """
+    condition = dg.AutomationCondition
+    # A check that runs in the same run still holds the asset back if it fails.
+    is_sound = condition.check_passed() | condition.will_be_requested()
+    doubt = condition.any_deps_match(condition.any_checks_match(~is_sound, blocking_only=True))
+    return (~doubt).with_label("all_upstream_checks_passed")

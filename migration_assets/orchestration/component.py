@@ -3,7 +3,7 @@
 import dagster as dg
 from pydantic import Field
 
-from migration_assets.orchestration.embedding import build_migration_defs
+from migration_assets.orchestration.build import build_migration_defs
 
 
 class MigrationComponent(dg.Component, dg.Model, dg.Resolvable):

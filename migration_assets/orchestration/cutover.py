@@ -8,29 +8,28 @@ from dataclasses import dataclass, replace
 import dagster as dg
 
 from migration_assets.config.patterns import exact_pattern
+from migration_assets.cutover import preflight
+from migration_assets.cutover import seal as sealing
+from migration_assets.cutover.readiness import (
+    Depth,
+    Evidence,
+    Inspection,
+    failure_obstacle,
+    recent_verification,
+)
+from migration_assets.cutover.verdict import build_report, complete_row_counts
+from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.cutover import Finding, Seal
 from migration_assets.model.errors import MigrationError, SealedError, UsageError
 from migration_assets.model.outcome import Failed, Outcome
-from migration_assets.model.preflight import Finding
 from migration_assets.model.report import Report
-from migration_assets.model.seal import Seal
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
 from migration_assets.orchestration.record.history import DagsterCheckHistory, add_history
-from migration_assets.transfer.cutover import preflight, sealing
-from migration_assets.transfer.cutover.readiness import (
-    Depth,
-    Evidence,
-    Look,
-    failure_obstacle,
-    recent_verification,
-)
-from migration_assets.transfer.cutover.reporting import build_report
-from migration_assets.transfer.cutover.row_counts import complete_row_counts
-from migration_assets.transfer.cutover.sealed import Seals
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.scope import Scope
+from migration_assets.plan.scope import Scope
+from migration_assets.plan.seals import Seals
 
 # A merge can move a version during a scan. A writer would move it every time.
 _MOST_SCANS = 3
@@ -85,14 +84,14 @@ class SignOff:
             return located
         self._find_unlogged_partitions(*located)
         announce("Catching up.")
-        look, report = self._attempt(settle_seconds, announce)
-        if not report.ok and self._evidence.has_only_unlogged_differences(look):
+        inspection, report = self._attempt(settle_seconds, announce)
+        if not report.ok and self._evidence.has_only_unlogged_differences(inspection):
             announce("Some partitions differ though no log shows a change. Repairing them.")
             self._evidence.forget_differences()
-            look, report = self._attempt(0, announce)
-        return self._completed(look, report)
+            inspection, report = self._attempt(0, announce)
+        return self._completed(inspection, report)
 
-    def _attempt(self, settle_seconds: float, announce: Announce) -> tuple[Look, Report]:
+    def _attempt(self, settle_seconds: float, announce: Announce) -> tuple[Inspection, Report]:
         """Leaves a confirmed seal if the report is ok, and otherwise none."""
         started, is_whole = time.monotonic(), not self._patterns
         outcomes = self._run("refresh", self.selection)
@@ -106,9 +105,9 @@ class SignOff:
             time.sleep(max(started + settle_seconds - time.monotonic(), 0))
             located = self._locate()
             findings += preflight.before_comparing(*located, reloads=True)
-            look, report = self._assess(located, findings)
+            inspection, report = self._assess(located, findings)
             if report.ok:
-                at, is_confirmed = sealing.confirm(look, seal, report.accepted).at, True
+                at, is_confirmed = sealing.confirm(inspection, seal, report.accepted).at, True
                 # The report's history takes a while to read, and the freeze need not wait for it.
                 announce(f"Sealed at {at}: the write freeze can end.")
                 report.tables = [replace(table, sealed_at=at) for table in report.tables]
@@ -118,7 +117,7 @@ class SignOff:
                 # If this fails too, the seal says how to lift it.
                 with suppress(MigrationError):
                     sealing.withdraw(first.migration, seal)
-        return look, report
+        return inspection, report
 
     def _locate_unsealed(self) -> Located | Seal:
         """Narrows the selection to what is not sealed. Returns a seal if that leaves nothing."""
@@ -153,27 +152,29 @@ class SignOff:
         ]
         migration.retrying(lambda: migration.source.find_unlogged_partitions(tables))
 
-    def _assess(self, located: Located, findings: Sequence[Finding]) -> tuple[Look, Report]:
+    def _assess(self, located: Located, findings: Sequence[Finding]) -> tuple[Inspection, Report]:
         """A scan counts only if the look after it finds the versions of the look before it."""
-        look, evidence = self._look(located), self._evidence
+        inspection, evidence = self._look(located), self._evidence
         for _ in range(_MOST_SCANS):
-            if not (due := evidence.due(look)):
+            if not (due := evidence.due(inspection)):
                 break
             chosen = {exact_pattern(table): keys for table, keys in due.items()}
             scan = Selection(due=chosen, bizdate=self.selection.bizdate)
-            evidence.add(look, self._run("verify", scan))
-            look = self._look(self._locate())
+            evidence.add(inspection, self._run("verify", scan))
+            inspection = self._look(self._locate())
             if not evidence.is_clear:
                 break
-        findings = [*findings, *preflight.after_comparing(look, self._patterns)]
-        return look, build_report(look, evidence, findings, self.accepted)
+        findings = [*findings, *preflight.after_comparing(inspection, self._patterns)]
+        return inspection, build_report(inspection, evidence, findings, self.accepted)
 
     def _locate(self) -> Located:
         migration = Migration(self.project.settings)
         return migration, *locate_selection(self.project, self.selection, migration)
 
-    def _look(self, located: Located) -> Look:
-        return Look(*located, self.project.memory(self.instance), self._history, self.depth)
+    def _look(self, located: Located) -> Inspection:
+        return Inspection(
+            *located, self.project.state_store(self.instance), self._history, self.depth
+        )
 
     def _run(self, job: str, selection: Selection) -> list[Outcome]:
         collector = _Collector(self.project.listener)
@@ -182,12 +183,12 @@ class SignOff:
             raise collector.error
         return collector.outcomes
 
-    def _completed(self, look: Look, report: Report) -> Report:
+    def _completed(self, inspection: Inspection, report: Report) -> Report:
         """Adds the figures that the verdict does not need, and notes what was verified in full."""
-        names = {str(name): name for name in look.scope.tables}
+        names = {str(name): name for name in inspection.scope.tables}
         add_history(self.instance, self.project.keys, report, names)
-        complete_row_counts(look, self._evidence, report)
+        complete_row_counts(inspection, self._evidence, report)
         self._history.record_full_verification(
-            self._evidence.compared_in_full(look), self._began_at
+            self._evidence.compared_in_full(inspection), self._began_at
         )
         return report

@@ -54,8 +54,8 @@ def refuse_clashes(projects: Sequence[Project]) -> None:
     _refuse_shared_targets(listed)
     owners: dict[Hashable, Project] = {}
     for project, tables in listed:
-        for claim, problem in _claims(project, tables):
-            if (first := owners.setdefault(claim, project)) is not project:
+        for lock, problem in _locks(project, tables):
+            if (first := owners.setdefault(lock, project)) is not project:
                 raise UsageError(f"{_both(first, project)} {problem}")
 
 
@@ -75,7 +75,7 @@ def _refuse_shared_targets(listed: Sequence[tuple[Project, Sequence[TableEntry]]
                     )
 
 
-def _claims(project: Project, tables: Sequence[TableEntry]) -> Iterator[tuple[Hashable, str]]:
+def _locks(project: Project, tables: Sequence[TableEntry]) -> Iterator[tuple[Hashable, str]]:
     yield (
         ("name", project.name),
         f"are both called {project.name}. Give one of them `dagster: {{name: another}}`.",

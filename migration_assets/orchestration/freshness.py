@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 
 import dagster as dg
 
+from migration_assets.migration import Migration
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import describe_known
-from migration_assets.transfer.looking.status import TableStatus, status
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.scope import Scope
+from migration_assets.overview.status import TableStatus, status
+from migration_assets.plan.scope import Scope
 
 FRESHNESS = "freshness"
 
@@ -50,7 +50,7 @@ def freshness_check(project: Project, table: TableName) -> dg.AssetChecksDefinit
         migration, scope = Migration(project.settings), Scope(frozenset([table]))
         try:
             catalogue = describe_known(project, migration, scope.tables)
-            found = status(migration, catalogue, scope, project.memory(context.instance))
+            found = status(migration, catalogue, scope, project.state_store(context.instance))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
         if not found:

@@ -8,24 +8,23 @@ import dagster as dg
 from pydantic import Field
 
 from migration_assets.config.patterns import exact_pattern, parse_pattern
+from migration_assets.load.refresh import RefreshOptions, refresh
+from migration_assets.load.restore import prune, restore
+from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.table import TableName
-from migration_assets.orchestration.execution import Operation
-from migration_assets.orchestration.following import follow
+from migration_assets.orchestration.cdc import follow
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.record.events import Event
 from migration_assets.orchestration.record.history import DagsterCheckHistory
-from migration_assets.orchestration.record.memory import DagsterMemory
+from migration_assets.orchestration.record.state_store import DagsterStateStore
 from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known, rediscover
-from migration_assets.orchestration.steps import step
-from migration_assets.transfer.looking.verification import verify
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.refresh import Effort, refresh
-from migration_assets.transfer.moving.undo import prune, restore
-from migration_assets.transfer.scope import Memory, Scope, choose_tables
+from migration_assets.orchestration.steps import Operation, step
+from migration_assets.plan.scope import Scope, StateStore, choose_tables
+from migration_assets.verify.runner import verify
 
 OP_NAME_SUFFIX = "_tables"
 RELOAD = "Export and load again even what is equal already. Appended rows are never sent twice."
@@ -96,11 +95,13 @@ def locate_selection(
 
 
 def follow_whole(
-    project: Project, selection: Selection, scope: Scope, memory: DagsterMemory
+    project: Project, selection: Selection, scope: Scope, state_store: DagsterStateStore
 ) -> None:
     """From now on the sensor keeps these tables complete."""
     whole_file = [entry.name for entry in project.settings.tables]
-    memory.follow(project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file)
+    state_store.follow(
+        project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file
+    )
 
 
 def _exact_name(text: str) -> TableName:
@@ -115,17 +116,19 @@ def _refresh(
     migration: Migration,
     catalogue: Catalogue,
     scope: Scope,
-    memory: Memory,
+    state_store: StateStore,
 ) -> Iterator[list[Outcome]]:
     is_by_hand = not selection.due
     if is_by_hand:
         migration.precheck()
         if not selection.partitions:
-            follow_whole(project, selection, scope, project.memory(instance))
+            follow_whole(project, selection, scope, project.state_store(instance))
     everything = selection.reload or (is_by_hand and not project.settings.resume)
-    effort = Effort(everything, strict=is_by_hand, reload=selection.reload)
+    refresh_options = RefreshOptions(everything, strict=is_by_hand, reload=selection.reload)
     verdicts = Verdicts(project, instance, scope.tables)
-    return verdicts.upheld_through(refresh(migration, catalogue, scope, memory, effort))
+    return verdicts.upheld_through(
+        refresh(migration, catalogue, scope, state_store, refresh_options)
+    )
 
 
 def _verify(
@@ -134,10 +137,10 @@ def _verify(
     migration: Migration,
     catalogue: Catalogue,
     scope: Scope,
-    memory: Memory,
+    state_store: StateStore,
 ) -> Iterator[list[Outcome]]:
     began_at, failed = time.time(), set[TableName]()
-    for outcomes in verify(migration, catalogue, scope, memory):
+    for outcomes in verify(migration, catalogue, scope, state_store):
         failed |= {outcome.table for outcome in outcomes if isinstance(outcome, Failed)}
         yield outcomes
     if project.settings.imports:

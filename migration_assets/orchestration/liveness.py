@@ -1,8 +1,9 @@
 """Tells a run that is working from one that died, so that a dead run blocks nothing."""
 
 import json
+import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import Any
@@ -13,7 +14,26 @@ from dagster._core.storage.tags import AUTO_RETRY_RUN_ID_TAG, WILL_RETRY_TAG
 
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.repeating import repeating
+
+
+@contextmanager
+def repeating(chore: Callable[[], object], seconds: float) -> Iterator[None]:
+    stopped = threading.Event()
+
+    def repeat() -> None:
+        while not stopped.wait(seconds):
+            # The storage may be back in time for the next turn.
+            with suppress(Exception):
+                chore()
+
+    thread = threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
+
 
 PROJECT_TAG = "migration/project"
 GONE = "The run's process has gone. Its work will be retried."

@@ -13,10 +13,42 @@ from sqlalchemy.exc import OperationalError
 
 from migration_assets.model.errors import CancelledError, MigrationError, UsageError
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
-from migration_assets.orchestration.liveness import PROJECT_TAG
+from migration_assets.orchestration.liveness import (
+    PROJECT_TAG,
+    beat_tags,
+    reap_dead_runs,
+    repeating,
+)
+from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.queueing import clearing_the_way
 from migration_assets.orchestration.record.sqlite_log import keep_connections_open, quick_set_up
+
+_POLL_SECONDS = 1
+
+
+@contextmanager
+def clearing_the_way(project: Project, instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
+    pools = {project.settings.dagster.source_pool, project.settings.dagster.target_pool} - {""}
+    storage, announced = instance.event_log_storage, set[str]()
+
+    def look(pool: str) -> None:
+        steps = storage.get_concurrency_info(pool).pending_steps
+        if not any(step.run_id == run_id and not step.assigned_timestamp for step in steps):
+            return
+        # Dagster waits for this pool before our step begins. The step speaks for the other.
+        if pool == op_pool(project):
+            instance.add_run_tags(run_id, beat_tags(instance, run_id))
+            if pool not in announced:
+                announced.add(pool)
+                project.listener.on_warning(f"Waiting for a slot in the pool {pool}.")
+        reap_dead_runs(instance)
+        for run in instance.get_runs(dg.RunsFilter(run_ids=[step.run_id for step in steps])):
+            if run.is_finished:
+                storage.free_concurrency_slots_for_run(run.run_id)
+
+    with repeating(lambda: list(map(look, pools)), _POLL_SECONDS):
+        yield
+
 
 # Capturing this process's output would take the terminal away from the progress bars.
 _NO_CAPTURE = {

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import dagster as dg
 
     from migration_assets.orchestration.keys import Keys
-    from migration_assets.orchestration.record.memory import DagsterMemory
+    from migration_assets.orchestration.record.state_store import DagsterStateStore
 
 # The state that a folder's migrations share, inside that folder.
 FOLDER_STATE = "migrations.state"
@@ -104,10 +104,10 @@ class Project:
 
         return Keys(self.settings)
 
-    def memory(self, instance: "dg.DagsterInstance") -> "DagsterMemory":
-        from migration_assets.orchestration.record.memory import DagsterMemory
+    def state_store(self, instance: "dg.DagsterInstance") -> "DagsterStateStore":
+        from migration_assets.orchestration.record.state_store import DagsterStateStore
 
-        return DagsterMemory(instance, self.keys)
+        return DagsterStateStore(instance, self.keys)
 
     @property
     def stamps(self) -> list[int]:

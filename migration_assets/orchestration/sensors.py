@@ -8,24 +8,23 @@ import dagster as dg
 from pydantic import TypeAdapter, ValidationError
 
 from migration_assets.config.patterns import exact_pattern, parse_pattern
+from migration_assets.load.cdc_ddl import due_departures
+from migration_assets.load.objects import due_objects
+from migration_assets.migration import Migration
 from migration_assets.model.errors import MigrationError, SealedError
 from migration_assets.model.table import TableName
-from migration_assets.orchestration import following
+from migration_assets.orchestration import cdc as following
 from migration_assets.orchestration.freshness import freshness_news
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
 from migration_assets.orchestration.notifying import notify_of_new_failures
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
-from migration_assets.transfer.cutover.sealed import Seals
-from migration_assets.transfer.looking.shares import Share, share_out
-from migration_assets.transfer.looking.status import add_replica_lag, statuses_of
-from migration_assets.transfer.looking.watch import Due, Timers, Watch
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.objects.creation import due_objects
-from migration_assets.transfer.planning.survey import survey
-from migration_assets.transfer.rows.retiring import due_departures
-from migration_assets.transfer.scope import Scope
+from migration_assets.overview.status import add_replica_lag, statuses_of
+from migration_assets.plan.poll import Due, Share, Timers, Watch, share_out
+from migration_assets.plan.scope import Scope
+from migration_assets.plan.seals import Seals
+from migration_assets.plan.survey import survey
 
 _TIMERS = TypeAdapter(Timers)
 
@@ -45,7 +44,7 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         name=project.named(following.SENSOR_NAME),
         job=job,
         description="Compares both sides' metadata with the record, and refreshes what is stale.",
-        minimum_interval_seconds=int(project.settings.look_every),
+        minimum_interval_seconds=int(project.settings.poll_every),
         default_status=dg.DefaultSensorStatus.RUNNING,
     )
     def keep_fresh(context: dg.SensorEvaluationContext) -> dg.SensorResult:
@@ -74,9 +73,9 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
 
 
 def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Findings:
-    migration, memory = (
+    migration, state_store = (
         Migration(project.settings),
-        project.memory(instance),
+        project.state_store(instance),
     )
     seals = Seals(migration)
     seals.refuse_whole()
@@ -85,25 +84,25 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
     catalogue = rediscover(project, migration, strict=False)
     busy = {*busy, *seals.on_sources(catalogue.names)}
     found = survey(migration, catalogue, set(catalogue.names))
-    records = memory.records(list(found.partitions))
-    patterns = [parse_pattern(text) for text in memory.followed(project.id)]
+    records = state_store.records(list(found.partitions))
+    patterns = [parse_pattern(text) for text in state_store.followed(project.id)]
     named = {pattern.exact_name for pattern in patterns}
     wild = [pattern for pattern in patterns if not pattern.exact_name]
     followed = {n for n in catalogue.names if n in named or any(p.matches(n) for p in wild)}
     for table, partitions in found.partitions.items():
         loaded = {key for key, record in records[table].items() if record.partition}
-        if table not in followed and loaded and loaded.issuperset(memory.registered(table)):
+        if table not in followed and loaded and loaded.issuperset(state_store.registered(table)):
             # The user has loaded all of it from the UI.
-            memory.follow(project.id, [exact_pattern(table)])
+            state_store.follow(project.id, [exact_pattern(table)])
             followed.add(table)
-        memory.register(table, partitions.values())
-    Scope(frozenset(catalogue.names)).narrow(found, memory)
+        state_store.register(table, partitions.values())
+    Scope(frozenset(catalogue.names)).narrow(found, state_store)
     interval = project.settings.refresh.min_interval
     followed -= following.unwanted_tables(project, found)
     now, hot = int(time.time()), following.hot_tables(found)
     watch = Watch(records, followed.__contains__, busy, timers, interval, now, hot.__contains__)
     others = due_objects(migration, catalogue, found, records, watch.is_followed)
-    departed = [departure.table for departure in due_departures(migration, catalogue, memory)]
+    departed = [departure.table for departure in due_departures(migration, catalogue, state_store)]
     due = watch.due(found, [*others, *departed])
     watched = {
         str(name): name

@@ -1,21 +1,46 @@
-"""The stored list of tables that definitions are built from, so that they load with no source."""
+"""Stores the list of tables, so that definitions load while the source is down."""
 
 import logging
+import os
+import threading
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.snapshot_store import load_snapshot, save_snapshot
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planning.discovery import discover
-from migration_assets.transfer.planning.planner import target_name
+from migration_assets.plan.discovery import discover
+from migration_assets.plan.planner import target_name
+from migration_assets.staging.bucket import Bucket
+
+
+def load_snapshot(project: Project) -> bytes:
+    """Empty if there is none to be had. A worker's own copy may lack another's discoveries."""
+    with suppress(OSError, MigrationError):
+        if project.settings.deployment:
+            return Bucket(project.settings.staging).get(_key(project)) or b""
+        return project.snapshot_file.read_bytes()
+    return b""
+
+
+def save_snapshot(project: Project, body: bytes) -> None:
+    if project.settings.deployment:
+        Bucket(project.settings.staging).put(_key(project), body)
+    # `up` watches the file.
+    project.snapshot_file.parent.mkdir(parents=True, exist_ok=True)
+    draft = project.snapshot_file.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+    draft.write_bytes(body)
+    draft.replace(project.snapshot_file)
+
+
+def _key(project: Project) -> str:
+    return f"catalogues/{project.id}.json"
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,105 @@
-"""A local ClickHouse server."""
+"""Runs a local ClickHouse server, with TLS in front of it if asked."""
 
+import hashlib
 import secrets
+import selectors
+import socket
+import ssl
+import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from typing import Any
+from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import clickhouse_connect
 from clickhouse_connect.driver import Client
 from clickhouse_connect.driver.httputil import get_pool_manager
 
-from migration_assets.sandbox.clickhouse_xml import users_settings, write_xml
-from migration_assets.sandbox.ports import free_port
-from migration_assets.sandbox.server import Server
-from migration_assets.sandbox.tls import TlsFront
+from migration_assets.sandbox.server import LOOPBACK, Server, free_port
+
+_STARTUP_GRANTS = ("GRANT SYSTEM LISTEN ON *.*", "GRANT SELECT ON system.numbers")
+
+
+def users_settings(password: str, grants: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+    users = {name: _user(password, statements, "default") for name, statements in grants.items()}
+    # chdb logs in as `default` without a password, and whatever its grants, that user can read
+    # any file with file(). So it is allowed one session, which chdb itself holds for good.
+    return {
+        "profiles": {"default": {}, "startup": {"max_sessions_for_user": 1}},
+        "quotas": {"default": {}},
+        "users": {**users, "default": _user("", _STARTUP_GRANTS, "startup")},
+    }
+
+
+def _user(password: str, grants: Sequence[str], profile: str) -> dict[str, Any]:
+    return {
+        "password_sha256_hex": hashlib.sha256(password.encode()).hexdigest(),
+        "networks": {"ip": LOOPBACK},
+        "profile": profile,
+        # Without a single grant, ClickHouse would allow the user everything.
+        "grants": {"query": list(grants) or ["GRANT USAGE ON *.*"]},
+    }
+
+
+def write_xml(path: Path, settings: Mapping[str, Any]) -> None:
+    """A mapping becomes nested elements, and a list repeats its element."""
+    root = Element("clickhouse")
+    _fill(root, settings)
+    ElementTree(root).write(path, encoding="utf-8")
+
+
+def _fill(element: Element, content: object) -> None:
+    if not isinstance(content, Mapping):
+        element.text = str(content)
+        return
+    for name, value in content.items():
+        for item in value if isinstance(value, list) else [value]:
+            _fill(SubElement(element, name), item)
+
+
+_CHUNK_BYTES = 1 << 16  # More than a TLS record, so no decrypted bytes wait unseen by select().
+
+
+class TlsFront(ThreadingTCPServer):
+    """Decrypts what arrives on `port` and relays it to `plain_port`, until it is closed."""
+
+    allow_reuse_address = True
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, port: int, plain_port: int, key_and_certificate: Path) -> None:
+        self.plain_port = plain_port
+        self.context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        self.context.load_cert_chain(key_and_certificate)
+        super().__init__((LOOPBACK, port), _Relay)
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def close(self) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(BaseRequestHandler):
+    server: TlsFront
+
+    def handle(self) -> None:
+        with (
+            suppress(OSError),
+            self.server.context.wrap_socket(self.request, server_side=True) as secure,
+            socket.create_connection((LOOPBACK, self.server.plain_port)) as plain,
+            selectors.DefaultSelector() as selector,
+        ):
+            for end in (secure, plain):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                selector.register(end, selectors.EVENT_READ, end)
+            while True:
+                for sender in [key.data for key, _ in selector.select()]:
+                    if not (chunk := sender.recv(_CHUNK_BYTES)):
+                        return
+                    (plain if sender is secure else secure).sendall(chunk)
 
 
 class ClickHouseServer(Server):

@@ -13,10 +13,9 @@ from unittest.mock import patch
 
 from migration_assets.sandbox import sample_data, sample_mysql
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.sandbox.environment import LOCAL_ONLY
 from migration_assets.sandbox.migration_file import write_migration_file
 from migration_assets.sandbox.s3 import S3Server
-from migration_assets.sandbox.server import running
+from migration_assets.sandbox.server import LOCAL_ONLY, running
 
 if TYPE_CHECKING:
     from migration_assets.sandbox.mariadb import MariaDbServer

@@ -15,8 +15,7 @@ from typing import Any, ClassVar
 import pymysql
 
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.sandbox.ports import free_port, is_listening
-from migration_assets.sandbox.server import Server
+from migration_assets.sandbox.server import Server, free_port, is_listening
 
 READER_GRANTS = "SELECT, SHOW VIEW, REPLICATION SLAVE, REPLICATION CLIENT"
 # Where `make` puts MySQL.

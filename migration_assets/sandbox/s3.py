@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import boto3
 from botocore.config import Config
 
-from migration_assets.sandbox.ports import free_port
-from migration_assets.sandbox.server import Server
+from migration_assets.sandbox.server import Server, free_port
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client

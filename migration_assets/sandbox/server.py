@@ -1,6 +1,8 @@
-"""A server in a child process."""
+"""Runs a server in a child process, on free loopback ports."""
 
 import os
+import secrets
+import socket
 import subprocess
 import sys
 import tempfile
@@ -14,8 +16,42 @@ from pathlib import Path
 from typing import Self
 
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.sandbox.environment import LOCAL_ONLY
-from migration_assets.sandbox.ports import LOOPBACK, is_listening
+
+LOCAL_ONLY = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "DAGSTER_DISABLE_TELEMETRY": "true",
+}
+
+
+LOOPBACK = "127.0.0.1"
+
+# Below the range that the kernel lends to outgoing connections, so that none of those takes a
+# port while its server is starting or has been killed.
+_CANDIDATES = range(20_000, 32_768)
+_handed_out: set[int] = set()
+
+
+def free_port() -> int:
+    while True:
+        port = secrets.choice(_CANDIDATES)
+        if port not in _handed_out and _can_bind(port):
+            _handed_out.add(port)
+            return port
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
+
+
+def _can_bind(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind((LOOPBACK, port))
+        except OSError:
+            return False
+        return True
+
 
 _START_SECONDS = 120
 

@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 
 from migration_assets.model.errors import UsageError
-from migration_assets.sandbox.ports import free_port
-from migration_assets.sandbox.server import Server
+from migration_assets.sandbox.server import Server, free_port
 
 # Where Debian's libzookeeper-java puts it. The jar names the libraries that it needs.
 _JAR = Path("/usr/share/java/zookeeper.jar")

@@ -1,24 +1,67 @@
 """What every source does. A source never knows the target's kind."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from migration_assets.clickhouse.content_hashes import ContentHashes
 from migration_assets.clickhouse.row_sets import RowSet
+from migration_assets.clickhouse.system_tables import ContentHashes
 from migration_assets.config.patterns import Pattern
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.column_sum import ColumnSum
+from migration_assets.model.cdc import ChangedKeys, Departure
+from migration_assets.model.checksum import Checksum, ColumnSum
+from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Manifest, Route, Snapshot
-from migration_assets.model.outcome import Failed, Notice
+from migration_assets.model.outcome import Comparison, Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
-from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
-from migration_assets.sources.change_log import ChangeLog
+
+
+class ChangeLog(ABC):
+    """As of the source's last listing of the table's partitions."""
+
+    @abstractmethod
+    def pending(self, plan: TablePlan, partition: str, position: str) -> int | None:
+        """How many changed keys lie past the position. None if keys cannot tell all that changed.
+
+        An empty position asks for the partition's whole life.
+        """
+
+    @abstractmethod
+    def export(
+        self, plan: TablePlan, positions: Mapping[str, str], prefix: str
+    ) -> tuple[ChangedKeys, Mapping[str, Snapshot]]:
+        """Stages the changed keys, and in a folder for each partition the rows that have them."""
+
+    @abstractmethod
+    def compare_unchanged(
+        self,
+        plan: TablePlan,
+        partition: str,
+        position: str,
+        prefix: str,
+        on_target: Callable[[ChangedKeys], Checksum],
+    ) -> Comparison | None:
+        """Of the rows with no change past the position. None if that is all, or is unknown."""
+
+    @abstractmethod
+    def forget(self, plan: TablePlan) -> None:
+        """Every partition has had every batch."""
+
+    @abstractmethod
+    def departures(self) -> Sequence[Departure]:
+        """Of the tables that were synchronized row by row and are no longer there."""
+
+    @abstractmethod
+    def bequeath(self, table: TableName, heir: TableName) -> None:
+        """The heir lists that table's partitions too, so that those now empty are emptied."""
+
+    @abstractmethod
+    def dismiss(self, table: TableName) -> None:
+        """Its departure has been dealt with."""
 
 
 @dataclass(frozen=True)
@@ -70,9 +113,9 @@ class Source(ABC):
         """Raises if the plan's filter or expressions cannot run, or a grant is missing."""
 
     @abstractmethod
-    def fingerprints(
+    def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         """Of the rows as they are now, less those expired by `instant`. Leaves out empty ones."""
 
     @abstractmethod

@@ -58,7 +58,8 @@ class Bucket:
         return self._call(fetch)
 
     def write(self, key: str, record: object) -> None:
-        self.put(key, _adapter(type(record)).dump_json(record, indent=1))  # type: ignore[arg-type]
+        adapter = _adapter(type(record))  # type: ignore[arg-type]
+        self.put(key, adapter.dump_json(record, indent=1, by_alias=True))
 
     def read(self, key: str, kind: type[T]) -> T | None:
         body = self.get(key)

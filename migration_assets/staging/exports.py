@@ -4,11 +4,12 @@ import time
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.commit_record import Lineage
 from migration_assets.model.manifest import Field, Manifest, StagedFile
-from migration_assets.model.receipt import Feed
+from migration_assets.model.stored import stored_as
 from migration_assets.model.table import TableName
 from migration_assets.staging.bucket import Bucket, UnreadableError
 from migration_assets.staging.keys import attempt_at, folder, new_attempt
@@ -24,10 +25,10 @@ class KeptCopy:
 
     table: TableName
     # Of its rows, over `fields`.
-    fingerprint: Fingerprint
+    checksum: Annotated[Checksum, stored_as("fingerprint")]
     fields: tuple[Field, ...]
     columns: tuple[str, ...]
-    feed: Feed
+    lineage: Annotated[Lineage, stored_as("feed")]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -111,14 +112,14 @@ class Exports:
             kept = {prefix for export in self.kept() for prefix in self._prefixes(export)}
             self._bucket.delete(f.key for p, files in older.items() if p not in kept for f in files)
 
-    def keep(self, feed: Feed, key: str, target: str, copy: KeptCopy | None = None) -> None:
+    def keep(self, lineage: Lineage, key: str, target: str, copy: KeptCopy | None = None) -> None:
         export = KeptExport(
             table=self._table,
-            partition=feed.partition,
+            partition=lineage.partition,
             key=key,
-            attempt=new_attempt() if copy else feed.attempt,
-            base="" if copy else feed.base,
-            rows=feed.fingerprint.rows,
+            attempt=new_attempt() if copy else lineage.attempt,
+            base="" if copy else lineage.base,
+            rows=lineage.checksum.rows,
             until=time.time() + KEEP_SECONDS,
             target=target,
             copy=copy,

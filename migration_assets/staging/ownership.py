@@ -3,12 +3,12 @@
 import re
 
 from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.commit_record import CommitRecord, Delivery
 from migration_assets.model.errors import UsageError
-from migration_assets.model.receipt import Delivery, Receipt
 from migration_assets.model.source_record import Names, SourceRecord, server_id
 from migration_assets.staging.bucket import Bucket
 
-_RECEIPT_KEY = re.compile(r"(receipts/[^/]+/)(published|appended)/.+\.json")
+_COMMIT_KEY = re.compile(r"(receipts/[^/]+/)(published|appended)/.+\.json")
 _DATA_FOLDERS = {"exports/", "outgoing/", "receipts/", "kept/"}
 
 
@@ -19,7 +19,7 @@ class FolderOwner:
         """Raises if the folder holds another source's data."""
         self._bucket, self._key = bucket, _record_key(settings)
         self._stored = bucket.read(self._key, SourceRecord)
-        known = self._stored or SourceRecord(others=_servers_in_receipts(bucket, settings))
+        known = self._stored or SourceRecord(others=_servers_in_commits(bucket, settings))
         servers = (*known.servers, *known.others)
         if servers and not SourceRecord(servers=servers).knows(names):
             if settings.accept_source == server_id(names):
@@ -50,14 +50,14 @@ def _record_key(settings: MigrationSettings) -> str:
     return "staged-source.json" if settings.source.type == "staged" else "source.json"
 
 
-def _servers_in_receipts(bucket: Bucket, settings: MigrationSettings) -> tuple[Names, ...]:
+def _servers_in_commits(bucket: Bucket, settings: MigrationSettings) -> tuple[Names, ...]:
     """For a folder that has no record yet. Reads one receipt of each target table."""
     if not settings.imports or settings.source.type == "staged":
         return ()
-    matches = (_RECEIPT_KEY.fullmatch(file.key) for file in bucket.files("receipts/"))
+    matches = (_COMMIT_KEY.fullmatch(file.key) for file in bucket.files("receipts/"))
     samples = {match[1]: match for match in matches if match}
     records = (
-        bucket.read(match[0], Receipt)
+        bucket.read(match[0], CommitRecord)
         if match[2] == "published"
         else bucket.read(match[0], Delivery)
         for match in samples.values()

@@ -1,6 +1,6 @@
 """One record for each cutover: seals/ID.seal.json. It outlives Dagster's state, and `clean`."""
 
-from migration_assets.model.seal import Seal
+from migration_assets.model.cutover import Seal
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import segment
 

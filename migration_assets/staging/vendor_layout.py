@@ -9,7 +9,7 @@ from migration_assets.config.staging import OWN_FOLDER, StagingSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import StagedFile
-from migration_assets.model.partition import SlotState
+from migration_assets.model.partition import PartitionState
 from migration_assets.model.table import TableName
 from migration_assets.staging.bucket import Bucket
 
@@ -40,9 +40,9 @@ def in_url(files: Sequence[StagedFile]) -> list[str]:
     return [quote(file.key) for file in files]
 
 
-def state_of(files: Sequence[StagedFile]) -> SlotState:
+def state_of(files: Sequence[StagedFile]) -> PartitionState:
     """Changes whenever one of them does."""
-    return SlotState(0, short_hash([(file.key, file.size, file.etag) for file in files]), None)
+    return PartitionState(0, short_hash([(file.key, file.size, file.etag) for file in files]), None)
 
 
 class VendorFolder(Bucket):

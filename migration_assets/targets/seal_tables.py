@@ -8,9 +8,9 @@ from pydantic import TypeAdapter, ValidationError
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
+from migration_assets.model.cutover import Seal
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.seal import Seal
 from migration_assets.model.table import Column, Engine, Table, TableName
 
 SEAL_PREFIX = f"{SCRATCH_PREFIX}seal_"
@@ -33,7 +33,7 @@ class SealTables:
     def write(self, seal: Seal) -> None:
         """Stores the seal in place of any earlier state of it. It is never absent in between."""
         brief = replace(seal, tables=tuple(replace(t, versions={}) for t in seal.tables))
-        comment = _ADAPTER.dump_json(brief).decode()
+        comment = _ADAPTER.dump_json(brief, by_alias=True).decode()
         databases = {table.target.database for table in seal.tables if table.uuid}
         names = {TableName(database, SEAL_PREFIX + short_hash(comment)) for database in databases}
         for name in sorted(names):

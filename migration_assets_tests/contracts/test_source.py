@@ -5,17 +5,17 @@ from datetime import date
 import pytest
 
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.migration import Migration
 from migration_assets.model.errors import CancelledError
 from migration_assets.model.manifest import Route
 from migration_assets.model.table import TableName
+from migration_assets.plan.discovery import discover
+from migration_assets.plan.survey import survey
 from migration_assets.sources.base import ExportOrder
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.planning.discovery import discover
-from migration_assets.transfer.planning.survey import survey
-from migration_assets_tests.maxcompute.conftest import maxcompute  # noqa: F401
-from migration_assets_tests.maxcompute.scenario import MaxComputeScenario
-from migration_assets_tests.mysql.scenario import MySqlScenario
 from migration_assets_tests.scenario import Scenario
+from migration_assets_tests.sources.maxcompute.conftest import maxcompute  # noqa: F401
+from migration_assets_tests.sources.maxcompute.scenario import MaxComputeScenario
+from migration_assets_tests.sources.mysql.scenario import MySqlScenario
 
 # Rows of (id, note), by month of 2024.
 MONTHS = {1: [(1, "one"), (2, None), (3, "")], 2: [(4, "naïve\t中")], 3: [(5, "x"), (6, "NULL")]}
@@ -119,11 +119,11 @@ def test_rows_arrive_in_partitions_of_the_ids_listed_and_changes_follow(scenario
 def test_versions_and_fingerprints_change_with_the_rows_and_only_then(scenario):
     def state():
         source, plan, partitions = look(scenario)
-        found = source.fingerprints(plan, [partition.id for partition in partitions.values()])
+        found = source.checksums(plan, [partition.id for partition in partitions.values()])
         return {month: (p.version, found[p.id]) for month, p in partitions.items()}
 
     before = state()
-    assert [fingerprint.rows for _, fingerprint in before.values()] == [3, 1, 2]
+    assert [checksum.rows for _, checksum in before.values()] == [3, 1, 2]
     scenario.set_month(3, [(5, "x"), (6, None)])
     after = state()
     assert (after[1], after[2]) == (before[1], before[2])
@@ -136,9 +136,9 @@ def test_an_export_in_any_format_has_the_fingerprint_of_its_partition(scenario):
     for route in set(source.facts().routes) - {Route.PARTS}:
         order = ExportOrder(partitions[1], route, f"out/{route}/")
         [snapshot] = source.export(plan, [order], cautious=False).values()
-        assert (snapshot.route, snapshot.fingerprint) == (
+        assert (snapshot.route, snapshot.checksum) == (
             route,
-            source.fingerprints(plan, [key])[key],
+            source.checksums(plan, [key])[key],
         )
         assert scenario.staged(order.prefix)
 

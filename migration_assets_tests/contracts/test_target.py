@@ -7,11 +7,11 @@ import sys
 import pytest
 
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.load import replace as mirror
+from migration_assets.migration import Migration
 from migration_assets.model.errors import SupersededError
 from migration_assets.model.table import TableName
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving import mirror
-from migration_assets.transfer.planning.survey import survey
+from migration_assets.plan.survey import survey
 from migration_assets_tests.scenario import Scenario
 
 # By the name of the target's fixture.
@@ -210,9 +210,9 @@ def test_a_slow_run_cannot_publish_after_a_newer_one(scenario):
     live = slow.target.open(state.plan)
 
     def publish_nothing_late():
-        with live.claim(["202401"]) as claim:
+        with live.lock(["202401"]) as lock:
             scenario.run()
-            claim.scratch.publish({}, live.slots(["202401"]))
+            lock.scratch.publish({}, live.shard_partitions(["202401"]))
 
     with pytest.raises(SupersededError):
         publish_nothing_late()

@@ -22,7 +22,10 @@ from migration_assets_tests.docs.samples import PAGES, ROOT, anchors, inline, sa
 from migration_assets_tests.docs.world import World, documented_grants
 
 # Pages whose samples another test finds and runs. Here they are only validated.
-OWN_TESTS = {"dagster.md": "test_embedding.py", "deployment.md": "deployment/test_files.py"}
+OWN_TESTS = {
+    "dagster.md": "orchestration/test_embedding.py",
+    "deployment.md": "orchestration/deployment/test_files.py",
+}
 # A migration with one of these needs a service that cannot run here.
 ELSEWHERE = re.compile("type: (maxcompute|bytehouse)|hosts:|create_external")
 

@@ -6,15 +6,15 @@ from collections import Counter
 import pytest
 
 from migration_assets.config.yaml_file import read_yaml
+from migration_assets.load.checksum_upgrade import upgrade_checksums
+from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError
+from migration_assets.plan.discovery import discover
+from migration_assets.plan.survey import survey
 from migration_assets.staging.bucket import Bucket
-from migration_assets.transfer.migration import Migration
-from migration_assets.transfer.moving.checksum_upgrade import upgrade_checksums
-from migration_assets.transfer.planning.discovery import discover
-from migration_assets.transfer.planning.survey import survey
-from migration_assets_tests.mysql.scenario import numbers
-from migration_assets_tests.mysql_rows.scenario import RowScenario
-from migration_assets_tests.test_dagster import AT_ONCE, Sensor
+from migration_assets_tests.orchestration.test_dagster import AT_ONCE, Sensor
+from migration_assets_tests.sources.mysql.scenario import numbers
+from migration_assets_tests.sources.mysql_rows.scenario import RowScenario
 from migration_assets_tests.upgrade.release import checked_out
 
 FIRST_RELEASE = "41227214c9afc56dbe45017306bde5ea0460f134"

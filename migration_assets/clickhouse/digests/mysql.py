@@ -7,7 +7,7 @@ by default. Every function used here is in ByteHouse's fork of ClickHouse 21.8.
 from collections.abc import Callable, Sequence
 
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import scale, underlying
+from migration_assets.clickhouse.types.parser import scale, underlying
 
 SCHEME = "mysql-2"
 
@@ -20,7 +20,7 @@ NULL = ESCAPE + b"N"
 Printer = Callable[[str, DataType, DataType], str]
 
 
-def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+def row_hash(values: Sequence[tuple[str, str, str]]) -> str:
     return hash_sql(line_sql(values, as_text))
 
 

@@ -13,11 +13,11 @@ SCHEME, QUICK_SCHEME = "mysql-1", "mysql-1-quick"
 REPLACED = {mysql.SCHEME: SCHEME, mysql_quick.SCHEME: QUICK_SCHEME}
 
 
-def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+def row_hash(values: Sequence[tuple[str, str, str]]) -> str:
     return _hash_sql(mysql.line_sql(values, mysql.as_text))
 
 
-def quick_row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+def quick_row_hash(values: Sequence[tuple[str, str, str]]) -> str:
     return _hash_sql(mysql.line_sql(values, mysql_quick.as_text))
 
 

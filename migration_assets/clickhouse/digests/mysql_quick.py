@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from migration_assets.clickhouse.digests import mysql
 from migration_assets.clickhouse.types import DataType
-from migration_assets.clickhouse.types.layout import scale
+from migration_assets.clickhouse.types.parser import scale
 
 SCHEME = "mysql-2-quick"
 
 
-def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
+def row_hash(values: Sequence[tuple[str, str, str]]) -> str:
     return mysql.hash_sql(mysql.line_sql(values, as_text))
 
 

@@ -1,7 +1,7 @@
 """Between two ClickHouse servers: the fastest scheme, and the only one for every type."""
 
-from migration_assets.clickhouse.types import row_digest
+from migration_assets.clickhouse.types import row_hash
 
-__all__ = ["SCHEME", "row_digest"]
+__all__ = ["SCHEME", "row_hash"]
 
 SCHEME = "clickhouse-1"

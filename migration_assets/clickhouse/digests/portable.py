@@ -7,7 +7,7 @@ that depends on a time zone. A map's entries count in any order, because a byte 
 from collections.abc import Sequence
 
 from migration_assets.clickhouse import types
-from migration_assets.clickhouse.types.layout import (
+from migration_assets.clickhouse.types.parser import (
     INTEGER_BITS,
     element_name,
     stored_integer,
@@ -28,8 +28,8 @@ _TERMS = {
 }
 
 
-def row_digest(values: Sequence[tuple[str, str, str]]) -> str:
-    return types.row_digest(values, _terms)
+def row_hash(values: Sequence[tuple[str, str, str]]) -> str:
+    return types.row_hash(values, _terms)
 
 
 def _hash(value: str, data_type: types.DataType, depth: int) -> str:

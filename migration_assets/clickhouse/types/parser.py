@@ -1,9 +1,10 @@
-"""Type strings as trees."""
+"""Parses type strings into trees, and says what a type is made of."""
 
 import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from migration_assets.clickhouse.quoting import literal
 from migration_assets.model.errors import MigrationError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|"(?:[^"\\]|\\.)*\""""
@@ -94,3 +95,133 @@ def _split(text: str) -> list[str]:
     if depth:
         raise ValueError("brackets do not match")
     return [*pieces, text[start:].strip()] if text.strip() else []
+
+
+INTEGER_BITS = {
+    f"{sign}Int{bits}": bits for sign in ("", "U") for bits in (8, 16, 32, 64, 128, 256, 512)
+}
+FLOAT_BITS = {"BFloat16": 16, "Float32": 32, "Float64": 64}
+ENUMS = ("Enum8", "Enum16")
+
+# Bits of storage: the most digits that they hold.
+DECIMAL_DIGITS = {32: 9, 64: 18, 128: 38, 256: 76, 512: 153}
+
+_ALIASES = {
+    "Point": "Tuple(Float64, Float64)",
+    "MultiPoint": "Array(Point)",
+    "Ring": "Array(Point)",
+    "LineString": "Array(Point)",
+    "MultiLineString": "Array(LineString)",
+    "Polygon": "Array(Ring)",
+    "MultiPolygon": "Array(Polygon)",
+}
+
+_STORED_AS = {
+    "Bool": "UInt8",
+    "Date": "UInt16",
+    "Date32": "Int32",
+    "DateTime": "UInt32",
+    "DateTime64": "Int64",
+    "Time": "Int32",
+    "Time64": "Int64",
+    "Enum8": "Int8",
+    "Enum16": "Int16",
+    "IPv4": "UInt32",
+}
+
+
+def underlying(data_type: DataType) -> DataType:
+    """The type that functions see. Only the outermost level is resolved."""
+    if data_type.name in ("LowCardinality", "SimpleAggregateFunction"):
+        return underlying(data_type.children[0])
+    if data_type.name == "Nested":
+        return DataType("Array", (DataType("Tuple", data_type.arguments),))
+    if data_type.name in _ALIASES:
+        return parse_type(_ALIASES[data_type.name])
+    if sized := re.fullmatch(r"Decimal(\d+)", data_type.name):
+        return DataType("Decimal", (str(DECIMAL_DIGITS[int(sized[1])]), *data_type.parameters))
+    return replace(data_type, field=None)
+
+
+def stored_integer(data_type: DataType) -> str | None:
+    """The integer type with the same bytes, for types that are a count of something."""
+    if data_type.name in INTEGER_BITS:
+        return data_type.name
+    if data_type.name == "Decimal":
+        digits = int(data_type.parameters[0])
+        return f"Int{min(bits for bits, most in DECIMAL_DIGITS.items() if digits <= most)}"
+    return "Int64" if data_type.name.startswith("Interval") else _STORED_AS.get(data_type.name)
+
+
+def scale(data_type: DataType) -> int:
+    """Digits after the point."""
+    if data_type.name == "Decimal":
+        return int(data_type.parameters[1]) if len(data_type.parameters) > 1 else 0
+    if data_type.name in ("DateTime64", "Time64"):
+        return int(data_type.parameters[0]) if data_type.parameters else 3
+    return 0
+
+
+def widest_decimal(data_type: DataType) -> DataType:
+    """The Decimal with the most digits in the same bytes."""
+    digits = DECIMAL_DIGITS[INTEGER_BITS[str(stored_integer(data_type))]]
+    return replace(data_type, arguments=(str(digits), str(scale(data_type))))
+
+
+def enum_labels(data_type: DataType) -> list[str]:
+    """Each label as a quoted SQL literal."""
+    return [member.rpartition("=")[0].strip() for member in data_type.parameters]
+
+
+def enum_codes(data_type: DataType) -> list[str]:
+    return [member.rpartition("=")[2].strip() for member in data_type.parameters]
+
+
+def with_state_version(data_type: DataType, version: str | None = None) -> DataType:
+    """An AggregateFunction that names the version of its serialized form, by default its own.
+
+    Servers print no version for 0, yet some read a missing one as their latest.
+    """
+    *printed, function = data_type.parameters
+    return replace(
+        data_type, arguments=(version or "".join(printed) or "0", function, *data_type.children)
+    )
+
+
+def type_literal(data_type: DataType | str) -> str:
+    # With no dollar sign left, a label or field name cannot pass for a template's placeholder.
+    return literal(str(data_type)).replace("$", r"\x24")
+
+
+def cast(expression: str, data_type: DataType | str) -> str:
+    return f"CAST({expression}, {type_literal(data_type)})"
+
+
+def to_count(expression: str, data_type: DataType) -> str:
+    """The stored integer of a value: its days, ticks, code or unscaled digits."""
+    if data_type.name in INTEGER_BITS:
+        return expression
+    if data_type.name == "Time64":
+        expression = cast(expression, f"Decimal(18, {scale(data_type)})")
+    if data_type.name in ("Decimal", "DateTime64", "Time64"):
+        return f"reinterpret({expression}, '{stored_integer(data_type)}')"
+    return f"to{stored_integer(data_type)}({expression})"
+
+
+def from_count(expression: str, data_type: DataType) -> str:
+    """The reverse of `to_count`. Unlike CAST, it never clamps or consults a time zone."""
+    if data_type.name == "Date32":
+        return f"(toDate32('1970-01-01') + toInt32({expression}))"
+    if data_type.name == "Time64":
+        return cast(
+            from_count(expression, DataType("Decimal", ("18", str(scale(data_type))))), data_type
+        )
+    if data_type.name in ("Decimal", "Date", "DateTime", "DateTime64"):
+        count = cast(expression, str(stored_integer(data_type)))
+        return f"reinterpret({count}, {type_literal(data_type)})"
+    return cast(expression, data_type)
+
+
+def element_name(depth: int) -> str:
+    """A lambda's parameter; nested lambdas need distinct ones on old servers."""
+    return f"_element{depth}"

@@ -1,14 +1,19 @@
-"""Outcomes as Dagster events, each with its partition, at the moment that it finishes."""
+"""Reports outcomes as Dagster events, with the metadata that the UI shows."""
 
+import re
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import dagster as dg
 from dagster._core.definitions.asset_checks.asset_check_evaluation import (
     AssetCheckEvaluationTargetMaterializationData as LatestMaterialization,
 )
 
+from migration_assets.model.difference import RowDifference
+from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import (
     Comparison,
     Exported,
@@ -19,24 +24,130 @@ from migration_assets.model.outcome import (
     Pruned,
     Verified,
 )
-from migration_assets.model.shaping import SetAside
-from migration_assets.model.table import TableName
+from migration_assets.model.secrets import redact
+from migration_assets.model.table import Column, TableName
+from migration_assets.model.transforms import RejectedRows
 from migration_assets.orchestration.keys import CHECKS, Keys
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.memory import (
+from migration_assets.orchestration.record.state_store import (
     DATA_VERSION_TAG,
     export_version,
     import_version,
 )
-from migration_assets.orchestration.record.metadata import (
-    CONTENT,
-    VERSIONS,
-    Metadata,
-    export_metadata,
-    import_metadata,
-    sample_metadata,
-    set_aside_metadata,
-)
+
+Metadata = dict[str, Any]
+
+SUBSTITUTIONS = "values_changed"
+VERSIONS = "holds_for_versions"
+CONTENT = "holds_for_content"
+
+
+def as_text(text: str) -> str:
+    """The UI reads descriptions as Markdown."""
+    return re.sub(r"[\\`*\[\]<>&#|~!:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def column_schema(columns: Iterable[tuple[str, str, str]]) -> dg.TableSchema:
+    """From each column's name, type and comment."""
+    return dg.TableSchema(
+        [dg.TableColumn(name, kind, as_text(comment) or None) for name, kind, comment in columns]
+    )
+
+
+def column_lineage(
+    upstream: dg.AssetKey, names: Iterable[tuple[str, str]]
+) -> dg.TableColumnLineage:
+    """From each column's name here and upstream."""
+    return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
+
+
+def export_metadata(exported: Exported, keys: Keys) -> Metadata:
+    plan, manifest = exported.plan, exported.manifest
+    names = [(column.target_name, column.source_name) for column in plan.columns]
+    return {
+        **_transfer(manifest, manifest.seconds),
+        "partition": exported.partition.label,
+        "dagster/uri": exported.url,
+        **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
+        "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
+        "dagster/column_lineage": column_lineage(keys.source_key(plan.name), names),
+    }
+
+
+def import_metadata(imported: Imported, keys: Keys) -> Metadata:
+    plan, rows = imported.plan, imported.comparison.found.rows
+    unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
+    moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
+    if imported.manifest and (written_at := imported.partition.written_at):
+        moved["lag_seconds"] = max(int(time.time()) - max(written_at), 0)
+    return {
+        **moved,
+        **rejected_rows_metadata(imported.rejected_rows),
+        "duration_seconds": round(imported.seconds, 3),
+        "partition": imported.partition.label,
+        "dagster/partition_row_count": rows,
+        "dagster/table_name": str(plan.target.name),
+        **_row_sync(imported),
+        "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
+        "dagster/column_lineage": column_lineage(
+            keys.export_key(plan.name),
+            ((f.name, f.name) for f in plan.fields),
+        ),
+    }
+
+
+def rejected_rows_metadata(sets: Iterable[RejectedRows]) -> Metadata:
+    found: Metadata = {}
+    for rows in sets:
+        found[f"{rows.kind}_rows"] = found.get(f"{rows.kind}_rows", 0) + rows.checksum.rows
+        found.setdefault(f"{rows.kind}_files", []).append(rows.url)
+        found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
+    return found
+
+
+def _row_sync(imported: Imported) -> Metadata:
+    if not (position := imported.partition.position):
+        return {}
+    if not (patch := imported.patch):
+        return {"phase": "full", "position": position}
+    return {
+        "phase": "incremental",
+        "position": position,
+        "superseded_rows": patch.superseded_rows,
+        "deleted_rows": patch.deleted_rows,
+        "lag_seconds": patch.lag_seconds,
+        "dagster/partition_row_count": patch.live_rows,
+    }
+
+
+def sample_metadata(rows: Sequence[RowDifference]) -> Metadata:
+    """A table, whose cells the UI shows as text."""
+    records = []
+    for row in rows:
+        sides = dict(zip(("row", "source", "target"), map(redact, row.side_by_side()), strict=True))
+        summary = {"difference": row.kind, "copies": row.copies, "columns": ", ".join(row.columns)}
+        records.append(dg.TableRecord({**summary, **sides}))
+    return {"rows_that_differ": dg.MetadataValue.table(records)} if records else {}
+
+
+def _described(column: Column) -> tuple[str, str, str]:
+    return column.name, column.type, column.comment
+
+
+def _transfer(manifest: Manifest, seconds: float) -> Metadata:
+    rows, seconds = manifest.checksum.rows, max(seconds, 0.001)
+    return {
+        "rows": rows,
+        "bytes": manifest.bytes,
+        "files": len(manifest.files),
+        "route": manifest.route.value,
+        "duration_seconds": round(seconds, 3),
+        "rows_per_second": round(rows / seconds),
+        "bytes_per_second": round(manifest.bytes / seconds),
+        "source_moved_on": manifest.source_moved,
+        **manifest.substitutions,
+    }
+
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 
@@ -89,7 +200,7 @@ def events_of(
                     checks[outcome.table][partition.key] = _failed_checks(outcome)
             case Pruned():
                 context.log.info(f"{outcome.table}: pruned partition {outcome.partition}.")
-                project.memory(context.instance).forget(outcome.table, outcome.partition)
+                project.state_store(context.instance).forget(outcome.table, outcome.partition)
             case Notice():
                 context.log.warning(f"{outcome.table}: {outcome.message}")
     if project.settings.imports:
@@ -142,14 +253,14 @@ def _value_checks(
     comparison: Comparison,
     description: str,
     severity: dg.AssetCheckSeverity = dg.AssetCheckSeverity.ERROR,
-    set_aside: Sequence[SetAside] = (),
+    rejected_rows: Sequence[RejectedRows] = (),
 ) -> list[_Check]:
     expected, found = comparison.expected, comparison.found
-    description += "".join(f" {rows}." for rows in set_aside)
+    description += "".join(f" {rows}." for rows in rejected_rows)
     counts = {
         "source_rows": expected.rows,
         "target_rows": found.rows,
-        **set_aside_metadata(set_aside),
+        **rejected_rows_metadata(rejected_rows),
     }
     sums = {"source_checksum": expected.hex, "target_checksum": found.hex}
     return [
@@ -176,7 +287,7 @@ def _import_checks(imported: Imported) -> list[_Check]:
         description += " The source has moved on since this snapshot."
     return [
         _schema_check(imported),
-        *_value_checks(imported.comparison, description, set_aside=imported.set_aside),
+        *_value_checks(imported.comparison, description, rejected_rows=imported.rejected_rows),
     ]
 
 
@@ -185,7 +296,9 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     description = f"{lead}: {verified.comparison}." if lead else f"{verified.comparison}."
     has_moved = verified.verdict == "source moved on"
     severity = dg.AssetCheckSeverity.WARN if has_moved else dg.AssetCheckSeverity.ERROR
-    rows, checksum = _value_checks(verified.comparison, description, severity, verified.set_aside)
+    rows, checksum = _value_checks(
+        verified.comparison, description, severity, verified.rejected_rows
+    )
     checksum.metadata.update(sample_metadata(verified.sample))
     stamps = {VERSIONS: verified.versions, CONTENT: verified.content}
     checksum.metadata.update({name: stamp for name, stamp in stamps.items() if stamp})

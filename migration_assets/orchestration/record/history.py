@@ -6,12 +6,12 @@ from typing import Any
 
 import dagster as dg
 
+from migration_assets.cutover.readiness import Stamps
+from migration_assets.cutover.verdict import moment
 from migration_assets.model.report import Load, PartitionReport, Report
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.record.metadata import CONTENT, SUBSTITUTIONS, VERSIONS
-from migration_assets.transfer.cutover.readiness import Stamps
-from migration_assets.transfer.cutover.reporting import moment
+from migration_assets.orchestration.record.events import CONTENT, SUBSTITUTIONS, VERSIONS
 
 _FIGURES = (
     *("source_rows", "target_rows", "source_checksum", "target_checksum"),

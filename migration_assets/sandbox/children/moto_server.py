@@ -1,22 +1,91 @@
-"""Serves S3 and STS out of moto. The port is the argument; the keys come in the environment."""
+"""Serves S3 and STS out of moto, and refuses the requests that S3 would refuse."""
 
+import hmac
 import io
 import logging
+import os
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
+from typing import NamedTuple
+from urllib.parse import parse_qsl, quote
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from moto.core.models import DEFAULT_ACCOUNT_ID
+from moto.core.utils import utcnow
+from werkzeug import Request
+
 from migration_assets.sandbox.children.lifeline import exit_with_parent
+
+_AUTHORIZATION = re.compile(
+    r"AWS4-HMAC-SHA256 Credential=(?P<access_key>[^/]*)/\d+/(?P<region>[^/]*)/(?P<service>s3|sts)"
+    r"/aws4_request, ?SignedHeaders=(?P<headers>[^,]*), ?Signature=(?P<signature>[0-9a-f]+)"
+)
+
+
+class Account(NamedTuple):
+    secret_key: str
+    session_token: str = ""
+    has_expired: bool = False
+
+
+def service_of(request: Request) -> str:
+    lock = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+    return lock["service"] if lock else "s3"
+
+
+def refusal(request: Request, account_of: Callable[[str], Account | None]) -> str | None:
+    """S3's error code for this request, if it deserves one."""
+    lock = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+    if lock is None:
+        return "AccessDenied"
+    account = account_of(lock["access_key"])
+    if account is None or request.headers.get("X-Amz-Security-Token", "") != account.session_token:
+        return "InvalidAccessKeyId"
+    if account.has_expired:
+        return "ExpiredToken"
+    signed = AWSRequest(
+        method=request.method,
+        url=f"http://{request.host}{quote(request.path)}",
+        params=dict(parse_qsl(request.query_string.decode(), keep_blank_values=True)),
+        headers={name: request.headers.get(name, "") for name in lock["headers"].split(";")},
+        # Only S3's clients put the body's hash in a header.
+        data=request.get_data() if lock["service"] == "sts" else None,
+    )
+    signed.context["timestamp"] = request.headers.get("X-Amz-Date", "")
+    credentials = Credentials(lock["access_key"], account.secret_key)
+    signer = S3SigV4Auth(credentials, lock["service"], lock["region"])
+    text = signer.string_to_sign(signed, signer.canonical_request(signed))
+    if not hmac.compare_digest(signer.signature(text, signed), lock["signature"]):
+        return "SignatureDoesNotMatch"
+    return None
+
+
+def account_of(access_key: str) -> Account | None:
+    if access_key == os.environ["SANDBOX_ACCESS_KEY"]:
+        return Account(os.environ["SANDBOX_SECRET_KEY"])
+    from moto.sts.models import sts_backends
+
+    session = sts_backends[DEFAULT_ACCOUNT_ID]["aws"].get_assumed_role_from_access_key(access_key)
+    if session is None:
+        return None
+    return Account(session.secret_access_key, session.session_token, session.expiration <= utcnow())
+
+
+def role_refusal(call: Mapping[str, str]) -> str | None:
+    """There is one role, and its trust policy asks for an external id."""
+    trusted = (os.environ["SANDBOX_ROLE_ARN"], os.environ["SANDBOX_EXTERNAL_ID"])
+    return None if (call.get("RoleArn"), call.get("ExternalId")) == trusted else "AccessDenied"
 
 
 def serve(port: int) -> None:
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug import Request, Response
     from werkzeug.serving import make_server
-
-    from migration_assets.sandbox.children.accounts import account_of, role_refusal
-    from migration_assets.sandbox.children.signatures import refusal, service_of
 
     # These two alone: moto's full server also offers an open admin API and every other service.
     backend = cache(create_backend_app)

@@ -7,23 +7,23 @@ from dataclasses import replace
 from migration_assets.clickhouse.checksum import (
     FINAL_SETTINGS,
     Reading,
-    digest_sql,
-    read_fingerprints,
+    read_checksums,
+    row_hash_sql,
 )
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.hidden_rows import describe_hidden
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.staged_files import DIGEST_COLUMN, FileLayout, StagingSql
+from migration_assets.clickhouse.staged_files import HASH_COLUMN, FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import NodePartition, read_partitions
 from migration_assets.clickhouse.topology import Shard
+from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import BadExportError, MigrationError, TransientError
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.sources.base import ExportOrder
-from migration_assets.sources.clickhouse.tails import mark_of
+from migration_assets.sources.clickhouse.tails import watermark_of
 from migration_assets.staging.bucket import Bucket
 
 # The server holds upload buffers for every file until the statement ends.
@@ -34,15 +34,15 @@ _BACKUP_SETTINGS = {"s3_max_single_part_upload_size": 256 * 2**20}
 _NO_LOOK_FIRST = {"s3_truncate_on_insert": 1}
 
 
-def reading_of(plan: TablePlan, instant: int | None = None, *, settled: bool = True) -> Reading:
+def reading_of(plan: TablePlan, instant: int | None = None, *, final: bool = True) -> Reading:
     values = {c.target_name: (c.expression, c.type, c.type) for c in plan.columns}
     current = unexpired(plan, values, instant)
     return Reading(
         table=plan.source,
-        scheme=plan.digest,
+        scheme=plan.scheme,
         values=current.values,
         conditions=(*filter(None, [plan.where]), *current.conditions),
-        settled=settled,
+        final=final,
         counts_cancels=plan.keeps_unmerged,
         settings=plan.query_settings,
     )
@@ -65,7 +65,7 @@ class ShardExport:
     ) -> None:
         self._plan, self._shard, self._name = plan, shard, f"shard{number:03d}"
         self._staging, self._bucket, self._file_size = staging, bucket, file_size
-        self._exported_rows = reading_of(plan, settled=not plan.keeps_unmerged)
+        self._exported_rows = reading_of(plan, final=not plan.keeps_unmerged)
 
     def run(self, orders: Sequence[ExportOrder], *, cautious: bool) -> dict[str, Snapshot]:
         """Exports the partitions. `cautious` assumes that the rows change as they are read."""
@@ -75,13 +75,13 @@ class ShardExport:
         orders = [order for order in orders if order.partition.id in self._start]
         still: list[ExportOrder] = []
         if plan.source.engine.has_parts and not cautious:
-            settled = read_fingerprints(self._node, reading_of(plan), self._start)
+            final = read_checksums(self._node, reading_of(plan), self._start)
             now = self._state(self._node, ids)
             still = [order for order in orders if not self._moved(order, now)]
         snapshots = {}
         for order in still:
             snapshots[order.partition.id] = self._write_still(
-                order, settled.get(order.partition.id, EMPTY)
+                order, final.get(order.partition.id, EMPTY)
             )
         for order in orders:
             if order not in still:
@@ -93,8 +93,10 @@ class ShardExport:
             else:
                 key = order.partition.id
                 stored = [self._start[key].partition]
-                check_nothing_is_hidden(plan, self._node, stored, snapshots[key].fingerprint)
-                snapshots[key] = replace(snapshots[key], mark=mark_of(plan, self._start[key]))
+                check_nothing_is_hidden(plan, self._node, stored, snapshots[key].checksum)
+                snapshots[key] = replace(
+                    snapshots[key], watermark=watermark_of(plan, self._start[key])
+                )
         gone = self._state(self._node, ids) if any(self._moved(o, end) for o in still) else end
         for order in orders:
             if order.partition.id not in gone:
@@ -115,17 +117,17 @@ class ShardExport:
             return before.edits != after.edits
         return before.partition.version != after.partition.version
 
-    def _write_still(self, order: ExportOrder, settled: Fingerprint) -> Snapshot:
+    def _write_still(self, order: ExportOrder, final: Checksum) -> Snapshot:
         key = order.partition.id
         if order.route is Route.PARTS:
             self._back_up(order)
-            stored = None if self._plan.source.engine.merges_rows else settled
-            return Snapshot(route=order.route, stored=stored, settled=settled)
-        stored = settled
+            stored = None if self._plan.source.engine.merges_rows else final
+            return Snapshot(route=order.route, stored=stored, final=final)
+        stored = final
         if self._plan.keeps_unmerged:
-            stored = read_fingerprints(self._node, self._exported_rows, [key]).get(key, EMPTY)
+            stored = read_checksums(self._node, self._exported_rows, [key]).get(key, EMPTY)
         self._write_rows(order, self._layout(order.route))
-        return Snapshot(route=order.route, stored=stored, settled=settled)
+        return Snapshot(route=order.route, stored=stored, final=final)
 
     def _recover(self, order: ExportOrder) -> Snapshot:
         if order.route is Route.NATIVE:
@@ -141,25 +143,25 @@ class ShardExport:
     def _layout(self, route: Route, *, moving: bool = False) -> FileLayout:
         # Reading back what a lossy encoder wrote would not show the loss; a digest per row does.
         digests = moving and route is not Route.NATIVE
-        return FileLayout(route, self._plan.fields, self._plan.conversions, has_row_digests=digests)
+        return FileLayout(route, self._plan.fields, self._plan.conversions, has_row_hashes=digests)
 
     def _snapshot_of_files(self, order: ExportOrder, route: Route) -> Snapshot:
         layout, stored = self._layout(route, moving=True), EMPTY
         if keys := [file.key for file in self._bucket.files(order.prefix + self._name)]:
             digest = (
-                DIGEST_COLUMN
-                if layout.has_row_digests
-                else digest_sql(self._plan.digest, layout.values)
+                HASH_COLUMN
+                if layout.has_row_hashes
+                else row_hash_sql(self._plan.scheme, layout.values)
             )
             files = self._staging.files(keys, layout.format, layout.structure)
             sql = f"SELECT count(), sum({digest}) FROM {files}"
-            stored = Fingerprint(*self._node.rows(sql, layout.settings, heavy=True)[0])
+            stored = Checksum(*self._node.rows(sql, layout.settings, heavy=True)[0])
         return Snapshot(
             route=route,
             stored=stored,
-            settled=None if self._plan.keeps_unmerged else stored,
+            final=None if self._plan.keeps_unmerged else stored,
             source_moved=self._moved(order, self._state(self._node, [order.partition.id])),
-            has_row_digests=layout.has_row_digests,
+            has_row_hashes=layout.has_row_hashes,
         )
 
     def _back_up(self, order: ExportOrder) -> None:
@@ -177,8 +179,8 @@ class ShardExport:
     def _write_rows(self, order: ExportOrder, layout: FileLayout) -> None:
         plan, rows = self._plan, self._exported_rows
         columns = layout.encoded([column.expression for column in plan.columns])
-        if layout.has_row_digests:
-            columns.append(rows.digest)
+        if layout.has_row_hashes:
+            columns.append(rows.row_hash)
         settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS, **_NO_LOOK_FIRST}
         if plan.keeps_unmerged:
             # One thread reads parts in the order of their inserts, which the merge rules go by.
@@ -205,7 +207,7 @@ class ShardExport:
 
 
 def check_nothing_is_hidden(
-    plan: TablePlan, node: Node, stored: Sequence[Partition], seen: Fingerprint
+    plan: TablePlan, node: Node, stored: Sequence[Partition], seen: Checksum
 ) -> None:
     rows, is_exact = sum(p.rows for p in stored), all(p.has_exact_rows for p in stored)
     if is_exact and not (plan.where or plan.source.engine.merges_rows) and seen.rows != rows:

@@ -16,7 +16,7 @@ _DESTINATION_AT = {"Buffer": 0, "Alias": 0, "Distributed": 1, "Remote": 1, "Remo
 
 
 @dataclass(frozen=True)
-class Feeder:
+class Upstream:
     """A table or view on one server that passes its inserts on."""
 
     node: Node
@@ -29,9 +29,9 @@ class Feeder:
     views: tuple[TableName, ...]
 
 
-def read_feeders(node: Node) -> list[Feeder]:
+def read_upstreams(node: Node) -> list[Upstream]:
     """Lists those that our user may see, whatever they feed."""
-    feeders = []
+    upstreams = []
     for database, table, uuid, engine, engine_full, statement, *views in node.rows(
         "SELECT database, name, toString(uuid), engine, engine_full, create_table_query, "
         f"dependencies_database, dependencies_table FROM system.tables WHERE {IN_LOCAL_DATABASES} "
@@ -48,16 +48,16 @@ def read_feeders(node: Node) -> list[Feeder]:
             elif place:
                 destination = TableName(database, place[0])
         fired = tuple(map(TableName, *views))
-        feeders.append(Feeder(node, name, engine, arguments, destination, fired))
-    return feeders
+        upstreams.append(Upstream(node, name, engine, arguments, destination, fired))
+    return upstreams
 
 
-def upstream_of(tables: Iterable[TableName], feeders: Collection[Feeder]) -> set[TableName]:
+def upstream_of(tables: Iterable[TableName], upstreams: Collection[Upstream]) -> set[TableName]:
     """Returns the tables, and all that feed them in any number of steps, on any server."""
     fed_by = defaultdict(set)
-    for feeder in feeders:
-        for name in filter(None, (feeder.destination, *feeder.views)):
-            fed_by[name].add(feeder.name)
+    for upstream in upstreams:
+        for name in filter(None, (upstream.destination, *upstream.views)):
+            fed_by[name].add(upstream.name)
     found, pending = set[TableName](), set(tables)
     while pending:
         found |= pending

@@ -12,14 +12,19 @@ from functools import cached_property
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.replica_checks import Holdings, check_replicas, no_answer, some_of
-from migration_assets.clickhouse.replicas import read_replica_states
+from migration_assets.clickhouse.replicas import (
+    Holdings,
+    check_replicas,
+    no_answer,
+    read_replica_states,
+    some_of,
+)
 from migration_assets.clickhouse.system_tables import among
 from migration_assets.clickhouse.topology import Topology, on_each
+from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError, UnreachableError
-from migration_assets.model.preflight import Check, Finding, Obstacle
 from migration_assets.model.table import TableName
-from migration_assets.sources.clickhouse.feeders import Feeder, read_feeders, upstream_of
+from migration_assets.sources.clickhouse.feeders import Upstream, read_upstreams, upstream_of
 
 _SENDERS = ("Distributed", "Remote", "RemoteSecure")
 # These pass on only what is inserted into them. Any other engine may fetch rows by itself.
@@ -36,13 +41,13 @@ class _Server:
     """One server of the source, and what on it leads to the migrated tables."""
 
     node: Node
-    feeders: list[Feeder]
+    upstreams: list[Upstream]
     migrated: set[TableName]
     # The migrated tables and all that feed them.
     upstream: set[TableName]
 
-    def feeding(self, *engines: str) -> list[Feeder]:
-        return [f for f in self.feeders if f.name in self.upstream and f.engine in engines]
+    def feeding(self, *engines: str) -> list[Upstream]:
+        return [f for f in self.upstreams if f.name in self.upstream and f.engine in engines]
 
     def sizes(self, names: Iterable[TableName | None]) -> dict[TableName | None, tuple[int, int]]:
         """Returns each table's rows and bytes. A Buffer's or a sender's bytes are its queue's."""
@@ -102,7 +107,7 @@ def _buffered_rows(server: _Server) -> Iterator[Finding]:
 
 
 def _send_queues(server: _Server) -> Iterator[Finding]:
-    names = [feeder.name for feeder in server.feeding(*_SENDERS)]
+    names = [upstream.name for upstream in server.feeding(*_SENDERS)]
     for name, (_, size) in server.sizes(names).items():
         if name and size:
             yield Check.DISTRIBUTED_QUEUE.obstacle(
@@ -113,7 +118,7 @@ def _send_queues(server: _Server) -> Iterator[Finding]:
 
 
 def _broken_sends(server: _Server) -> Iterator[Finding]:
-    if not (names := [feeder.name for feeder in server.feeding(*_SENDERS)]):
+    if not (names := [upstream.name for upstream in server.feeding(*_SENDERS)]):
         return
     try:
         queues = server.node.rows(
@@ -171,18 +176,18 @@ def _sign_of_async_inserts(server: _Server) -> str:
 
 
 def _queue_consumers(server: _Server) -> Iterator[Finding]:
-    for feeder in server.feeders:
-        if feeder.name in server.upstream and not _PASSIVE_ENGINES.fullmatch(feeder.engine):
-            views = [view for view in feeder.views if view in server.upstream]
+    for upstream in server.upstreams:
+        if upstream.name in server.upstream and not _PASSIVE_ENGINES.fullmatch(upstream.engine):
+            views = [view for view in upstream.views if view in server.upstream]
             yield Check.QUEUE_CONSUMER.obstacle(
-                feeder.name,
-                f"This {feeder.engine} table on the {server.node} still feeds migrated tables "
+                upstream.name,
+                f"This {upstream.engine} table on the {server.node} still feeds migrated tables "
                 f"through {some_of(views)}. What it consumes from now on would miss the target.",
-                f"Stop it there: DETACH TABLE {identifier(*feeder.name)} PERMANENTLY",
+                f"Stop it there: DETACH TABLE {identifier(*upstream.name)} PERMANENTLY",
             )
 
 
-def _hidden_feeders(server: _Server) -> Iterator[Finding]:
+def _hidden_upstreams(server: _Server) -> Iterator[Finding]:
     """system.tables leaves out what our user may not see, and gives no error."""
     try:
         # This also works on servers that are too old for CHECK GRANT.
@@ -195,7 +200,7 @@ def _hidden_feeders(server: _Server) -> Iterator[Finding]:
         (Check.BUFFERED_ROWS, "StorageBufferRows", ("Buffer",), "Rows wait in a Buffer table"),
         (Check.DISTRIBUTED_QUEUE, "DistributedFilesToInsert", _SENDERS, "Inserts wait to be sent"),
     ):
-        listed = {f.name: f for f in server.feeders if f.engine in engines}
+        listed = {f.name: f for f in server.upstreams if f.engine in engines}
         filled = [listed[name] for name, (_, size) in server.sizes(listed).items() if name and size]
         is_likely = any(not f.arguments for f in filled) or (
             metric in server.metrics and not filled
@@ -232,7 +237,7 @@ _CHECKS: tuple[Callable[[_Server], Iterable[Finding]], ...] = (
     _buffered_rows,
     _send_queues,
     _broken_sends,
-    _hidden_feeders,
+    _hidden_upstreams,
     _unfinished_mutations,
 )
 
@@ -251,12 +256,12 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
     asked, clusters, upstream = set[Node](), set[str](), set[TableName]()
     while pending:
         asked.update(pending)
-        for node, feeders in zip(pending, on_each(pending, _try_feeders), strict=True):
-            if feeders is None:
+        for node, upstreams in zip(pending, on_each(pending, _try_upstreams), strict=True):
+            if upstreams is None:
                 findings.append(no_answer(node))
             else:
-                servers.setdefault(node.identity, _Server(node, feeders, migrated, upstream))
-        upstream |= upstream_of(migrated, [f for s in servers.values() for f in s.feeders])
+                servers.setdefault(node.identity, _Server(node, upstreams, migrated, upstream))
+        upstream |= upstream_of(migrated, [f for s in servers.values() for f in s.upstreams])
         pending = []
         # Each server of a Distributed table's cluster has a send queue of its own.
         for server in servers.values():
@@ -276,9 +281,9 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
     return list(servers.values()), [*findings, *_unlisted_replicas(list(servers.values()))]
 
 
-def _try_feeders(_: int, node: Node) -> list[Feeder] | None:
+def _try_upstreams(_: int, node: Node) -> list[Upstream] | None:
     try:
-        return read_feeders(node)
+        return read_upstreams(node)
     except UnreachableError:
         return None
 

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.plain_files import PlainLayout, exported_as, fingerprint_of
+from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of, exported_as
 from migration_assets.clickhouse.sql_text import columns_in, key_items
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import read_partitions
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.clickhouse.types import parse_type
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, underlying
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, underlying
+from migration_assets.model.checksum import EMPTY, Checksum, total
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.model.files import FileShape
-from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.manifest import FileShape, Route, Snapshot
 from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import CopiedColumn, TablePlan
@@ -78,7 +77,7 @@ class _Share:
     rows: str
 
 
-class ShapedExport:
+class TransformedExport:
     """Plain files carry no digests, so they are read back and compared with the table."""
 
     def __init__(
@@ -101,7 +100,7 @@ class ShapedExport:
         )
         self._values = {f.name: (f"_v{n}", f.type, f.type) for n, f in enumerate(plan.fields)}
 
-    def fingerprint(self, key: str, instant: int | None) -> dict[str, Fingerprint]:
+    def checksum(self, key: str, instant: int | None) -> dict[str, Checksum]:
         found = total(self._on_table(share, instant) for share in self._shares(key))
         return {key: found} if found.rows else {}
 
@@ -116,17 +115,17 @@ class ShapedExport:
     def _export(self, order: ExportOrder) -> Snapshot | None:
         shares = list(self._shares(order.partition.id))
         written = on_each(shares, lambda number, share: self._write(order, number, share))
-        stored = total(fingerprint for fingerprint, _ in written)
+        stored = total(checksum for checksum, _ in written)
         snapshot = Snapshot(
             route=self._plan.row_route,
             stored=stored,
-            settled=stored,
+            final=stored,
             source_moved=any(has_moved for _, has_moved in written),
             plain=self._plain,
         )
         return snapshot if shares else None
 
-    def _write(self, order: ExportOrder, number: int, share: _Share) -> tuple[Fingerprint, bool]:
+    def _write(self, order: ExportOrder, number: int, share: _Share) -> tuple[Checksum, bool]:
         plan, prefix = self._plan, f"{order.prefix}shard{number:03d}-"
         comparison = self._write_files(share, prefix)
         has_moved = self._state(share.node, order.partition.id) != share.partitions
@@ -160,7 +159,7 @@ class ShapedExport:
         if not keys:
             return Comparison(expected, EMPTY)
         rows = layout.rows_sql(self._staging, keys)
-        found = fingerprint_of(share.node, plan, rows, layout.values, layout.settings)
+        found = checksum_of(share.node, plan, rows, layout.values, layout.settings)
         return Comparison(expected, found)
 
     def _frozen(self, share: _Share, key: str) -> _Share:
@@ -197,8 +196,8 @@ class ShapedExport:
             f"{split}SELECT {', '.join(values)} FROM {share.rows}"
         )
 
-    def _on_table(self, share: _Share, instant: int | None) -> Fingerprint:
-        return fingerprint_of(
+    def _on_table(self, share: _Share, instant: int | None) -> Checksum:
+        return checksum_of(
             share.node, self._plan, share.rows, self._values, FINAL_SETTINGS, instant
         )
 
@@ -223,7 +222,7 @@ class ShapedExport:
         columns = [f"{c.expression} AS _v{n}" for n, c in enumerate(self._plan.columns)]
         # The digest settles ties, so every reading takes the same rows.
         items = [item.removesuffix(" DESC") for item in key_items(self._plan.source.order_by)]
-        order = {f"_k{n}": sql for n, sql in enumerate([*items, reading.digest])} if limit else {}
+        order = {f"_k{n}": sql for n, sql in enumerate([*items, reading.row_hash])} if limit else {}
         columns += [f"{sql} AS {name}" for name, sql in order.items()]
         # Merges never cross partitions, so neither may FINAL.
         groups = [[key] for key in ids] if reading.is_final else [ids]

@@ -7,27 +7,27 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from migration_assets.clickhouse.checksum import read_fingerprints
-from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
+from migration_assets.clickhouse.checksum import read_checksums, read_sum
 from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.hidden_rows import hidden_rows
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.probe import (
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.replicas import read_replica_states
+from migration_assets.clickhouse.row_sets import RowSet, table_rows
+from migration_assets.clickhouse.sql_text import columns_in, tokens
+from migration_assets.clickhouse.staged_files import (
+    StagingSql,
     check_not_pinned,
     check_rules,
     check_server,
     write_probe,
 )
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.replicas import read_replica_states
-from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.sql_text import columns_in, tokens
-from migration_assets.clickhouse.staged_files import StagingSql
-from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.system_tables import (
     SCRATCH_PREFIX,
+    ContentHashes,
     among,
     list_names,
+    read_content_hashes,
     read_partitions,
 )
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
@@ -35,20 +35,19 @@ from migration_assets.config.patterns import Pattern
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.column_sum import ColumnSum
+from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
+from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
-from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
-from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.sources.base import ExportOrder, Source
 from migration_assets.sources.clickhouse.catalogue import Describer
 from migration_assets.sources.clickhouse.export import ShardExport, hidden_rows_error, reading_of
 from migration_assets.sources.clickhouse.preflight import check_source
-from migration_assets.sources.clickhouse.shaped import ShapedExport, as_one
+from migration_assets.sources.clickhouse.shaped import TransformedExport, as_one
 from migration_assets.sources.clickhouse.tails import is_untouched, past
 from migration_assets.staging.bucket import Bucket
 
@@ -172,16 +171,16 @@ class ClickHouseSource(Source):
             )
             raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
-    def fingerprints(
+    def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         self._refuse_hidden_rows(plan, ids)
         if plan.shape and plan.shape.is_whole:
-            return self._shaped(plan).fingerprint(WHOLE_TABLE, instant)
+            return self._shaped(plan).checksum(WHOLE_TABLE, instant)
         reading = reading_of(plan, instant)
         shares = on_each(
             self._holders[plan.name],
-            lambda _, shard: shard.ask(lambda node: read_fingerprints(node, reading, ids)),
+            lambda _, shard: shard.ask(lambda node: read_checksums(node, reading, ids)),
         )
         found = {key for share in shares for key in share}
         return {key: total(share.get(key, EMPTY) for share in shares) for key in found}
@@ -192,7 +191,9 @@ class ClickHouseSource(Source):
         self._refuse_hidden_rows(plan, [order.partition.id for order in orders])
         if plan.shape:
             return self._shaped(plan).run(orders)
-        snapshots = {o.partition.id: tail for o in orders if (tail := self._export_tail(plan, o))}
+        snapshots = {
+            o.partition.id: tail for o in orders if (tail := self._export_increment(plan, o))
+        }
         orders = [order for order in orders if order.partition.id not in snapshots]
         cautious = cautious or not self._is_stable(plan.source, plan.where)
 
@@ -203,7 +204,7 @@ class ClickHouseSource(Source):
         shares = on_each(self._holders[plan.name], export_shard)
         for order in orders:
             parts = [share[order.partition.id] for share in shares if order.partition.id in share]
-            if len({(part.route, part.has_row_digests) for part in parts}) > 1:
+            if len({(part.route, part.has_row_hashes) for part in parts}) > 1:
                 # One shard moved and changed its way. A partition's files must all be alike.
                 self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
                 snapshots |= self.export(plan, [order], cautious=True)
@@ -228,8 +229,8 @@ class ClickHouseSource(Source):
     def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
         return self._shaped(plan, self._outer).statements(partition.id)
 
-    def _shaped(self, plan: TablePlan, staging: StagingSql | None = None) -> ShapedExport:
-        return ShapedExport(
+    def _shaped(self, plan: TablePlan, staging: StagingSql | None = None) -> TransformedExport:
+        return TransformedExport(
             plan,
             self._holders[plan.name],
             staging or self._staging,
@@ -237,17 +238,17 @@ class ClickHouseSource(Source):
             has_stable_filter=self._is_stable(plan.source, plan.where),
         )
 
-    def _export_tail(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
+    def _export_increment(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
         if not order.base or plan.source.shards > 1 or not self._is_stable(plan.source, plan.where):
             return None
-        shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.mark
+        shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.watermark
         if not shard.ask(lambda node: is_untouched(node, plan, key, mark)):
             return None
         pinned = Shard([shard.node])
         job = ShardExport(past(plan, mark), pinned, 0, self._staging, self._bucket, self._file_size)
         tail = job.run([replace(order, route=plan.row_route)], cautious=False).get(key)
         if tail and is_untouched(pinned.node, plan, key, mark):
-            return replace(tail, is_tail=True, mark="")
+            return replace(tail, is_increment=True, watermark="")
         self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
         return None
 
@@ -263,7 +264,7 @@ class ClickHouseSource(Source):
         return f"the source's user lacks GRANT {grant}"
 
     def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
-        every, kept = (reading_of(plan, moment, settled=False) for moment in (None, instant))
+        every, kept = (reading_of(plan, moment, final=False) for moment in (None, instant))
         if every.conditions == kept.conditions:
             return 0
         sql = (
@@ -344,12 +345,12 @@ def _joined(table: Table, shares: Sequence[Partition]) -> Partition:
 
 
 def _joined_snapshot(shares: Sequence[Snapshot]) -> Snapshot:
-    def summed(parts: list[Fingerprint | None]) -> Fingerprint | None:
+    def summed(parts: list[Checksum | None]) -> Checksum | None:
         return None if None in parts else total(part for part in parts if part)
 
     return replace(
         shares[0],
         stored=summed([share.stored for share in shares]),
-        settled=summed([share.settled for share in shares]),
+        final=summed([share.final for share in shares]),
         source_moved=any(share.source_moved for share in shares),
     )

@@ -8,7 +8,7 @@ from migration_assets.clickhouse.system_tables import NodePartition, among
 from migration_assets.model.plan import TablePlan
 
 
-def mark_of(plan: TablePlan, state: NodePartition) -> str:
+def watermark_of(plan: TablePlan, state: NodePartition) -> str:
     """The table, its last insert, its last change of any kind, and its rows."""
     source, partition = plan.source, state.partition
     is_simple = source.shards == 1 and not source.merges_change_rows and not partition.has_patches

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from migration_assets.clickhouse.node import QuerySettings
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.staged_files import FileLayout
-from migration_assets.clickhouse.transports import QuerySettings
 from migration_assets.clickhouse.types import TYPE_SETTINGS
 from migration_assets.model.errors import CancelledError, MigrationError
 from migration_assets.sources.engine.process import connect, private_folder

@@ -62,7 +62,7 @@ class Chooser:
         )
 
     @property
-    def recipe(self) -> str:
+    def config_hash(self) -> str:
         """Of what shapes the values beyond the plan's own recipe."""
         entry = self._entry
         try:

@@ -114,7 +114,7 @@ class Client:
     def __init__(self, settings: MaxComputeSettings, first_pause: float) -> None:
         self.settings, self._first_pause = settings, first_pause
         # One for each open download request, as the service counts them.
-        self.slots = threading.Semaphore(settings.limits.concurrency)
+        self.shard_partitions = threading.Semaphore(settings.limits.concurrency)
         # The service's time, as of its last answer.
         self.clock = time.time()
         self._cancelled = threading.Event()

@@ -64,7 +64,7 @@ class Download:
 
     def _fetch(self, start: int, end: int) -> None:
         try:
-            with self._client.slots, closing(self._range(start, end)) as batches:
+            with self._client.shard_partitions, closing(self._range(start, end)) as batches:
                 for batch in batches:
                     if not self._hand_over(batch):
                         return

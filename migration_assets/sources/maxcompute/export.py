@@ -7,12 +7,12 @@ from contextlib import ExitStack, closing
 from itertools import chain
 from typing import Any
 
-from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import substitute
 from migration_assets.clickhouse.staged_files import FileLayout
-from migration_assets.model.fingerprint import Fingerprint, total
+from migration_assets.model.checksum import Checksum, total
 from migration_assets.sources.base import ExportOrder
 from migration_assets.sources.engine import Engine, Spool
 from migration_assets.sources.maxcompute.aggregates import Aggregates
@@ -48,29 +48,29 @@ class Export:
     def substitutions(self) -> dict[str, int]:
         return dict(self._fitter.substitutions)
 
-    def run(self) -> Fingerprint:
+    def run(self) -> Checksum:
         layout = self._reading.layout
         stored = (*self._reading.columns, *layout.flags)
         structure = ", ".join(f"{identifier(name)} {layout.type_of(name)}" for name in stored)
         batches = self._reading.open(self._values).batches()
         with closing(batches), ThreadPoolExecutor(_STAGERS) as pool:
             stagers = [pool.submit(self._stage_all, structure, batches) for _ in range(_STAGERS)]
-        fingerprint = total(stager.result() for stager in stagers)
+        checksum = total(stager.result() for stager in stagers)
         if self._aggregates:
             self._aggregates.compare(self._values)
-        return fingerprint
+        return checksum
 
-    def _stage_all(self, structure: str, batches: Iterator[Any]) -> Fingerprint:
-        fingerprint = Fingerprint()
+    def _stage_all(self, structure: str, batches: Iterator[Any]) -> Checksum:
+        checksum = Checksum()
         try:
             while staged := self._stage_one(structure, batches):
-                fingerprint += staged
+                checksum += staged
         except BaseException:
             self._has_failed = True
             raise
-        return fingerprint
+        return checksum
 
-    def _stage_one(self, structure: str, batches: Iterator[Any]) -> Fingerprint | None:
+    def _stage_one(self, structure: str, batches: Iterator[Any]) -> Checksum | None:
         with ExitStack() as stack:
             with self._turn:
                 first = None if self._has_failed else next(batches, None)
@@ -82,7 +82,7 @@ class Export:
             if order := self._order:
                 layout = FileLayout(order.route, self._plan.fields, self._plan.conversions)
                 spool.write(f"{order.prefix}rows{number:06d}", layout, self._expressions)
-            return self._fingerprint(spool)
+            return self._checksum(spool)
 
     def _one_file(self, batches: Iterator[Any]) -> Iterator[Any]:
         end = self._bytes + max(_SMALLEST_FILE, self._bytes // _SHARE)
@@ -98,15 +98,15 @@ class Export:
             self._aggregates.add(batch)
         return batch
 
-    def _fingerprint(self, spool: Spool) -> Fingerprint:
+    def _checksum(self, spool: Spool) -> Checksum:
         pairs = zip(self._plan.fields, self._expressions, strict=True)
         values = {field.name: (sql, field.type, field.type) for field, sql in pairs}
         kept = unexpired(self._plan, values, self._instant)
         [row] = spool.rows(
-            f"SELECT count(), sum({digest_sql(self._plan.digest, kept.values)}) "
+            f"SELECT count(), sum({row_hash_sql(self._plan.scheme, kept.values)}) "
             f"FROM {spool.table} WHERE {' AND '.join(kept.conditions) or 1}"
         )
-        return Fingerprint(*row)
+        return Checksum(*row)
 
 
 def _expressions(reading: Reading, values: Mapping[str, str]) -> list[str]:

@@ -27,12 +27,16 @@ class Listed:
     obstacle: str = ""
 
 
-def list_partitions(layout: Layout, engine: Engine, now: float, recipe: str) -> dict[str, Listed]:
+def list_partitions(
+    layout: Layout, engine: Engine, now: float, config_hash: str
+) -> dict[str, Listed]:
     """`recipe` stands for the settings that shape the values, which versions must follow."""
     remote = layout.remote
     if not layout.levels:
         remote.reload()
-        return {WHOLE_TABLE: Listed(_partition(layout, remote, WHOLE_TABLE, {}, now, recipe), {})}
+        return {
+            WHOLE_TABLE: Listed(_partition(layout, remote, WHOLE_TABLE, {}, now, config_hash), {})
+        }
     found = sorted(
         ((dict(item.partition_spec.items()), item) for item in remote.iterate_partitions()),
         key=lambda pair: _order(layout, pair[0]),
@@ -43,7 +47,7 @@ def list_partitions(layout: Layout, engine: Engine, now: float, recipe: str) -> 
         found, _ids(layout, engine, [v for v, _ in found]), strict=True
     ):
         key = wanted if wanted and wanted not in listed else f"x{short_hash(*values.values())}"
-        partition = _partition(layout, item, key, values, now, recipe)
+        partition = _partition(layout, item, key, values, now, config_hash)
         listed[key] = Listed(partition, values, _obstacle(layout, values, has_id=bool(wanted)))
         twins[wanted or key].append(key)
     for keys in (keys for keys in twins.values() if len(keys) > 1):
@@ -88,7 +92,7 @@ def _ids(layout: Layout, engine: Engine, specs: list[dict[str, str]]) -> list[st
 
 
 def _partition(
-    layout: Layout, item: Any, key: str, values: dict[str, str], now: float, recipe: str
+    layout: Layout, item: Any, key: str, values: dict[str, str], now: float, config_hash: str
 ) -> Partition:
     # pyodps gives naive times in the host's zone.
     created, modified = (
@@ -106,7 +110,7 @@ def _partition(
         short_name="_".join(values.values()) if is_plain else "",
         rows=rows,
         bytes=size,
-        version=short_hash(created, modified, size, is_settled or time.time_ns(), recipe),
+        version=short_hash(created, modified, size, is_settled or time.time_ns(), config_hash),
         has_exact_rows=False,
         written_at=(modified,),
         is_versioned=bool(modified) and not layout.virtual_kind and is_stable,

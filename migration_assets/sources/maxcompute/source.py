@@ -12,6 +12,7 @@ from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import (
     AccessError,
     CancelledError,
@@ -19,7 +20,6 @@ from migration_assets.model.errors import (
     TransientError,
     UsageError,
 )
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
@@ -110,9 +110,9 @@ class MaxComputeSource(Source):
                 kind = UsageError if plan.where else MigrationError
                 raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
-    def fingerprints(
+    def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         found = {key: self._read(plan, key, None, instant) for key in ids}
         return {key: read[0] for key, read in found.items() if read and read[0] != EMPTY}
 
@@ -124,7 +124,7 @@ class MaxComputeSource(Source):
             try:
                 if read := self._read(plan, order.partition.id, order, None):
                     results[order.partition.id] = Snapshot(
-                        route=order.route, stored=read[0], settled=read[0], substitutions=read[1]
+                        route=order.route, stored=read[0], final=read[0], substitutions=read[1]
                     )
             except (TransientError, CancelledError):
                 raise
@@ -165,9 +165,9 @@ class MaxComputeSource(Source):
             catalogue.problems[name] = str(error)
 
     def _list(self, name: TableName) -> dict[str, Listed]:
-        layout, recipe = self._layouts[name], self._chooser(name).recipe
+        layout, config_hash = self._layouts[name], self._chooser(name).config_hash
         try:
-            listed = list_partitions(layout, self._engine, self._client.clock, recipe)
+            listed = list_partitions(layout, self._engine, self._client.clock, config_hash)
         except GoneError:
             raise TransientError(f"{name} was dropped while it was read.") from None
         self._listed[name] = listed
@@ -175,7 +175,7 @@ class MaxComputeSource(Source):
 
     def _read(
         self, plan: TablePlan, key: str, order: ExportOrder | None, instant: int | None
-    ) -> tuple[Fingerprint, dict[str, int]] | None:
+    ) -> tuple[Checksum, dict[str, int]] | None:
         """With what was substituted. None if the partition has gone."""
         restarts = 0
         while item := self._listed[plan.name].get(key):

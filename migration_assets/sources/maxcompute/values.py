@@ -31,7 +31,7 @@ class Fitter:
                     arrays[name + FLAG_SUFFIX] = array.is_null()
                 arrays[name] = self._collection(name, array)
             elif array.null_count and not self._layout.type_of(name).startswith("Nullable"):
-                raise self._misfit(name, "NULL, though it is declared NOT NULL.")
+                raise self._conversion_error(name, "NULL, though it is declared NOT NULL.")
             elif pa.types.is_struct(array.type):
                 arrays[name] = self.timestamps(name, array)
         return pa.record_batch(arrays)
@@ -41,15 +41,19 @@ class Fitter:
         seconds, nanos = array.flatten()
         if self._layout.entry.wide_timestamps:
             unit, step = "us", 1000
-            is_misfit = pc.not_equal(pc.multiply(pc.divide(nanos, step), step), nanos)
+            is_conversion_error = pc.not_equal(pc.multiply(pc.divide(nanos, step), step), nanos)
             complaint = "which needs nanoseconds. Remove wide_timestamps"
         else:
             unit, step = "ns", 1
-            is_misfit = pc.or_(pc.less(seconds, _FIRST_SECOND), pc.greater(seconds, _LAST_SECOND))
+            is_conversion_error = pc.or_(
+                pc.less(seconds, _FIRST_SECOND), pc.greater(seconds, _LAST_SECOND)
+            )
             complaint = "outside the years 1677 to 2262. Set `wide_timestamps: true`"
-        if (row := pc.index(is_misfit, True).as_py()) >= 0:
+        if (row := pc.index(is_conversion_error, True).as_py()) >= 0:
             shown = timestamp_text(seconds[row].as_py() * NANOS + nanos[row].as_py())
-            raise self._misfit(name, f"{shown}, {complaint}, or leave the row out with `where`.")
+            raise self._conversion_error(
+                name, f"{shown}, {complaint}, or leave the row out with `where`."
+            )
         ticks = pc.add(pc.multiply(seconds, NANOS // step), pc.divide(nanos, step))
         return ticks.cast(pa.timestamp(unit, "UTC"))
 
@@ -61,14 +65,14 @@ class Fitter:
             self.substitutions[f"NULL collections in {name} became empty"] += nulls
         elif policy == "stop" or nulls > array.null_count:
             exact = f"`null_collections: flag` to keep the fact in {name}{FLAG_SUFFIX}, or "
-            raise self._misfit(
+            raise self._conversion_error(
                 name,
                 "a NULL array, map or struct, which ClickHouse has no value for. "
                 f"Set {exact * (nulls == array.null_count)}`null_collections: empty`.",
             )
         return _without_nulls(array)
 
-    def _misfit(self, name: str, what: str) -> MigrationError:
+    def _conversion_error(self, name: str, what: str) -> MigrationError:
         return MigrationError(f"Column {name} of {self._layout.name} holds {what}")
 
 

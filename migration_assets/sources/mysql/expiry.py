@@ -11,7 +11,7 @@ from migration_assets.clickhouse.digests.mysql import big_endian
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.quoting import literal as clickhouse_literal
 from migration_assets.clickhouse.sql_text import columns_in
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.checksum import Checksum
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql import lines, row_hash
 from migration_assets.sources.mysql.connection import Session
@@ -21,9 +21,9 @@ from migration_assets.sources.mysql.reading import Reading
 from migration_assets.sources.mysql.wire import FILLER_COLUMN, LINE_END, read_lines
 
 
-def unexpired_fingerprints(
+def unexpired_checksums(
     session: Session, reading: Reading, engine: Engine, ids: Collection[str], instant: int | None
-) -> dict[str, Fingerprint]:
+) -> dict[str, Checksum]:
     """Returns the checksum of each partition that has rows left at that instant."""
     plan, cut = reading.plan, reading.layout.partitioning
     fields = {column.name: parsed(column) for column in reading.columns}
@@ -37,7 +37,7 @@ def unexpired_fingerprints(
     }
     is_kept = " AND ".join(unexpired(plan, values, instant).conditions)
     if not is_kept:
-        return reading.fingerprints(session, ids)
+        return reading.checksums(session, ids)
     used = columns_in(is_kept, [field.name for field in fields.values()])
     columns = [c for c in reading.columns if fields[c.name].name in used] or reading.columns[:1]
     sent = [
@@ -54,12 +54,16 @@ def unexpired_fingerprints(
         f"part String, digest FixedString({row_hash.HEX_DIGITS})",
     ]
     # A value that no export would take must not pass for an expired one.
-    misfits = [f"notEmpty({fields[c.name].misfit})" for c in columns if fields[c.name].misfit]
-    counts = f"({is_kept})", f"({' OR '.join(misfits) or 0})"
+    conversion_errors = [
+        f"notEmpty({fields[c.name].conversion_error})"
+        for c in columns
+        if fields[c.name].conversion_error
+    ]
+    counts = f"({is_kept})", f"({' OR '.join(conversion_errors) or 0})"
     sums = "if({1}, count(), countIf({0})), sumIf({2}, {0})".format(
         *counts, big_endian("unhex(digest)")
     )
-    found: dict[str, Fingerprint] = defaultdict(Fingerprint)
+    found: dict[str, Checksum] = defaultdict(Checksum)
     with engine.spool(", ".join(structure), widest_row=widest_row(columns)) as spool:
         spool.use_time_zone(plan.target.time_zone)
         has_more = True
@@ -69,6 +73,6 @@ def unexpired_fingerprints(
                 f"SELECT part, {sums} FROM {spool.table} GROUP BY part"
             ):
                 if rows:
-                    found[cut.id_of_group(group or None)] += Fingerprint(rows, checksum)
+                    found[cut.id_of_group(group or None)] += Checksum(rows, checksum)
             spool.clear()
     return dict(found)

@@ -7,8 +7,8 @@ from itertools import count
 from migration_assets.clickhouse.digests.mysql import big_endian
 from migration_assets.clickhouse.quoting import literal as clickhouse_literal
 from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Snapshot
 from migration_assets.sources.base import ExportOrder
 from migration_assets.sources.engine import Engine
@@ -22,7 +22,7 @@ from migration_assets.sources.mysql.wire import FILLER_COLUMN, LINE_END, read_li
 _PARTITION, _DIGEST = "partition_id", "digest"
 
 
-class MisfitError(MigrationError):
+class ConversionError(MigrationError):
     """A value that no type holds exactly."""
 
 
@@ -33,10 +33,12 @@ class Export:
         self._reading, self._engine, self._plan = reading, engine, reading.plan
         self._orders = {order.partition.id: order for order in orders}
         self._parsed = {column.name: parsed(column) for column in reading.columns}
-        self._checked = {name: field for name, field in self._parsed.items() if field.misfit}
+        self._checked = {
+            name: field for name, field in self._parsed.items() if field.conversion_error
+        }
         self._widest = widest_row(reading.columns)
         self._counted = lines.substitutions(reading.columns)
-        self._fingerprints: dict[str, Fingerprint] = defaultdict(Fingerprint)
+        self._checksums: dict[str, Checksum] = defaultdict(Checksum)
         self._substitutions: dict[str, Counter[str]] = defaultdict(Counter)
         self.last_keys: dict[str, int] = {}
 
@@ -102,12 +104,13 @@ class Export:
     def _summary(self) -> str:
         key = self._reading.key_column
         counts = ", ".join(f"sum(count{n})" for n in range(len(self._counted)))
-        misfits = ", ".join(field.misfit for field in self._checked.values())
+        conversion_errors = ", ".join(field.conversion_error for field in self._checked.values())
         digest = big_endian(f"unhex({_DIGEST})")
         return (
             f"count() AS row_count, sum({digest}) AS checksum, "
             f"{f'max({self._parsed[key.name].name})' if key else 0} AS last_key, "
-            f"[{counts}]::Array(UInt64) AS counts, [{misfits}]::Array(Nullable(String)) AS misfits"
+            f"[{counts}]::Array(UInt64) AS counts, "
+            f"[{conversion_errors}]::Array(Nullable(String)) AS misfits"
         )
 
     def _account(
@@ -117,14 +120,14 @@ class Export:
         checksum: int,
         last_key: int,
         counts: list[int],
-        misfits: list[str],
+        conversion_errors: list[str],
     ) -> int:
-        for (name, field), value in zip(self._checked.items(), misfits, strict=True):
+        for (name, field), value in zip(self._checked.items(), conversion_errors, strict=True):
             if value:
                 holder = f"Column {name} of {self._plan.name}"
-                raise MisfitError(f"{holder} holds {value}, which {field.complaint}")
+                raise ConversionError(f"{holder} holds {value}, which {field.complaint}")
         if rows:
-            self._fingerprints[key] += Fingerprint(rows, checksum)
+            self._checksums[key] += Checksum(rows, checksum)
             self._substitutions[key].update(dict(zip(self._counted, counts, strict=True)))
             if self._reading.key_column and last_key is not None:
                 self.last_keys[key] = max(last_key, self.last_keys.get(key, last_key))
@@ -140,11 +143,11 @@ class Export:
         ]
 
     def _snapshot(self, key: str) -> Snapshot:
-        fingerprint = self._fingerprints.get(key, EMPTY)
+        checksum = self._checksums.get(key, EMPTY)
         return Snapshot(
             route=self._orders[key].route,
-            stored=fingerprint,
-            settled=fingerprint,
+            stored=checksum,
+            final=checksum,
             substitutions=dict(+self._substitutions[key]),
         )
 

@@ -10,8 +10,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from migration_assets.model.cdc import Departure
 from migration_assets.model.partition import Partition
-from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.stream import Position
 from migration_assets.staging.keys import folder

@@ -18,7 +18,7 @@ class Parsed:
     spooled_as: str
     value: str
     # An aggregate that shows a value which must stop the export, or is empty; and what to say.
-    misfit: str = ""
+    conversion_error: str = ""
     complaint: str = ""
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from migration_assets.model.cutover import Check, Finding
 from migration_assets.model.errors import AccessError
-from migration_assets.model.preflight import Check, Finding
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.connection import Server
 

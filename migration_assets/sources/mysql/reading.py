@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.plan import TablePlan
 from migration_assets.sources.mysql import lines, row_hash
 from migration_assets.sources.mysql.catalogue import Layout
@@ -52,9 +52,9 @@ class Reading:
             "LIMIT 0"
         )
 
-    def fingerprints(
+    def checksums(
         self, session: Session, ids: Collection[str], condition: str = ""
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         """Empty partitions are left out."""
         cut, rows = self.layout.partitioning, self.rows_sql(ids, condition)
         return sum_by_partition(session, cut, self.columns, rows, ids)
@@ -66,16 +66,16 @@ def sum_by_partition(
     columns: Sequence[MySqlColumn],
     rows: str,
     ids: Collection[str] = (),
-) -> dict[str, Fingerprint]:
+) -> dict[str, Checksum]:
     """Returns the checksums of `rows`, a FROM and a WHERE clause that may keep to some `ids`."""
-    sums = f"COUNT(*), SUM({row_hash.digest_sql(lines.line_sql(columns))}) {rows}"
+    sums = f"COUNT(*), SUM({row_hash.row_hash_sql(lines.line_sql(columns))}) {rows}"
     if len(ids) == 1:
         groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
     else:
         grouped = session.rows(f"SELECT {cut.group}, {sums} GROUP BY 1")
         groups = [(cut.id_of_group(group), *row) for group, *row in grouped]
-    found: dict[str, Fingerprint] = defaultdict(Fingerprint)
+    found: dict[str, Checksum] = defaultdict(Checksum)
     for key, count, checksum in groups:
         if count:
-            found[key] += Fingerprint(count, int(checksum or 0))
+            found[key] += Checksum(count, int(checksum or 0))
     return dict(found)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError
-from migration_assets.model.preflight import Check, Finding, Obstacle
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.connection import Server
 

@@ -8,6 +8,6 @@ def hex_sql(line: str) -> str:
     return f"LEFT(SHA2({line}, 256), {HEX_DIGITS})"
 
 
-def digest_sql(line: str) -> str:
+def row_hash_sql(line: str) -> str:
     """The same bits as a number. Converting takes longer than hashing, so exports send the hex."""
     return f"CAST(CONV({hex_sql(line)}, 16, 10) AS UNSIGNED)"

@@ -12,20 +12,19 @@ from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
-from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
-from migration_assets.sources.base import ExportOrder, Source
-from migration_assets.sources.change_log import ChangeLog
+from migration_assets.sources.base import ChangeLog, ExportOrder, Source
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql.catalogue import Describer, Layout
 from migration_assets.sources.mysql.connection import Server
-from migration_assets.sources.mysql.expiry import unexpired_fingerprints
-from migration_assets.sources.mysql.export import Export, MisfitError
+from migration_assets.sources.mysql.expiry import unexpired_checksums
+from migration_assets.sources.mysql.export import ConversionError, Export
 from migration_assets.sources.mysql.index import TableIndex
 from migration_assets.sources.mysql.listing import NO_LIMIT, list_partitions
 from migration_assets.sources.mysql.log_access import LogAccess, advice, check_access
@@ -36,7 +35,7 @@ from migration_assets.sources.mysql.quoting import literals
 from migration_assets.sources.mysql.reading import Reading
 from migration_assets.sources.mysql.replication import check_replication, seconds_behind
 from migration_assets.sources.mysql.rows.eligibility import row_notes, unfitness
-from migration_assets.sources.mysql.tails import export_tail, mark_of
+from migration_assets.sources.mysql.tails import export_increment, watermark_of
 from migration_assets.sources.mysql.tracking import Tracker
 from migration_assets.sources.mysql.writes import write_notes
 from migration_assets.staging.bucket import Bucket
@@ -161,14 +160,14 @@ class MySqlSource(Source):
             kind = UsageError if plan.where else MigrationError
             raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
-    def fingerprints(
+    def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         if not ids:
             return {}
         reading = self._reading(plan)
         with self._server.session(reading.layout.table.time_zone) as session:
-            found = unexpired_fingerprints(session, reading, self._engine, ids, instant)
+            found = unexpired_checksums(session, reading, self._engine, ids, instant)
         if instant is None:
             self._outdate_changed(reading, {key: found.get(key, EMPTY) for key in ids})
         return found
@@ -182,20 +181,20 @@ class MySqlSource(Source):
             with self._server.session(reading.layout.table.time_zone) as session:
                 # Proving a tail takes a count, which without an index is a scan.
                 for order in orders if reading.layout.is_indexed or len(orders) == 1 else ():
-                    if tail := export_tail(session, reading, self._engine, order):
+                    if tail := export_increment(session, reading, self._engine, order):
                         results[order.partition.id] = tail
                 if whole := {o.partition.id: o for o in orders if o.partition.id not in results}:
                     export = Export(reading, self._engine, list(whole.values()))
                     for key, snapshot in export.run(session).items():
-                        mark = mark_of(whole[key], export.last_keys.get(key))
-                        results[key] = replace(snapshot, mark=mark)
-        except MisfitError as error:
+                        mark = watermark_of(whole[key], export.last_keys.get(key))
+                        results[key] = replace(snapshot, watermark=mark)
+        except ConversionError as error:
             return {order.partition.id: results.get(order.partition.id, error) for order in orders}
-        read = {key: own.fingerprint for key, own in results.items() if isinstance(own, Snapshot)}
+        read = {key: own.checksum for key, own in results.items() if isinstance(own, Snapshot)}
         self._outdate_changed(reading, read)
         return results
 
-    def _outdate_changed(self, reading: Reading, read: Mapping[str, Fingerprint]) -> None:
+    def _outdate_changed(self, reading: Reading, read: Mapping[str, Checksum]) -> None:
         """Rows that changed after a poll may change back, and must then not pass for loaded."""
         layout, state = reading.layout, self._states.get(reading.plan.name)
         if not (state and self._is_polled(layout) and reading.columns == polled_columns(layout)):

@@ -12,19 +12,19 @@ from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.reading import Reading
 
 
-def mark_of(order: ExportOrder, last_key: int | None) -> str:
+def watermark_of(order: ExportOrder, last_key: int | None) -> str:
     rewrite = last_rewrite(order.partition)
     return f"{rewrite}/{last_key}" if rewrite and last_key is not None else ""
 
 
-def export_tail(
+def export_increment(
     session: Session, reading: Reading, engine: Engine, order: ExportOrder
 ) -> Snapshot | None:
     """If the log shows only inserts since the base, an equal count proves that none came late."""
     base, column = order.base, reading.key_column
-    if not base or not base.mark or not column:
+    if not base or not base.watermark or not column:
         return None
-    rewrite, last_key = base.mark.split("/")
+    rewrite, last_key = base.watermark.split("/")
     if rewrite != last_rewrite(order.partition):
         return None
     key, name = order.partition.id, identifier(column.name)
@@ -33,7 +33,7 @@ def export_tail(
         f"SELECT COUNT(*) {reading.rows_sql([key], f'{name} <= {int(last_key)}')}"
     )
     tail = None
-    if earlier == base.fingerprint.rows:
+    if earlier == base.checksum.rows:
         tail = Export(reading, engine, [order]).run(session, f"{name} > {int(last_key)}")[key]
     session.rows("ROLLBACK")
-    return tail and replace(tail, is_tail=True)
+    return tail and replace(tail, is_increment=True)

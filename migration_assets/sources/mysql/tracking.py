@@ -11,9 +11,9 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 
-from migration_assets.model.fingerprint import EMPTY
+from migration_assets.model.cdc import Departure
+from migration_assets.model.checksum import EMPTY
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.row_sync import Departure
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog.stream import LogReader, Position
 from migration_assets.sources.mysql.catalogue import Layout
@@ -237,7 +237,7 @@ class Tracker:
         if found is None:
             rows = list_partitions(self._server, layout.table, layout.partitioning, NO_LIMIT)
         else:
-            rows = {key: fingerprint.rows for key, fingerprint in found.items()}
+            rows = {key: checksum.rows for key, checksum in found.items()}
         state.add_unlogged(rows)
         for key, entry in state.partitions.items():
             entry.rows, entry.is_sure = rows.get(key, 0), False

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyarrow import orc, parquet
 
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import FLOAT_BITS, INTEGER_BITS, scale, underlying
+from migration_assets.clickhouse.types.parser import FLOAT_BITS, INTEGER_BITS, scale, underlying
 from migration_assets.model.manifest import Field
 from migration_assets.sources.arrow import count_null_collections
 

@@ -7,7 +7,7 @@ from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.files import PlainFiles
+from migration_assets.model.manifest import PlainFiles
 from migration_assets.model.table import TableName
 
 # The usual names of the columns by which ClickHouse's engines delete, and the value that does.

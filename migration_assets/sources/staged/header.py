@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import ENUMS, FLOAT_BITS, stored_integer, underlying
+from migration_assets.clickhouse.types.parser import ENUMS, FLOAT_BITS, stored_integer, underlying
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field
 

@@ -7,9 +7,8 @@ from urllib.parse import unquote
 from migration_assets.config.staged import FILE_FORMATS
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.files import SUFFIXES, PlainFiles
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.manifest import StagedFile
+from migration_assets.model.manifest import SUFFIXES, PlainFiles, StagedFile
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.table import TableName
 from migration_assets.staging.vendor_layout import VendorFolder, folder_of, partition_in, state_of

@@ -9,19 +9,19 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.plain_files import PlainLayout, fingerprint_of
+from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import parse_type, pin_time_zone
 from migration_assets.config.staging import OWN_FOLDER
 from migration_assets.config.tables import TableSettings
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
     AccessError,
     CancelledError,
     MigrationError,
     TransientError,
 )
-from migration_assets.model.files import PlainFiles
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.manifest import PlainFiles
 from migration_assets.model.plan import TablePlan
 from migration_assets.sources.staged.columnar import ColumnarFile
 from migration_assets.sources.staged.content import ReadableFolder
@@ -83,24 +83,24 @@ class Reading:
         # Columns that are not copied and might mark deleted rows, with the values seen so far.
         self._flags: dict[str, set[str]] = defaultdict(set)
 
-    def export(self, prefix: str, instant: int | None = None) -> Fingerprint:
+    def export(self, prefix: str, instant: int | None = None) -> Checksum:
         """Copies the files into our own folder, and checks the copies."""
         if self.is_delimited:
-            return self._fingerprint(self._place.ours, self._rewrite(prefix), instant)
+            return self._checksum(self._place.ours, self._rewrite(prefix), instant)
         files = self._group.files
         keys = [f"{prefix}{n:06d}.{self.kind.extension}" for n in range(len(files))]
         for file, key in zip(files, keys, strict=True):
             self._place.folder.take(file, key)
         self._inspect([OWN_FOLDER + key for key in keys])
-        return self._fingerprint(self._place.ours, keys, instant)
+        return self._checksum(self._place.ours, keys, instant)
 
-    def read(self, instant: int | None) -> Fingerprint:
+    def read(self, instant: int | None) -> Checksum:
         """Checks the files as they are now, and leaves no copy."""
         if self.is_delimited:
             with self._temporary_prefix() as prefix:
                 return self.export(prefix, instant)
         self._inspect([file.key for file in self._group.files])
-        return self._fingerprint(self._place.theirs, in_url(self._group.files), instant)
+        return self._checksum(self._place.theirs, in_url(self._group.files), instant)
 
     @contextmanager
     def _temporary_prefix(self) -> Iterator[str]:
@@ -138,9 +138,7 @@ class Reading:
                 else:
                     self._inspect_columnar(ColumnarFile(f, self.kind.format, self._fields))
 
-    def _fingerprint(
-        self, staging: StagingSql, keys: Sequence[str], instant: int | None
-    ) -> Fingerprint:
+    def _checksum(self, staging: StagingSql, keys: Sequence[str], instant: int | None) -> Checksum:
         plan, entry, target, node = self._plan, self._entry, self._plan.target, self._place.node
         if self.kind.format == "JSONEachRow" and not node.knows_setting(READS_NUMBERS_AS_TEXT):
             with self._temporary_prefix() as prefix:
@@ -152,7 +150,7 @@ class Reading:
         flags = {n: v for n, v in self._flags.items() if not target.column(n) and entry.copies(n)}
         with self._explained():
             rows = layout.rows_sql(staging, keys)
-            found = fingerprint_of(node, plan, rows, layout.values, layout.settings, instant)
+            found = checksum_of(node, plan, rows, layout.values, layout.settings, instant)
             if target.replacing_key and flags and not self.is_delimited:
                 flags = read_flags(node, self.kind, staging, keys, list(flags))
         if target.replacing_key:
@@ -169,11 +167,11 @@ class Reading:
         node, constants = self._place.node, dict(kind.constants)
         in_folders = [Probe(n, parse_type(t)) for n, t in self._plan.fields if n in constants]
         with self._explained():
-            misfit = check.find_in_folders(node, in_folders) or check.find(
+            conversion_error = check.find_in_folders(node, in_folders) or check.find(
                 node, staging, keys, list(self._probes.values())
             )
-        if misfit:
-            raise MigrationError(f"{self._group.files[0].key}{self._others}: {misfit}")
+        if conversion_error:
+            raise MigrationError(f"{self._group.files[0].key}{self._others}: {conversion_error}")
 
     @property
     def _others(self) -> str:

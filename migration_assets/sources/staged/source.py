@@ -19,6 +19,7 @@ from migration_assets.config.staged import StagedSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
     AccessError,
     CancelledError,
@@ -26,9 +27,7 @@ from migration_assets.model.errors import (
     TransientError,
     UsageError,
 )
-from migration_assets.model.files import TYPED_FORMATS, PlainFiles
-from migration_assets.model.fingerprint import Fingerprint
-from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.manifest import TYPED_FORMATS, PlainFiles, Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import Mode, ServerFacts, TablePlan
 from migration_assets.model.secrets import redact
@@ -145,13 +144,13 @@ class StagedSource(Source):
                 "rows again. Export it as before, or overwrite."
             )
 
-    def fingerprints(
+    def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
-    ) -> dict[str, Fingerprint]:
+    ) -> dict[str, Checksum]:
         groups = [group for key, group in self._groups[plan.name].items() if key in ids]
         with self._hiding_values():
             found = {group.id: self._reading(plan, group).read(instant) for group in groups}
-        return {key: fingerprint for key, fingerprint in found.items() if fingerprint.rows}
+        return {key: checksum for key, checksum in found.items() if checksum.rows}
 
     def export(
         self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
@@ -249,7 +248,7 @@ class StagedSource(Source):
         return Snapshot(
             route=Route.JSON if reading.kind.format == "JSONEachRow" else Route.PARQUET,
             stored=found,
-            settled=found,
+            final=found,
             plain=reading.kind,
             substitutions=dict(reading.substitutions),
         )

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import IO
 
-from migration_assets.clickhouse.types.layout import FLOAT_BITS
+from migration_assets.clickhouse.types.parser import FLOAT_BITS
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field

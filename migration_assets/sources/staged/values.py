@@ -9,8 +9,8 @@ from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, element_name, scale, underlying
-from migration_assets.model.files import PlainFiles
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, element_name, scale, underlying
+from migration_assets.model.manifest import PlainFiles
 
 READS_NUMBERS_AS_TEXT = "input_format_json_read_numbers_as_strings"
 
@@ -93,9 +93,9 @@ class ValueCheck:
         if not tests:
             return ""
         found = node.rows(
-            f"SELECT {', '.join(misfits for _, misfits, _ in tests)} "
+            f"SELECT {', '.join(errors for _, errors, _ in tests)} "
             f"FROM {rows} "
-            f"WHERE {' OR '.join(f'notEmpty({misfits})' for _, misfits, _ in tests)} LIMIT 1",
+            f"WHERE {' OR '.join(f'notEmpty({errors})' for _, errors, _ in tests)} LIMIT 1",
             {**PlainLayout(self.files, (), ()).settings, **_AS_TEXT},
             heavy=True,
         )
@@ -123,9 +123,9 @@ class ValueCheck:
                 [value] if kind.name == "Array" else [f"mapKeys({value})", f"mapValues({value})"]
             )
             return [
-                (f"arrayFlatten(arrayMap({element} -> {misfits}, {array}))", remedy)
+                (f"arrayFlatten(arrayMap({element} -> {errors}, {array}))", remedy)
                 for array, child in zip(arrays, kind.children, strict=True)
-                for misfits, remedy in self._tests(element, probe, child, depth + 1)
+                for errors, remedy in self._tests(element, probe, child, depth + 1)
             ]
         # The load itself judges a NULL.
         text = f"ifNull({value}, 'NULL')"

@@ -5,17 +5,16 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, Row
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.transports import Row
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Claim, Parcel
-from migration_assets.targets.bytehouse.parcel import ByteHouseParcel
+from migration_assets.targets.base import PartitionLock, PendingAppend
+from migration_assets.targets.bytehouse.parcel import ByteHousePendingAppend
 from migration_assets.targets.bytehouse.placement import ByteHousePlacement
 from migration_assets.targets.bytehouse.scratch import ByteHouseScratch
 from migration_assets.targets.bytehouse.system_tables import read_scratch_tables
 from migration_assets.targets.bytehouse.write_probe import probe_writes
-from migration_assets.targets.clickhouse.claims import Claims
+from migration_assets.targets.clickhouse.claims import PartitionLocks
 from migration_assets.targets.clickhouse.placement import Placement
 
 
@@ -25,7 +24,7 @@ def create_database(tenant: Node, name: str) -> None:
         tenant.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name)}")
 
 
-class ByteHouseClaims(Claims):
+class ByteHousePartitionLocks(PartitionLocks):
     def __init__(self, tenant: Node, database: str) -> None:
         super().__init__(tenant, database)
         self._tenant = tenant
@@ -33,7 +32,7 @@ class ByteHouseClaims(Claims):
         self._is_probed = False
 
     @contextmanager
-    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[Claim]:
+    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[PartitionLock]:
         """A run's first claim waits until the tenant has been seen to write as we expect."""
         with self._probing:
             if not self._is_probed:
@@ -41,8 +40,8 @@ class ByteHouseClaims(Claims):
                 create_database(self._tenant, name.database)
                 probe_writes(self._tenant, name)
                 self._is_probed = True
-        with super().take(placement, names) as claim:
-            yield claim
+        with super().take(placement, names) as lock:
+            yield lock
 
     def sweep(
         self, nodes: Sequence[Node], tables: Collection[TableName], *, copies: bool = False
@@ -52,8 +51,10 @@ class ByteHouseClaims(Claims):
     def new_scratch(self, placement: Placement, name: TableName) -> ByteHouseScratch:
         return ByteHouseScratch(placement, name)
 
-    def found_parcel(self, placement: Placement, name: TableName, token: str) -> Parcel:
-        return ByteHouseParcel(cast(ByteHousePlacement, placement), name, token)
+    def found_pending_append(
+        self, placement: Placement, name: TableName, token: str
+    ) -> PendingAppend:
+        return ByteHousePendingAppend(cast(ByteHousePlacement, placement), name, token)
 
     def scratch_tables(self, node: Node, databases: Collection[str]) -> list[Row]:
         return read_scratch_tables(node, databases)

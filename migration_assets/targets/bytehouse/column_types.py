@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, underlying
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, underlying
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.plan import Conversion
 from migration_assets.model.table import Column, TableName

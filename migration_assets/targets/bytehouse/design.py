@@ -13,11 +13,12 @@ from migration_assets.clickhouse.sql_text import (
     split_list,
 )
 from migration_assets.clickhouse.types import parse_type
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, to_count, underlying
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, to_count, underlying
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.plan import Design
 from migration_assets.model.table import Column, Table
+from migration_assets.targets.base import ColumnChanges
 from migration_assets.targets.bytehouse.column_types import (
     declared,
     in_dialect,
@@ -26,7 +27,6 @@ from migration_assets.targets.bytehouse.column_types import (
 from migration_assets.targets.bytehouse.definition import LACKS, PLAIN, create_sql, with_unique_key
 from migration_assets.targets.bytehouse.engines import argument, counterpart
 from migration_assets.targets.bytehouse.expressions import UnusableError, type_of
-from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.design import alter_statements
 
 _VERSION_TYPES = {

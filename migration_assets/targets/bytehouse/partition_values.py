@@ -6,7 +6,7 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literals
 from migration_assets.clickhouse.sql_text import key_items
 from migration_assets.clickhouse.types import DataType, parse_type
-from migration_assets.clickhouse.types.layout import INTEGER_BITS, underlying
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, underlying
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.bytehouse.expressions import type_of
 

@@ -12,13 +12,13 @@ from migration_assets.clickhouse.sql_text import substitute
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.topology import Shard
 from migration_assets.model.manifest import Field
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.targets.bytehouse.column_types import BITMAP
 from migration_assets.targets.bytehouse.definition import PLAIN
 from migration_assets.targets.bytehouse.partition_values import PartitionValues
-from migration_assets.targets.bytehouse.system_tables import count_slots
+from migration_assets.targets.bytehouse.system_tables import count_partitions
 from migration_assets.targets.clickhouse.placement import Placement
 
 
@@ -45,18 +45,20 @@ class ByteHousePlacement(Placement):
     def partition_values(self) -> PartitionValues:
         return PartitionValues(self.tenant, self.table)
 
-    def slots(self, name: TableName, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
-        return count_slots(self.tenant, name, ids)
+    def shard_partitions(
+        self, name: TableName, ids: Collection[str] | None = None
+    ) -> dict[ShardPartition, PartitionState]:
+        return count_partitions(self.tenant, name, ids)
 
     def as_stored(self, value: str, field: Field) -> str:
         converted = super().as_stored(value, field)
         return f"arrayToBitmap({converted})" if field.name in self._members else converted
 
     def reading(
-        self, name: TableName, fields: Sequence[Field], *, settled: bool, instant: int | None
+        self, name: TableName, fields: Sequence[Field], *, final: bool, instant: int | None
     ) -> Reading:
         """Never FINAL: a unique table shows one row a key as it is."""
-        reading = super().reading(name, fields, settled=False, instant=instant)
+        reading = super().reading(name, fields, final=False, instant=instant)
         values = {
             column: (substitute(sql, self._members), source_type, stored_type)
             for column, (sql, source_type, stored_type) in reading.values.items()

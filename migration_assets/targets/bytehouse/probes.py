@@ -159,5 +159,5 @@ def sample_sql(name: str, file_format: str) -> str:
     value = text if name == "Map" else literal(text)  # no text casts to a map
     sample = f"SELECT materialize(CAST({value}, {literal(kind)})) AS _sample"
     staged = f"SELECT {wire.encode.replace('$value', '_sample')} AS _staged FROM ({sample})"
-    digest = portable.row_digest([(wire.decode.replace("$value", "_staged"), kind, kind)])
+    digest = portable.row_hash([(wire.decode.replace("$value", "_staged"), kind, kind)])
     return f"SELECT {digest} FROM ({staged})"

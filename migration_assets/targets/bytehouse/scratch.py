@@ -6,17 +6,21 @@ The private table has no unique key and no TTL, so it holds every row that was l
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from migration_assets.clickhouse.node import QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.sql_text import key_items
-from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import MigrationError, TransientError
-from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Parcel
+from migration_assets.targets.base import PendingAppend
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, unique_key
-from migration_assets.targets.bytehouse.parcel import COPY_SETTINGS, LAST_INSERT, ByteHouseParcel
+from migration_assets.targets.bytehouse.parcel import (
+    COPY_SETTINGS,
+    LAST_INSERT,
+    ByteHousePendingAppend,
+)
 from migration_assets.targets.bytehouse.placement import ByteHousePlacement
 from migration_assets.targets.clickhouse.parcel import SEALED_SUFFIX, SPILL_SETTINGS
 from migration_assets.targets.clickhouse.scratch import ClickHouseScratch
@@ -43,31 +47,40 @@ class ByteHouseScratch(ClickHouseScratch):
         self._placement.tenant.execute(create_sql(twin))
         self.exists = True
 
-    def _attach(self, origin: TableName, slots: Mapping[Slot, SlotState]) -> None:
-        if ids := {slot.partition for slot in slots}:
+    def _attach(
+        self, origin: TableName, shard_partitions: Mapping[ShardPartition, PartitionState]
+    ) -> None:
+        if ids := {shard_partition.partition for shard_partition in shard_partitions}:
             self._write(f"INSERT INTO {self._sql_name} {self._placement.copying(origin, ids)}")
 
-    def fingerprints(
-        self, fields: Sequence[Field], *, settled: bool, instant: int | None = None
-    ) -> dict[Slot, Fingerprint]:
+    def checksums(
+        self, fields: Sequence[Field], *, final: bool, instant: int | None = None
+    ) -> dict[ShardPartition, Checksum]:
         """Settled, a key counts once. Which of its rows stands for it cannot hide the loss."""
         key = ", ".join(key_items(unique_key(self._placement.table)))
-        if not (settled and key):
-            return super().fingerprints(fields, settled=False, instant=instant)
-        reading = self._placement.reading(self.name, fields, settled=False, instant=instant)
+        if not (final and key):
+            return super().checksums(fields, final=False, instant=instant)
+        reading = self._placement.reading(self.name, fields, final=False, instant=instant)
         rows = self._placement.tenant.rows(
             "SELECT _partition, count(), sum(_digest) FROM (SELECT _partition_id AS _partition, "
-            f"min({reading.digest}) AS _digest "
-            f"{reading.rows_sql({slot.partition for slot in self.slots()})} "
+            f"min({reading.row_hash}) AS _digest "
+            f"{reading.rows_sql({key.partition for key in self.shard_partitions()})} "
             f"GROUP BY _partition_id, {key}) GROUP BY _partition",
             {**reading.settings, **SPILL_SETTINGS},
             heavy=True,
         )
-        return {Slot(partition, 0): Fingerprint(*sums) for partition, *sums in rows}
+        return {ShardPartition(partition, 0): Checksum(*sums) for partition, *sums in rows}
 
-    def publish(self, staged: Mapping[Slot, SlotState], live: Mapping[Slot, SlotState]) -> None:
+    def publish(
+        self,
+        staged: Mapping[ShardPartition, PartitionState],
+        live: Mapping[ShardPartition, PartitionState],
+    ) -> None:
         """Reads this table even to empty a partition, so it fails once a newer run drops it."""
-        placement, ids = self._placement, {slot.partition for slot in (*staged, *live)}
+        placement, ids = (
+            self._placement,
+            {shard_partition.partition for shard_partition in (*staged, *live)},
+        )
         table, chosen = placement.table, ""
         if table.partition_by:
             values = placement.partition_values.read(self.name, ids)
@@ -91,18 +104,22 @@ class ByteHouseScratch(ClickHouseScratch):
                 ) from None
             raise
 
-    def seal(self) -> Parcel:
+    def seal(self) -> PendingAppend:
         super().seal()
         sealed = TableName(self.name.database, self.name.table + SEALED_SUFFIX)
-        return ByteHouseParcel(self._placement, sealed, self.token)
+        return ByteHousePendingAppend(self._placement, sealed, self.token)
 
     def _guard(
-        self, ids: Collection[str], staged: Mapping[Slot, SlotState], live: Mapping[Slot, SlotState]
+        self,
+        ids: Collection[str],
+        staged: Mapping[ShardPartition, PartitionState],
+        live: Mapping[ShardPartition, PartitionState],
     ) -> str:
         """Returns a condition that fails its statement if either table is not as last seen."""
         known = " OR ".join(
-            f"(_partition_id = {literal(slot.partition)} AND {LAST_INSERT} <= {state.blocks[1]})"
-            for slot, state in live.items()
+            f"(_partition_id = {literal(shard_partition.partition)} "
+            f"AND {LAST_INSERT} <= {state.blocks[1]})"
+            for shard_partition, state in live.items()
             if state.blocks
         )
         chosen, table = f"_partition_id IN {literals(ids)}", self._placement.table.stored_in

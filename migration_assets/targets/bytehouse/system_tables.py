@@ -4,12 +4,11 @@ import time
 from collections import defaultdict
 from collections.abc import Collection
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, Row
 from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
-from migration_assets.clickhouse.transports import Row
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.targets.bytehouse.definition import comment_of, parse_table
 
@@ -18,7 +17,7 @@ _NAMES_A_QUERY = 10
 _RECOUNT_SECONDS = 600
 
 # By table UUID: its totals when it was last counted, when that was, and what was found.
-_counted: dict[str, tuple[list[Row], float, dict[Slot, SlotState]]] = {}
+_counted: dict[str, tuple[list[Row], float, dict[ShardPartition, PartitionState]]] = {}
 
 
 def read_tables(tenant: Node, names: Collection[TableName]) -> dict[TableName, Table | str]:
@@ -44,9 +43,9 @@ def read_scratch_tables(tenant: Node, databases: Collection[str]) -> list[Row]:
     ]
 
 
-def count_slots(
+def count_partitions(
     tenant: Node, name: TableName, ids: Collection[str] | None = None
-) -> dict[Slot, SlotState]:
+) -> dict[ShardPartition, PartitionState]:
     """From the table itself: the system tables lag, and still count a unique table's deleted rows.
 
     A part is named partition_first_last_level_edit. An insert takes a new highest number, while
@@ -64,10 +63,12 @@ def count_slots(
         if len(numbers) < 3 or not all(map(str.isdigit, numbers)):
             raise MigrationError(f"The {tenant} names a part {part!r}, in a form that is unknown.")
         parts[key].append((rows, int(numbers[0]), int(numbers[1]), int([*numbers, "0"][3])))
-    return {Slot(key, 0): _state(found) for key, found in parts.items()}
+    return {ShardPartition(key, 0): _state(found) for key, found in parts.items()}
 
 
-def watch_slots(tenant: Node, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+def watch_partitions(
+    tenant: Node, tables: Collection[Table]
+) -> dict[TableName, dict[ShardPartition, PartitionState]]:
     """Spares a polling sensor the count of a table whose totals have not moved of late."""
     details = "partition_id, total_rows_count, total_parts_size, last_update_time"
     listed = _by_name(tenant, "cnch_parts_info", "table", details, [t.name for t in tables])
@@ -76,16 +77,16 @@ def watch_slots(tenant: Node, tables: Collection[Table]) -> dict[TableName, dict
         totals, now = sorted(map(tuple, listed[table.name])), time.monotonic()
         last = _counted.get(table.uuid)
         if not last or last[0] != totals or now - last[1] > _RECOUNT_SECONDS:
-            last = _counted[table.uuid] = ([*totals], now, count_slots(tenant, table.name))
+            last = _counted[table.uuid] = ([*totals], now, count_partitions(tenant, table.name))
         found[table.name] = dict(last[2])
     return found
 
 
-def _state(parts: list[tuple[int, int, int, int]]) -> SlotState:
+def _state(parts: list[tuple[int, int, int, int]]) -> PartitionState:
     counts, firsts, lasts, edits = zip(*parts, strict=True)
     rows, blocks = sum(counts), (min(firsts), max(lasts))
     is_mutated = any(edit > last for edit, last in zip(edits, lasts, strict=True))
-    return SlotState(rows, f"{blocks[0]}.{blocks[1]}.{max(edits)}.{rows}", blocks, is_mutated)
+    return PartitionState(rows, f"{blocks[0]}.{blocks[1]}.{max(edits)}.{rows}", blocks, is_mutated)
 
 
 def _by_name(

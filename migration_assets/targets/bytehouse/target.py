@@ -2,22 +2,22 @@
 
 from collections.abc import Collection
 
-from migration_assets.clickhouse.digests import DIGESTS, mysql_quick, native, portable
+from migration_assets.clickhouse.digests import ROW_HASHES, mysql_quick, native, portable
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.probe import check_not_pinned
 from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.staged_files import check_not_pinned
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Route
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import LiveTable, Target
+from migration_assets.targets.base import ColumnChanges, LiveTable, Target
 from migration_assets.targets.bytehouse import engines, probes
-from migration_assets.targets.bytehouse.claims import ByteHouseClaims, create_database
+from migration_assets.targets.bytehouse.claims import ByteHousePartitionLocks, create_database
 from migration_assets.targets.bytehouse.column_types import (
     BITMAP,
     conversion_for,
@@ -26,9 +26,8 @@ from migration_assets.targets.bytehouse.column_types import (
 from migration_assets.targets.bytehouse.definition import comment_of, create_sql
 from migration_assets.targets.bytehouse.design import Designer
 from migration_assets.targets.bytehouse.placement import ByteHousePlacement
-from migration_assets.targets.bytehouse.system_tables import read_tables, watch_slots
+from migration_assets.targets.bytehouse.system_tables import read_tables, watch_partitions
 from migration_assets.targets.bytehouse.tenant import TENANT_PINNED, CnchStaging, Tenant
-from migration_assets.targets.changes import ColumnChanges
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
 
@@ -41,12 +40,12 @@ class ByteHouseTarget(Target):
         self._settings = own
         self._tenant = Tenant(own)
         self._staging = CnchStaging(settings.staging.seen_from(own.staging), self._tenant)
-        self._claims = ByteHouseClaims(self._tenant, own.scratch_database)
+        self._locks = ByteHousePartitionLocks(self._tenant, own.scratch_database)
         self._probed: set[tuple[str, Route]] = set()
 
     def facts(self) -> ServerFacts:
         tenant = self._tenant
-        digests = tuple(s for s in DIGESTS if s not in (native.SCHEME, mysql_quick.SCHEME))
+        digests = tuple(s for s in ROW_HASHES if s not in (native.SCHEME, mysql_quick.SCHEME))
         return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), digests, _ROUTES)
 
     def precheck(self, probe_key: str) -> None:
@@ -91,7 +90,7 @@ class ByteHouseTarget(Target):
             _check_members_are_sorted(plan, bitmaps)
             assumption = "a BitMap64 can be built from an array and read back"
             probes.probe_answer(self._tenant, assumption, *probes.BITMAP_ANSWER)
-        if plan.digest == portable.SCHEME:
+        if plan.scheme == portable.SCHEME:
             for name in sorted(probes.sampled_types(field.type for field in plan.fields)):
                 if (name, plan.row_route) not in self._probed:
                     probes.probe_type(self._tenant, name, plan.row_route)
@@ -104,14 +103,16 @@ class ByteHouseTarget(Target):
             else:
                 self._tenant.execute(statement, {"mutations_sync": 1})
 
-    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
-        return watch_slots(self._tenant, tables)
+    def shard_partitions(
+        self, tables: Collection[Table]
+    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
+        return watch_partitions(self._tenant, tables)
 
     def open(self, plan: TablePlan) -> LiveTable:
-        return ClickHouseTable(ByteHousePlacement(plan, self._tenant, self._staging), self._claims)
+        return ClickHouseTable(ByteHousePlacement(plan, self._tenant, self._staging), self._locks)
 
     def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
-        self._claims.sweep([self._tenant], [table.stored_in for table in tables], copies=copies)
+        self._locks.sweep([self._tenant], [table.stored_in for table in tables], copies=copies)
 
     def seal_tables(self) -> SealTables:
         def find() -> dict[TableName, str]:

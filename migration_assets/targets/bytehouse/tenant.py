@@ -5,10 +5,9 @@ import uuid
 from collections.abc import Sequence
 from functools import cached_property
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings, Row
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
-from migration_assets.clickhouse.transports import QuerySettings, Row
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import MigrationError, TransientError, UsageError

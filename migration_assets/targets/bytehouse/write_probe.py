@@ -5,15 +5,15 @@ from contextlib import suppress
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.model.errors import MigrationError, SupersededError
-from migration_assets.model.partition import Slot
+from migration_assets.model.partition import ShardPartition
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql
 from migration_assets.targets.bytehouse.probes import assuming, expect
-from migration_assets.targets.bytehouse.system_tables import count_slots, read_scratch_tables
+from migration_assets.targets.bytehouse.system_tables import count_partitions, read_scratch_tables
 from migration_assets.targets.clickhouse.parcel import drop_table, rename_table
 
 _COMMENT = "A probe. Safe to drop."
-_FIRST, _SECOND, _THIRD = (Slot(f"{n}-7", 0) for n in (1, 2, 3))
+_FIRST, _SECOND, _THIRD = (ShardPartition(f"{n}-7", 0) for n in (1, 2, 3))
 
 
 def probe_writes(tenant: Node, name: TableName) -> None:
@@ -51,11 +51,11 @@ def _probe_partitions(tenant: Node, name: TableName) -> None:
     rows = "(a, b) SELECT toUInt8(number + 1), toUInt8(7) FROM numbers({})"
     with assuming(tenant, "partitions have ClickHouse's ids"):
         tenant.execute(f"INSERT INTO {table} {rows.format(3)}")
-        before = count_slots(tenant, name)
+        before = count_partitions(tenant, name)
         expect(sorted(before), [_FIRST, _SECOND, _THIRD])
     with assuming(tenant, "an insert raises the numbers in its partition's part names"):
         tenant.execute(f"INSERT INTO {table} {rows.format(1)}")
-        old, new = before[_FIRST].blocks, count_slots(tenant, name)[_FIRST].blocks
+        old, new = before[_FIRST].blocks, count_partitions(tenant, name)[_FIRST].blocks
         expect(bool(old and new and new[1] > old[1]), True)
     with assuming(
         tenant, "INSERT OVERWRITE replaces or empties the named partitions, and no other"
@@ -63,8 +63,11 @@ def _probe_partitions(tenant: Node, name: TableName) -> None:
         tenant.execute(
             f"INSERT OVERWRITE TABLE {table} PARTITION ((1, 7), (2, 7)) {rows.format(1)}"
         )
-        after = count_slots(tenant, name)
-        expect({slot: state.rows for slot, state in after.items()}, {_FIRST: 1, _THIRD: 1})
+        after = count_partitions(tenant, name)
+        expect(
+            {shard_partition: state.rows for shard_partition, state in after.items()},
+            {_FIRST: 1, _THIRD: 1},
+        )
     with assuming(tenant, "INSERT OVERWRITE can read its own table in a subquery"):
         guard = f"(SELECT throwIf((SELECT count() FROM {table}) > 2, 'More rows')) = 0"
         tenant.execute(

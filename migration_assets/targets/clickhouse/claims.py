@@ -14,10 +14,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, Row
 from migration_assets.clickhouse.quoting import literal, literals
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
-from migration_assets.clickhouse.transports import Row
 from migration_assets.model.errors import (
     CancelledError,
     MigrationError,
@@ -27,10 +26,10 @@ from migration_assets.model.errors import (
 )
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Claim, Parcel, Scratch
+from migration_assets.targets.base import PartitionLock, PendingAppend, Scratch
 from migration_assets.targets.clickhouse.parcel import (
     SEALED_SUFFIX,
-    ClickHouseParcel,
+    ClickHousePendingAppend,
     drop_table,
     rename_table,
 )
@@ -52,14 +51,14 @@ class _Found:
     name: TableName
     run: str
     token: str
-    claims: list[str] | None
+    locks: list[str] | None
 
     @property
     def is_sealed(self) -> bool:
         return self.name.table.endswith(SEALED_SUFFIX)
 
 
-class Claims:
+class PartitionLocks:
     """One run's claims on one target."""
 
     def __init__(self, clock: Node, database: str = "") -> None:
@@ -88,8 +87,10 @@ class Claims:
     def new_scratch(self, placement: Placement, name: TableName) -> ClickHouseScratch:
         return ClickHouseScratch(placement, name)
 
-    def found_parcel(self, placement: Placement, name: TableName, token: str) -> Parcel:
-        return ClickHouseParcel(placement, name, token)
+    def found_pending_append(
+        self, placement: Placement, name: TableName, token: str
+    ) -> PendingAppend:
+        return ClickHousePendingAppend(placement, name, token)
 
     def scratch_tables(self, node: Node, databases: Collection[str]) -> list[Row]:
         """Each one's database, name and comment, and the server's clock in microseconds."""
@@ -113,20 +114,20 @@ class Claims:
         return self.scratch_tables(node, databases)
 
     @contextmanager
-    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[Claim]:
-        claim = _Claim(self, placement, names)
+    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[PartitionLock]:
+        lock = _PartitionLock(self, placement, names)
         try:
-            claim.scratch = claim.another_scratch()
-            claim.fence()
-            yield claim
+            lock.scratch = lock.another_scratch()
+            lock.fence()
+            yield lock
         except (CancelledError, ReadBackError, SupersededError, UnreachableError):
             raise
         except MigrationError:
-            if claim.is_lost():
+            if lock.is_lost():
                 raise SupersededError(_SUPERSEDED) from None
             raise
         finally:
-            claim.release()
+            lock.release()
 
     def sweep(
         self, nodes: Sequence[Node], tables: Collection[TableName], *, copies: bool = False
@@ -145,17 +146,19 @@ class Claims:
                     drop_table(node, TableName(database, name))
 
 
-class _Claim(Claim):
-    def __init__(self, claims: Claims, placement: Placement, names: Collection[str] | None) -> None:
-        self._claims, self._placement = claims, placement
+class _PartitionLock(PartitionLock):
+    def __init__(
+        self, locks: PartitionLocks, placement: Placement, names: Collection[str] | None
+    ) -> None:
+        self._locks, self._placement = locks, placement
         self._names = None if names is None else sorted(names)
         self._table = placement.table.stored_in
         self._own: list[ClickHouseScratch] = []
         self._sealed_by_others: list[_Found] = []
 
     def another_scratch(self) -> Scratch:
-        name = self._claims.new_name(self._table)
-        scratch = self._claims.new_scratch(self._placement, name)
+        name = self._locks.new_name(self._table)
+        scratch = self._locks.new_scratch(self._placement, name)
         self._own.append(scratch)
         scratch.create(json.dumps({"format": 1, "token": name.table, "claims": self._names}))
         return scratch
@@ -163,16 +166,16 @@ class _Claim(Claim):
     def fence(self) -> None:
         def rivals() -> list[_Found]:
             found = [other for other in self._all() if self._overlaps(other)]
-            if any(other.run > self._claims.run for other in found):
+            if any(other.run > self._locks.run for other in found):
                 raise SupersededError(_SUPERSEDED)
             return found
 
         self._sealed_by_others = _drop_unsealed(self._placement.nodes[0], rivals)
 
-    def parcels(self) -> list[Parcel]:
+    def pending_appends(self) -> list[PendingAppend]:
         names: dict[str, TableName] = {}
         for found in self._sealed_by_others:
-            name = names.setdefault(found.token, self._claims.new_name(self._table, SEALED_SUFFIX))
+            name = names.setdefault(found.token, self._locks.new_name(self._table, SEALED_SUFFIX))
             try:
                 # Under our name, its old owner can no longer deliver it.
                 rename_table(found.node, found.name, name)
@@ -180,7 +183,10 @@ class _Claim(Claim):
                 raise
             except MigrationError:
                 raise SupersededError(_SUPERSEDED) from None
-        return [self._claims.found_parcel(self._placement, n, token) for token, n in names.items()]
+        return [
+            self._locks.found_pending_append(self._placement, n, token)
+            for token, n in names.items()
+        ]
 
     def is_lost(self) -> bool:
         held = {
@@ -199,15 +205,15 @@ class _Claim(Claim):
                 scratch.drop()
 
     def _all(self) -> list[_Found]:
-        return self._claims.find(self._placement.nodes, [self._table])
+        return self._locks.find(self._placement.nodes, [self._table])
 
     def _overlaps(self, other: _Found) -> bool:
         if any(other.name == own.name for own in self._own):
             return False
         return (
             self._names is None
-            or other.claims is None
-            or not set(self._names).isdisjoint(other.claims)
+            or other.locks is None
+            or not set(self._names).isdisjoint(other.locks)
         )
 
 
@@ -219,8 +225,8 @@ def _recognise(node: Node, listing: list[Row], hashes: set[str]) -> Iterator[_Fo
                 note = json.loads(comment) if comment.startswith('{"format": 1, "token"') else {}
             # A clock that was set back must not let a dead run outrank all others.
             run = "" if int(match["started"]) > now + 60_000_000 else match["run"]
-            token, claims = str(note.get("token", name)), note.get("claims")
-            yield _Found(node, TableName(database, name), run, token, claims)
+            token, locks = str(note.get("token", name)), note.get("claims")
+            yield _Found(node, TableName(database, name), run, token, locks)
 
 
 def _drop_unsealed(first: Node, look: Callable[[], list[_Found]]) -> list[_Found]:

@@ -13,13 +13,13 @@ from migration_assets.clickhouse.sql_text import key_items, unquote
 from migration_assets.clickhouse.topology import Shard
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.tables import TableSettings
+from migration_assets.model.cdc import ROW_ID
 from migration_assets.model.definitions import ELEMENT_KINDS, Kind
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Design
-from migration_assets.model.row_sync import ROW_ID
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.changes import ColumnChanges, ItemChange
+from migration_assets.targets.base import ColumnChanges, ItemChange
 
 # Stands for the two arguments that differ from node to node, since DDL goes to each in turn.
 _REPLICA_ARGUMENTS = "/<shard>', '<replica>'"

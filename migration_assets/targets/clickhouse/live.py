@@ -3,56 +3,56 @@
 from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 
-from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.checksum import read_sum, row_hash_sql
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.shaped_rows import SHAPING_SETTINGS, set_aside_rows
 from migration_assets.clickhouse.sql_text import key_items
-from migration_assets.clickhouse.sums import read_sum
 from migration_assets.clickhouse.topology import on_each
-from migration_assets.model.column_sum import ColumnSum
-from migration_assets.model.fingerprint import EMPTY, Fingerprint, total
+from migration_assets.clickhouse.transforms import TRANSFORM_SETTINGS, rejected_row_count
+from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import WHOLE_TABLE, Slot, SlotState
-from migration_assets.model.shaping import SetAside
-from migration_assets.targets.base import Claim, LiveTable
-from migration_assets.targets.clickhouse.claims import Claims
+from migration_assets.model.partition import WHOLE_TABLE, PartitionState, ShardPartition
+from migration_assets.model.transforms import RejectedRows
+from migration_assets.targets.base import LiveTable, PartitionLock
+from migration_assets.targets.clickhouse.claims import PartitionLocks
 from migration_assets.targets.clickhouse.parcel import rows_among
 from migration_assets.targets.clickhouse.placement import Placement, StagedRows
 from migration_assets.targets.clickhouse.publisher import ClickHousePublisher
 
 
 class ClickHouseTable(LiveTable):
-    def __init__(self, placement: Placement, claims: Claims) -> None:
-        self._placement, self._claims = placement, claims
+    def __init__(self, placement: Placement, locks: PartitionLocks) -> None:
+        self._placement, self._locks = placement, locks
         self._name = placement.table.stored_in
-        self._publisher = ClickHousePublisher(placement, claims)
+        self._publisher = ClickHousePublisher(placement, locks)
 
     def publisher(self) -> ClickHousePublisher:
         return self._publisher
 
-    def claim(self, names: Collection[str] | None) -> AbstractContextManager[Claim]:
-        return self._claims.take(self._placement, names)
+    def lock(self, names: Collection[str] | None) -> AbstractContextManager[PartitionLock]:
+        return self._locks.take(self._placement, names)
 
-    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
-        return self._placement.slots(self._name, ids)
+    def shard_partitions(
+        self, ids: Collection[str] | None = None
+    ) -> dict[ShardPartition, PartitionState]:
+        return self._placement.shard_partitions(self._name, ids)
 
-    def fingerprints(
+    def checksums(
         self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
-    ) -> dict[Slot, Fingerprint]:
-        reading = self._placement.reading(self._name, fields, settled=True, instant=instant)
-        return self._placement.fingerprints(reading, ids)
+    ) -> dict[ShardPartition, Checksum]:
+        reading = self._placement.reading(self._name, fields, final=True, instant=instant)
+        return self._placement.checksums(reading, ids)
 
     def column_sum(self, ids: Collection[str], column: str, *, instant: int | None) -> ColumnSum:
         placement = self._placement
-        rows = placement.reading(self._name, placement.plan.written, settled=True, instant=instant)
+        rows = placement.reading(self._name, placement.plan.written, final=True, instant=instant)
         shares = on_each(placement.nodes, lambda _, node: read_sum(node, rows, ids, column))
         return sum(shares, ColumnSum())
 
     def row_sets(self, ids: Collection[str], *, instant: int | None) -> list[RowSet]:
         placement = self._placement
-        live = placement.reading(self._name, placement.plan.written, settled=True, instant=instant)
+        live = placement.reading(self._name, placement.plan.written, final=True, instant=instant)
         return [rows for node in placement.nodes for rows in table_rows(node, live, ids)]
 
     def staged_rows(self, manifest: Manifest, *, instant: int | None) -> RowSet:
@@ -60,7 +60,7 @@ class ClickHouseTable(LiveTable):
         staged = unexpired(self._placement.plan.as_written, rows.values, instant)
         return RowSet(
             node=self._placement.nodes[0],
-            scheme=manifest.digest,
+            scheme=manifest.scheme,
             values=staged.values,
             settings=rows.settings,
             ids=frozenset([manifest.partition]),
@@ -68,15 +68,15 @@ class ClickHouseTable(LiveTable):
             label=manifest.partition,
         )
 
-    def displaced_rows(self, partition: str, sets: Sequence[SetAside]) -> RowSet:
+    def displaced_rows(self, partition: str, sets: Sequence[RejectedRows]) -> RowSet:
         return RowSet(
             node=self._placement.nodes[0],
-            scheme=self._placement.plan.digest,
+            scheme=self._placement.plan.scheme,
             values={},
-            digest_column="digest",
-            settings=SHAPING_SETTINGS,
+            hash_column="digest",
+            settings=TRANSFORM_SETTINGS,
             ids=frozenset([partition]),
-            clauses=lambda _: f"FROM {set_aside_rows(self._placement.staging, sets)} WHERE 1",
+            clauses=lambda _: f"FROM {rejected_row_count(self._placement.staging, sets)} WHERE 1",
             label=partition,
         )
 
@@ -90,17 +90,17 @@ class ClickHouseTable(LiveTable):
 
     def rows_present(
         self, manifest: Manifest, ids: Collection[str], *, instant: int | None
-    ) -> tuple[Fingerprint, Fingerprint]:
-        if not manifest.fingerprint.rows:
+    ) -> tuple[Checksum, Checksum]:
+        if not manifest.checksum.rows:
             return EMPTY, EMPTY
         placement = self._placement
         rows = StagedRows(placement, [manifest])
         staged = unexpired(placement.plan.as_written, rows.values, instant)
-        live = placement.reading(self._name, manifest.fields, settled=True, instant=instant)
+        live = placement.reading(self._name, manifest.fields, final=True, instant=instant)
 
-        def look(shard: int, node: Node) -> tuple[Fingerprint, Fingerprint]:
+        def look(shard: int, node: Node) -> tuple[Checksum, Checksum]:
             where = " AND ".join([placement.shard_condition(shard, rows), *staged.conditions])
-            digest = digest_sql(manifest.digest, staged.values)
+            digest = row_hash_sql(manifest.scheme, staged.values)
             return rows_among(
                 node,
                 f"{digest} AS _digest FROM {rows.sql} WHERE {where}",

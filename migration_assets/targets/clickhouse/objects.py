@@ -17,7 +17,7 @@ from migration_assets.clickhouse.system_tables import Entry, among, read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.errors import AccessError
 from migration_assets.model.table import TableName
-from migration_assets.targets.objects import ObjectHost, Present
+from migration_assets.targets.base import ObjectHost, Present
 
 K = TypeVar("K")
 

@@ -3,14 +3,13 @@
 from collections.abc import Collection, Mapping
 
 from migration_assets.clickhouse.checksum import Reading
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.model.fingerprint import Fingerprint
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.manifest import Manifest
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Parcel
+from migration_assets.targets.base import PendingAppend
 from migration_assets.targets.clickhouse.placement import Placement, StagedRows
 
 SEALED_SUFFIX = "_sealed"
@@ -39,22 +38,22 @@ def rows_among(
     ids: Collection[str],
     settings: QuerySettings,
     displaced: str = "",
-) -> tuple[Fingerprint, Fingerprint]:
+) -> tuple[Checksum, Checksum]:
     """The wanted rows, and those that the live table has. `wanted` selects their `_digest`."""
     aside = displaced and f" UNION ALL SELECT 0, digest FROM {displaced}"
     [row] = node.rows(
         "SELECT sum(_wanted), sum(_wanted * _digest), sum(_found), sum(_found * _digest) FROM ("
         "SELECT _digest, countIf(_is_wanted) AS _wanted, "
         "least(_wanted, countIf(NOT _is_wanted)) AS _found FROM ("
-        f"SELECT 1 AS _is_wanted, {wanted} UNION ALL SELECT 0, {live.digest} {live.rows_sql(ids)}"
+        f"SELECT 1 AS _is_wanted, {wanted} UNION ALL SELECT 0, {live.row_hash} {live.rows_sql(ids)}"
         f"{aside}) GROUP BY _digest)",
         {**settings, **SPILL_SETTINGS},
         heavy=True,
     )
-    return Fingerprint(*row[:2]), Fingerprint(*row[2:])
+    return Checksum(*row[:2]), Checksum(*row[2:])
 
 
-class ClickHouseParcel(Parcel):
+class ClickHousePendingAppend(PendingAppend):
     def __init__(self, placement: Placement, name: TableName, token: str) -> None:
         self._placement, self._name, self.token = placement, name, token
 
@@ -62,19 +61,19 @@ class ClickHouseParcel(Parcel):
     def name(self) -> TableName:
         return self._name
 
-    def slots(self) -> dict[Slot, SlotState]:
-        return self._placement.slots(self._name)
+    def shard_partitions(self) -> dict[ShardPartition, PartitionState]:
+        return self._placement.shard_partitions(self._name)
 
-    def deliver(self, skipping: Collection[Slot] = ()) -> None:
+    def deliver(self, skipping: Collection[ShardPartition] = ()) -> None:
         table = self._placement.table
         live_name, own_name = identifier(*table.stored_in), identifier(*self._name)
-        for slot in self.slots().keys() - set(skipping):
-            partition = f"PARTITION ID {literal(slot.partition)}"
+        for shard_partition in self.shard_partitions().keys() - set(skipping):
+            partition = f"PARTITION ID {literal(shard_partition.partition)}"
             # MOVE empties this table as it goes, but cannot reach a Replicated one.
             sql = f"ALTER TABLE {own_name} MOVE {partition} TO TABLE {live_name}"
             if table.engine.replicated:
                 sql = f"ALTER TABLE {live_name} ATTACH {partition} FROM {own_name}"
-            node = self._placement.nodes[slot.shard]
+            node = self._placement.nodes[shard_partition.shard]
             node.execute(sql, WAIT_SETTINGS, displacing=self._name.table)
 
     def drop(self) -> None:
@@ -82,31 +81,37 @@ class ClickHouseParcel(Parcel):
         for node in reversed(self._placement.nodes):
             drop_table(node, self._name)
 
-    def arrived(self, before: Mapping[Slot, int], manifest: Manifest | None) -> set[Slot]:
+    def arrived(
+        self, before: Mapping[ShardPartition, int], manifest: Manifest | None
+    ) -> set[ShardPartition]:
         """After ATTACH, or if the server died inside MOVE, the rows are in both tables."""
         if manifest is None:
             return set()
-        waiting = self.slots()
-        live = self._placement.slots(
+        waiting = self.shard_partitions()
+        live = self._placement.shard_partitions(
             self._placement.table.stored_in, {s.partition for s in waiting}
         )
         grown = [
             s for s, state in live.items() if state.blocks and state.blocks[1] > before.get(s, -1)
         ]
-        return {slot for slot in grown if slot in waiting and self._is_present(slot, manifest)}
+        return {
+            shard_partition
+            for shard_partition in grown
+            if shard_partition in waiting and self._is_present(shard_partition, manifest)
+        }
 
-    def _is_present(self, slot: Slot, manifest: Manifest) -> bool:
-        placement, ids = self._placement, [slot.partition]
+    def _is_present(self, shard_partition: ShardPartition, manifest: Manifest) -> bool:
+        placement, ids = self._placement, [shard_partition.partition]
         rows = StagedRows(placement, [manifest])
         own, live = (
-            placement.reading(name, manifest.fields, settled=False, instant=None)
+            placement.reading(name, manifest.fields, final=False, instant=None)
             for name in (self._name, placement.table.stored_in)
         )
         wanted = (
-            f"{rows.digest} AS _digest FROM {rows.sql} WHERE _digest IN (SELECT {own.digest} "
+            f"{rows.row_hash} AS _digest FROM {rows.sql} WHERE _digest IN (SELECT {own.row_hash} "
             f"{own.rows_sql(ids)})"
         )
         expected, found = rows_among(
-            placement.nodes[slot.shard], wanted, live, ids, rows.settings, rows.displaced
+            placement.nodes[shard_partition.shard], wanted, live, ids, rows.settings, rows.displaced
         )
         return expected == found

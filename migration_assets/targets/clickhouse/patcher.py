@@ -12,12 +12,7 @@ from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.staged_files import FORMATS
 from migration_assets.clickhouse.system_tables import read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
-from migration_assets.model.errors import MigrationError
-from migration_assets.model.fingerprint import Fingerprint
-from migration_assets.model.manifest import Route
-from migration_assets.model.partition import Slot
-from migration_assets.model.plan import TablePlan
-from migration_assets.model.row_sync import (
+from migration_assets.model.cdc import (
     DIGEST,
     IS_LIVE,
     OWN_COLUMNS,
@@ -27,17 +22,21 @@ from migration_assets.model.row_sync import (
     Sums,
     view_of,
 )
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Route
+from migration_assets.model.partition import ShardPartition
+from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import Scratch
+from migration_assets.targets.base import ChangeApplier, Scratch
 from migration_assets.targets.clickhouse.parcel import drop_table, rename_table
 from migration_assets.targets.clickhouse.placement import Placement
 from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, own_scratch
-from migration_assets.targets.patcher import Patcher
 
 _VIEW_COMMENT = "The live rows. migration-assets keeps this view."
 
 
-class ClickHousePatcher(Patcher):
+class ClickHouseChangeApplier(ChangeApplier):
     def __init__(
         self, place: Callable[[TablePlan], Placement], shards: Callable[[str], list[Shard]]
     ) -> None:
@@ -89,8 +88,8 @@ class ClickHousePatcher(Patcher):
         node.execute(create.replace("CREATE TABLE IF NOT EXISTS", "REPLACE TABLE", 1))
         new, old = (", ".join(map(identifier, names)) for names in zip(*plan.origins, strict=True))
         sql = f"INSERT INTO {identifier(*name)} ({new}) SELECT {old} FROM {identifier(*table.name)}"
-        for slot in self._place(plan).slots(table.name):
-            one = f"{sql} WHERE _partition_id = {literal(slot.partition)}"
+        for shard_partition in self._place(plan).shard_partitions(table.name):
+            one = f"{sql} WHERE _partition_id = {literal(shard_partition.partition)}"
             node.execute(one, LOAD_SETTINGS, heavy=True, displacing=scratch.token)
         return read_entries(node, [name])[name].as_table()
 
@@ -100,7 +99,7 @@ class ClickHousePatcher(Patcher):
 
     def sums(
         self, plan: TablePlan, ids: Collection[str], without: ChangedKeys | None = None
-    ) -> dict[Slot, Sums]:
+    ) -> dict[ShardPartition, Sums]:
         placement = self._place(plan)
         live = _reading(placement, plan.target.stored_in)
         if without:
@@ -132,7 +131,7 @@ class ClickHousePatcher(Patcher):
 
     def supersede(
         self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
-    ) -> dict[Slot, Sums]:
+    ) -> dict[ShardPartition, Sums]:
         placement, name = self._place(plan), own_scratch(scratch).name
         is_changed, types = _has_key(placement, keys), dict(plan.fields)
         if any("Int" not in types[column] for column in keys.columns):
@@ -152,9 +151,11 @@ class ClickHousePatcher(Patcher):
             placement.nodes,
             lambda _, node: node.execute(sql, settings, heavy=True, displacing=scratch.token),
         )
-        tombstones = replace(_reading(placement, name), conditions=(f"{SIGN} < 0",), settled=False)
+        tombstones = replace(_reading(placement, name), conditions=(f"{SIGN} < 0",), final=False)
         sums = _sums(placement, tombstones, ids)
-        own_scratch(scratch).expect_more({slot: own.written.rows for slot, own in sums.items()})
+        own_scratch(scratch).expect_more(
+            {shard_partition: own.written.rows for shard_partition, own in sums.items()}
+        )
         return sums
 
     def deleted_rows(self, plan: TablePlan, scratch: Scratch) -> dict[str, int]:
@@ -169,8 +170,10 @@ class ClickHousePatcher(Patcher):
             deleted[key] += rows
         return deleted
 
-    def attach(self, plan: TablePlan, scratch: Scratch, slots: Collection[Slot]) -> None:
-        own_scratch(scratch).add_to_live(slots)
+    def attach(
+        self, plan: TablePlan, scratch: Scratch, shard_partitions: Collection[ShardPartition]
+    ) -> None:
+        own_scratch(scratch).add_to_live(shard_partitions)
 
 
 def _comment(node: Node, name: TableName) -> str | None:
@@ -185,7 +188,7 @@ def _drop_view(node: Node, table: Table) -> None:
 
 
 def _reading(placement: Placement, name: TableName) -> Reading:
-    return placement.reading(name, placement.plan.written, settled=True, instant=None)
+    return placement.reading(name, placement.plan.written, final=True, instant=None)
 
 
 def _has_key(placement: Placement, keys: ChangedKeys) -> str:
@@ -205,16 +208,16 @@ def _has_key(placement: Placement, keys: ChangedKeys) -> str:
     )
 
 
-def _sums(placement: Placement, rows: Reading, ids: Collection[str]) -> dict[Slot, Sums]:
+def _sums(placement: Placement, rows: Reading, ids: Collection[str]) -> dict[ShardPartition, Sums]:
     """The sorting key tells partitions apart, so FINAL may read several at once."""
-    exported = DIGEST if placement.plan.shaping else rows.digest
+    exported = DIGEST if placement.plan.transforms else rows.row_hash
     sql = (
-        f"SELECT _partition_id, count(), sum({rows.digest}), sum({exported}) "
+        f"SELECT _partition_id, count(), sum({rows.row_hash}), sum({exported}) "
         f"{rows.rows_sql(ids)} GROUP BY _partition_id"
     )
     shares = on_each(placement.nodes, lambda _, node: node.rows(sql, FINAL_SETTINGS, heavy=True))
     return {
-        Slot(key, shard): Sums(Fingerprint(count, written), Fingerprint(count, original))
+        ShardPartition(key, shard): Sums(Checksum(count, written), Checksum(count, original))
         for shard, share in enumerate(shares)
         for key, count, written, original in share
     }

@@ -9,40 +9,40 @@ from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.system_tables import read_parts
 from migration_assets.clickhouse.topology import on_each
-from migration_assets.model.fingerprint import Fingerprint, total
-from migration_assets.model.partition import WHOLE_TABLE, Slot
-from migration_assets.model.parts import Parts
-from migration_assets.model.row_sync import SIGN, VERSION
+from migration_assets.model.cdc import SIGN, VERSION
+from migration_assets.model.checksum import Checksum, total
+from migration_assets.model.partition import WHOLE_TABLE, Parts, ShardPartition
 from migration_assets.model.table import Column, TableName
-from migration_assets.targets.base import Parcel, Scratch
-from migration_assets.targets.clickhouse.claims import Claims
-from migration_assets.targets.clickhouse.parcel import ClickHouseParcel, drop_table
+from migration_assets.targets.base import PendingAppend, Publisher, Scratch
+from migration_assets.targets.clickhouse.claims import PartitionLocks
+from migration_assets.targets.clickhouse.parcel import ClickHousePendingAppend, drop_table
 from migration_assets.targets.clickhouse.placement import Placement
 from migration_assets.targets.clickhouse.scratch import ClickHouseScratch, own_scratch
-from migration_assets.targets.publisher import Publisher
 
 _COPY_COMMENT = "Rows that a refresh removed, kept for `migration-assets restore`."
 
 
 class ClickHousePublisher(Publisher):
-    def __init__(self, placement: Placement, claims: Claims) -> None:
-        self._placement, self._claims = placement, claims
+    def __init__(self, placement: Placement, locks: PartitionLocks) -> None:
+        self._placement, self._locks = placement, locks
         self._plan, self._live = placement.plan, placement.table.stored_in
         self.has_part_hashes = placement.links_parts and placement.table.engine.has_parts
         self.read_back_remedy = placement.read_back_remedy
         self._stable_defaults: dict[str, bool] = {}
 
     def parts(
-        self, ids: Collection[str], staged: Scratch | Parcel | None = None
+        self, ids: Collection[str], staged: Scratch | PendingAppend | None = None
     ) -> tuple[Parts, Parts]:
         if not (self.has_part_hashes and ids):
             return {}, {}
-        other = staged.name if isinstance(staged, ClickHouseScratch | ClickHouseParcel) else None
+        other = (
+            staged.name if isinstance(staged, ClickHouseScratch | ClickHousePendingAppend) else None
+        )
         names = [self._live, *filter(None, [other])]
         listings = on_each(self._placement.nodes, lambda _, node: read_parts(node, names, ids))
         live, theirs = (
             {
-                Slot(key, shard): parts
+                ShardPartition(key, shard): parts
                 for shard, listing in enumerate(listings)
                 for (table, key), parts in listing.items()
                 if table == name
@@ -67,7 +67,7 @@ class ClickHousePublisher(Publisher):
         rows = self._rows(self._live)
         if batch:
             tombstones = self._rows(own_scratch(batch).name)
-            rows = replace(tombstones, conditions=(f"{SIGN} < 0",), settled=False)
+            rows = replace(tombstones, conditions=(f"{SIGN} < 0",), final=False)
         key = "_partition_id" if self._plan.target.engine.has_parts else literal(WHOLE_TABLE)
         tests = ", ".join(f"max({_differs_from_default(column)})" for column in columns)
         sql = f"SELECT {key} AS _id, {tests} {rows.rows_sql(ids)} GROUP BY _id"
@@ -79,16 +79,18 @@ class ClickHousePublisher(Publisher):
                 found[partition] |= {c.name for c, flag in zip(columns, flags, strict=True) if flag}
         return {partition: sorted(names) for partition, names in found.items() if names}
 
-    def keep_copy(self, ids: Collection[str], until: float) -> tuple[TableName, Fingerprint]:
-        name = self._claims.new_copy_name(self._live, until)
-        copy = self._claims.new_scratch(self._placement, name)
+    def keep_copy(self, ids: Collection[str], until: float) -> tuple[TableName, Checksum]:
+        name = self._locks.new_copy_name(self._live, until)
+        copy = self._locks.new_scratch(self._placement, name)
         copy.create(_COPY_COMMENT)
         columns = [column.name for column in self._plan.target.stored_columns]
         copy.insert_from(self._rows(self._live), ids, columns)
-        return name, total(copy.fingerprints(self._plan.written, settled=True).values())
+        return name, total(copy.checksums(self._plan.written, final=True).values())
 
     def load_copy(self, scratch: Scratch, copy: TableName, columns: Collection[str]) -> None:
-        ids = {slot.partition for slot in self._placement.slots(copy)}
+        ids = {
+            shard_partition.partition for shard_partition in self._placement.shard_partitions(copy)
+        }
         own_scratch(scratch).insert_from(self._rows(copy), ids, self._unversioned(columns))
 
     def overlay_live(self, scratch: Scratch, partition: str) -> None:
@@ -106,7 +108,7 @@ class ClickHousePublisher(Publisher):
     def _rows(self, table: TableName) -> Reading:
         """Every stored row. Under `sync: rows`, only the live ones."""
         is_versioned = self._plan.source.syncs_rows
-        return self._placement.reading(table, (), settled=is_versioned, instant=None)
+        return self._placement.reading(table, (), final=is_versioned, instant=None)
 
 
 def _differs_from_default(column: Column) -> str:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from migration_assets.clickhouse.checksum import digest_sql
+from migration_assets.clickhouse.checksum import row_hash_sql
+from migration_assets.clickhouse.node import Row
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.shaped_rows import SOURCE_DIGEST, ShapedRows
 from migration_assets.clickhouse.sql_text import columns_in, tokens
-from migration_assets.clickhouse.transports import Row
+from migration_assets.clickhouse.transforms import SOURCE_HASH, TransformedRows
 from migration_assets.model.errors import (
     AccessError,
     BadExportError,
@@ -17,7 +17,7 @@ from migration_assets.model.errors import (
     MigrationError,
     TransientError,
 )
-from migration_assets.model.shaping import OnFailedBatch, SetAside, ShapedExport
+from migration_assets.model.transforms import OnFailedBatch, RejectedRows, TransformedExport
 from migration_assets.targets.clickhouse.parcel import SPILL_SETTINGS, drop_table
 from migration_assets.targets.clickhouse.placement import Placement, StagedRows, quoted_value
 from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
@@ -51,15 +51,15 @@ def fault_in_rows(attempt: Callable[[], object]) -> str:
 
 
 class Rejecter:
-    def __init__(self, placement: Placement, shaped: ShapedExport) -> None:
-        self._placement, self._shaped, self._node = placement, shaped, placement.nodes[0]
-        self._staged = StagedRows(placement, [shaped])
-        self.rows: ShapedRows = self._staged.shaped
+    def __init__(self, placement: Placement, transformed: TransformedExport) -> None:
+        self._placement, self._transformed, self._node = placement, transformed, placement.nodes[0]
+        self._staged = StagedRows(placement, [transformed])
+        self.rows: TransformedRows = self._staged.transformed
         self._settings = {**self._staged.settings, **SPILL_SETTINGS}
-        self._isolates = shaped.shaping.on_failed_batch is OnFailedBatch.ISOLATE
-        self._limit = shaped.shaping.reject_limit.rows_of(shaped.export.rows_in_files)
+        self._isolates = transformed.transforms.on_failed_batch is OnFailedBatch.ISOLATE
+        self._limit = transformed.transforms.reject_limit.rows_of(transformed.export.rows_in_files)
 
-    def reject(self, spare: Callable[[], ClickHouseScratch], key: str) -> SetAside | None:
+    def reject(self, spare: Callable[[], ClickHouseScratch], key: str) -> RejectedRows | None:
         """Only an insert shows all that the table has against a row, so the rows get a trial."""
         exported, tables = self.rows.exported, [spare()]
         try:
@@ -76,14 +76,14 @@ class Rejecter:
                     table.drop()
 
     def read_export(self) -> None:
-        sql = f"SELECT sum({SOURCE_DIGEST}) FROM {self.rows.exported}"
+        sql = f"SELECT sum({SOURCE_HASH}) FROM {self.rows.exported}"
         if fault := fault_in_rows(lambda: self._read(sql)):
             raise BadExportError(f"The staged files did not load. {fault}")
 
     def blame(self, rows: str) -> str:
         """Names the first expression that fails on these rows; empty if none does."""
-        for name, _, _ in self._shaped.shaping.computed:
-            digest = digest_sql(self._shaped.digest, {name: self.rows.values[name]})
+        for name, _, _ in self._transformed.transforms.computed:
+            digest = row_hash_sql(self._transformed.scheme, {name: self.rows.values[name]})
             sql = f"SELECT sum({digest}) FROM {self.rows.through(rows)}"
             if fault := fault_in_rows(partial(self._read, sql)):
                 return f"Column {name}: {fault}"
@@ -113,7 +113,7 @@ class Rejecter:
     def _reason(self) -> str:
         """SQL that says what a predicate has against a row, or gives an empty string."""
         staged, branches = self._staged, []
-        for name, value, kind, test, _ in staged.misfits():
+        for name, value, kind, test, _ in staged.conversion_errors():
             lead = literal(f"Column {name} is {kind}, which cannot hold the value ")
             branches += [test, f"concat({lead}, {quoted_value(value)})"]
         for element in self._placement.table.elements:
@@ -133,7 +133,7 @@ class Rejecter:
 
     @property
     def _carried(self) -> str:
-        return ", ".join([*self.rows.inputs.values(), SOURCE_DIGEST])
+        return ", ".join([*self.rows.inputs.values(), SOURCE_HASH])
 
     def _bisect(self, trial: ClickHouseScratch, work: ClickHouseScratch) -> str:
         """Returns SQL for the rejected rows. A unit is a batch, or all copies of one row."""
@@ -184,7 +184,7 @@ class Rejecter:
     def _number(self, work: ClickHouseScratch) -> str:
         """Copies the rows once, in the order of their digests, so a try reads only its range."""
         table, exported = identifier(*work.name), self.rows.exported
-        order = f"OVER (ORDER BY {SOURCE_DIGEST})"
+        order = f"OVER (ORDER BY {SOURCE_HASH})"
         unit = f"dense_rank() {order} - 1"
         if not self._isolates:
             unit = f"intDiv(rank() {order} - 1, {self._batch_rows()})"
@@ -193,7 +193,7 @@ class Rejecter:
         drop_table(self._node, work.name)
         columns = ", ".join(f"{alias} {kind}" for alias, kind in self.rows.columns.values())
         self._node.execute(
-            f"CREATE TABLE {table} ({columns}, {SOURCE_DIGEST} UInt64, _unit UInt64) "
+            f"CREATE TABLE {table} ({columns}, {SOURCE_HASH} UInt64, _unit UInt64) "
             "ENGINE = MergeTree ORDER BY _unit SETTINGS index_granularity = 1024 "
             f"COMMENT {literal(work.comment)}"
         )
@@ -211,9 +211,9 @@ class Rejecter:
         fitting = max(1, int(batch.bytes / size))
         return min(batch.rows or fitting, fitting)
 
-    def _write(self, key: str, rows: str) -> SetAside | None:
+    def _write(self, key: str, rows: str) -> RejectedRows | None:
         staging = self._placement.staging
-        rows = f"(SELECT *, {SOURCE_DIGEST} AS _digest FROM {rows})"
+        rows = f"(SELECT *, {SOURCE_HASH} AS _digest FROM {rows})"
         if not self._read(f"SELECT 1 FROM {rows} LIMIT 1"):
             return None
         write_rows(self._node, staging, key, self.rows.columns, rows, self._settings)

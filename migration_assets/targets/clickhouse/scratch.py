@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.definition import storage_sql
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.topology import on_each
-from migration_assets.clickhouse.transports import QuerySettings
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
     AccessError,
     BadExportError,
@@ -17,18 +17,17 @@ from migration_assets.model.errors import (
     MigrationError,
     TransientError,
 )
-from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Manifest, Route
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Mode
-from migration_assets.model.shaping import Batch
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Parcel, Scratch
+from migration_assets.model.transforms import Batch
+from migration_assets.targets.base import PendingAppend, Scratch
 from migration_assets.targets.clickhouse.parcel import (
     SEALED_SUFFIX,
     SPILL_SETTINGS,
     WAIT_SETTINGS,
-    ClickHouseParcel,
+    ClickHousePendingAppend,
     drop_table,
     rename_table,
 )
@@ -78,7 +77,7 @@ class ClickHouseScratch(Scratch):
         self.exists = False
         self._needs_drop = False
         # Nothing merges or expires here, so each slot must go on showing at least these.
-        self._least_rows = Counter[Slot]()
+        self._least_rows = Counter[ShardPartition]()
 
     def create(self, comment: str) -> None:
         live, self.comment = self._placement.table, comment
@@ -110,13 +109,13 @@ class ClickHouseScratch(Scratch):
             if manifest.route is Route.PARTS:
                 self._restore(manifest)
             elif manifest.rows_in_files:
-                layout = manifest.route, manifest.has_row_digests, manifest.plain
+                layout = manifest.route, manifest.has_row_hashes, manifest.plain
                 alike[layout, manifest.fields].append(manifest)
         for group in alike.values():
             self._load_rows(StagedRows(self._placement, group))
 
-    def link_live(self, slots: Mapping[Slot, SlotState]) -> None:
-        self._attach(self._placement.table.stored_in, slots)
+    def link_live(self, shard_partitions: Mapping[ShardPartition, PartitionState]) -> None:
+        self._attach(self._placement.table.stored_in, shard_partitions)
 
     def insert_from(self, rows: Reading, ids: Collection[str], columns: Sequence[str]) -> None:
         """Copies these columns from another table of the same keys, in the order of its rows."""
@@ -127,7 +126,7 @@ class ClickHouseScratch(Scratch):
             lambda _, node: node.execute(sql, settings, heavy=True, displacing=self.token)
         )
 
-    def expect_more(self, rows: Mapping[Slot, int]) -> None:
+    def expect_more(self, rows: Mapping[ShardPartition, int]) -> None:
         """Notes that rows were added, so that `slots` raises if it does not find them."""
         self._least_rows.update(rows)
 
@@ -138,25 +137,30 @@ class ClickHouseScratch(Scratch):
         self._insert(
             new,
             lambda where: (
-                f"SELECT {', '.join(aliases)} FROM (SELECT {values}, {new.digest} AS _digest, "
+                f"SELECT {', '.join(aliases)} FROM (SELECT {values}, {new.row_hash} AS _digest, "
                 f"row_number() OVER (PARTITION BY _digest) AS _copy FROM {new.sql} WHERE {where}"
-                f") AS _new LEFT JOIN (SELECT {old.digest} AS _digest, count() AS _copies "
+                f") AS _new LEFT JOIN (SELECT {old.row_hash} AS _digest, count() AS _copies "
                 f"FROM {old.sql} GROUP BY _digest) AS _old USING _digest WHERE _copy > _copies"
             ),
             {**old.settings, **SPILL_SETTINGS},
         )
 
-    def fingerprints(
-        self, fields: Sequence[Field], *, settled: bool, instant: int | None = None
-    ) -> dict[Slot, Fingerprint]:
-        reading = self._placement.reading(self.name, fields, settled=settled, instant=instant)
-        ids = {slot.partition for slot in self.slots()}
-        return self._placement.fingerprints(reading, ids)
+    def checksums(
+        self, fields: Sequence[Field], *, final: bool, instant: int | None = None
+    ) -> dict[ShardPartition, Checksum]:
+        reading = self._placement.reading(self.name, fields, final=final, instant=instant)
+        ids = {shard_partition.partition for shard_partition in self.shard_partitions()}
+        return self._placement.checksums(reading, ids)
 
-    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
-        found = self._placement.slots(self.name, ids)
-        rows = Counter({slot: state.rows for slot, state in found.items()})
-        if any(ids is None or slot.partition in ids for slot in self._least_rows - rows):
+    def shard_partitions(
+        self, ids: Collection[str] | None = None
+    ) -> dict[ShardPartition, PartitionState]:
+        found = self._placement.shard_partitions(self.name, ids)
+        rows = Counter({shard_partition: state.rows for shard_partition, state in found.items()})
+        if any(
+            ids is None or shard_partition.partition in ids
+            for shard_partition in self._least_rows - rows
+        ):
             raise self._lost_rows()
         self._least_rows |= rows
         return found
@@ -164,48 +168,68 @@ class ClickHouseScratch(Scratch):
     def absorb(self, other: Scratch) -> None:
         table, theirs = self._placement.table, own_scratch(other)
         if table.engine.has_parts:
-            self._attach(theirs.name, theirs.slots())
+            self._attach(theirs.name, theirs.shard_partitions())
         else:
-            rows = self._placement.reading(theirs.name, (), settled=False, instant=None)
+            rows = self._placement.reading(theirs.name, (), final=False, instant=None)
             self.insert_from(rows, (), [column.name for column in table.stored_columns])
         theirs.drop()
 
-    def take(self, other: "ClickHouseScratch", slots: Collection[Slot]) -> None:
+    def take(
+        self, other: "ClickHouseScratch", shard_partitions: Collection[ShardPartition]
+    ) -> None:
         """Replaces these slots with the other's, which may be empty."""
-        theirs = other.slots()
-        self._replace(self._sql_name, other.name, theirs.keys() & set(slots), slots)
-        for slot in slots:
-            self._least_rows[slot] = theirs[slot].rows if slot in theirs else 0
+        theirs = other.shard_partitions()
+        self._replace(
+            self._sql_name, other.name, theirs.keys() & set(shard_partitions), shard_partitions
+        )
+        for shard_partition in shard_partitions:
+            self._least_rows[shard_partition] = (
+                theirs[shard_partition].rows if shard_partition in theirs else 0
+            )
 
-    def publish(self, staged: Mapping[Slot, SlotState], live: Mapping[Slot, SlotState]) -> None:
+    def publish(
+        self,
+        staged: Mapping[ShardPartition, PartitionState],
+        live: Mapping[ShardPartition, PartitionState],
+    ) -> None:
         table = self._placement.table
         if table.engine.has_parts:
             self._replace(identifier(*table.stored_in), self.name, staged, live)
             return
         self._least_rows.clear()
-        for slot in {*staged, *live}:
+        for shard_partition in {*staged, *live}:
             sql = f"EXCHANGE TABLES {self._sql_name} AND {identifier(*table.stored_in)}"
-            self._placement.nodes[slot.shard].execute(sql, displacing=self.token)
+            self._placement.nodes[shard_partition.shard].execute(sql, displacing=self.token)
 
-    def add_to_live(self, slots: Collection[Slot]) -> None:
+    def add_to_live(self, shard_partitions: Collection[ShardPartition]) -> None:
         live = identifier(*self._placement.table.stored_in)
-        self._alter(live, slots, f"ATTACH $partition FROM {self._sql_name}")
+        self._alter(live, shard_partitions, f"ATTACH $partition FROM {self._sql_name}")
 
-    def seal(self) -> Parcel:
+    def seal(self) -> PendingAppend:
         sealed = TableName(self.name.database, self.name.table + SEALED_SUFFIX)
         # From the first rename on, any shard's table may be the only copy of promised rows.
         self._needs_drop = False
         for node in self._placement.nodes:
             rename_table(node, self.name, sealed)
-        return ClickHouseParcel(self._placement, sealed, self.token)
+        return ClickHousePendingAppend(self._placement, sealed, self.token)
 
-    def _attach(self, origin: TableName, slots: Mapping[Slot, SlotState]) -> None:
-        self._alter(self._sql_name, slots, f"ATTACH $partition FROM {identifier(*origin)}")
+    def _attach(
+        self, origin: TableName, shard_partitions: Mapping[ShardPartition, PartitionState]
+    ) -> None:
+        self._alter(
+            self._sql_name, shard_partitions, f"ATTACH $partition FROM {identifier(*origin)}"
+        )
         if origin != self._placement.table.stored_in:  # A live table's parts may have merged.
-            self.expect_more({slot: state.rows for slot, state in slots.items()})
+            self.expect_more(
+                {shard_partition: state.rows for shard_partition, state in shard_partitions.items()}
+            )
 
     def _replace(
-        self, table: str, origin: TableName, filled: Collection[Slot], others: Collection[Slot]
+        self,
+        table: str,
+        origin: TableName,
+        filled: Collection[ShardPartition],
+        others: Collection[ShardPartition],
     ) -> None:
         """Only the other slots may be replaced from nothing."""
         command = f"REPLACE $partition FROM {identifier(*origin)}"
@@ -225,13 +249,20 @@ class ClickHouseScratch(Scratch):
         )
 
     def _alter(
-        self, table: str, slots: Collection[Slot], command: str, *, empties: bool = False
+        self,
+        table: str,
+        shard_partitions: Collection[ShardPartition],
+        command: str,
+        *,
+        empties: bool = False,
     ) -> None:
         def alter(shard: int, node: Node) -> None:
             commands = [
-                command.replace("$partition", f"PARTITION ID {literal(slot.partition)}", 1)
-                for slot in sorted(slots)
-                if slot.shard == shard
+                command.replace(
+                    "$partition", f"PARTITION ID {literal(shard_partition.partition)}", 1
+                )
+                for shard_partition in sorted(shard_partitions)
+                if shard_partition.shard == shard
             ]
             if commands:
                 node.execute(
@@ -264,7 +295,7 @@ class ClickHouseScratch(Scratch):
     def _insert(
         self, rows: StagedRows, select: Callable[[str], str], extra: QuerySettings | None = None
     ) -> None:
-        rows.refuse_misfits()
+        rows.refuse_conversion_errors()
         settings = {**(extra or {}), **rows.settings, **LOAD_SETTINGS}
         settings |= batch_settings(self._placement.plan.batch)
         if self._placement.plan.keeps_unmerged:

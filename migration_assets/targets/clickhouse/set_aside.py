@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from typing import Literal
 
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.shaped_rows import SET_ASIDE_FORMAT, SHAPING_SETTINGS
 from migration_assets.clickhouse.staged_files import StagingSql
-from migration_assets.clickhouse.transports import QuerySettings
-from migration_assets.model.fingerprint import Fingerprint
-from migration_assets.model.shaping import SetAside
+from migration_assets.clickhouse.transforms import REJECTED_ROWS_FORMAT, TRANSFORM_SETTINGS
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.transforms import RejectedRows
 from migration_assets.targets.clickhouse.parcel import SPILL_SETTINGS
 
 _REASONS_SHOWN = 10
@@ -36,7 +35,7 @@ def write_rows(
     """`rows` has a `_reason` and a `_digest`. `columns` gives each column's SQL and type."""
     members = ", ".join(f"{identifier(name)} {kind}" for name, (_, kind) in columns.items())
     file = staging.files(
-        [key], SET_ASIDE_FORMAT, f"reason String, digest UInt64, row Tuple({members})"
+        [key], REJECTED_ROWS_FORMAT, f"reason String, digest UInt64, row Tuple({members})"
     )
     row = ", ".join(sql for sql, _ in columns.values())
     node.execute(
@@ -48,10 +47,10 @@ def write_rows(
 
 def read_back(
     node: Node, staging: StagingSql, keys: list[str], kind: Literal["rejected", "conflicting"]
-) -> SetAside:
+) -> RejectedRows:
     """The checks count what the files hold, not what was meant to be written."""
-    files = staging.files(keys, SET_ASIDE_FORMAT, "reason String, digest UInt64")
-    settings = {**SHAPING_SETTINGS, **SPILL_SETTINGS}
+    files = staging.files(keys, REJECTED_ROWS_FORMAT, "reason String, digest UInt64")
+    settings = {**TRANSFORM_SETTINGS, **SPILL_SETTINGS}
     [sums] = node.rows(f"SELECT count(), sum(digest) FROM {files}", settings, heavy=True)
     reasons = node.rows(
         f"SELECT toValidUTF8(reason), count() AS n FROM {files} GROUP BY reason "
@@ -59,9 +58,9 @@ def read_back(
         settings,
         heavy=True,
     )
-    return SetAside(
+    return RejectedRows(
         kind=kind,
-        fingerprint=Fingerprint(*sums),
+        checksum=Checksum(*sums),
         files=tuple(keys),
         reasons=tuple(text if n == 1 else f"{text} ({n:,} rows)" for text, n in reasons),
     )

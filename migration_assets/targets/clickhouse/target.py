@@ -4,37 +4,45 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from migration_assets.clickhouse.content_hashes import ContentHashes, read_content_hashes
 from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
-from migration_assets.clickhouse.digests import DIGESTS
+from migration_assets.clickhouse.digests import ROW_HASHES
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
 from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node
-from migration_assets.clickhouse.probe import check_rules, check_server, read_probe
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.replica_checks import check_replicas
-from migration_assets.clickhouse.staged_files import StagingSql
-from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX, Entry, read_entries
+from migration_assets.clickhouse.replicas import check_replicas
+from migration_assets.clickhouse.staged_files import (
+    StagingSql,
+    check_rules,
+    check_server,
+    read_probe,
+)
+from migration_assets.clickhouse.system_tables import (
+    SCRATCH_PREFIX,
+    ContentHashes,
+    Entry,
+    read_content_hashes,
+    read_entries,
+)
 from migration_assets.clickhouse.topology import Shard, Topology, on_each
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
+from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
-from migration_assets.model.preflight import Finding
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import LiveTable, Target
-from migration_assets.targets.changes import ColumnChanges
-from migration_assets.targets.clickhouse.claims import Claims
+from migration_assets.targets.base import ColumnChanges, LiveTable, Target
+from migration_assets.targets.clickhouse.claims import PartitionLocks
 from migration_assets.targets.clickhouse.design import Designer, alter_statements, execute_ddl
 from migration_assets.targets.clickhouse.live import ClickHouseTable
 from migration_assets.targets.clickhouse.objects import ClickHouseObjects
-from migration_assets.targets.clickhouse.patcher import ClickHousePatcher
-from migration_assets.targets.clickhouse.placement import Placement, read_slots
-from migration_assets.targets.clickhouse.shaper import ClickHouseShaper
+from migration_assets.targets.clickhouse.patcher import ClickHouseChangeApplier
+from migration_assets.targets.clickhouse.placement import Placement, read_partition_states
+from migration_assets.targets.clickhouse.shaper import ClickHouseTransformer
 from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
 
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
@@ -49,7 +57,7 @@ class ClickHouseTarget(Target):
         self._topology = Topology("target", own)
         self._staging = StagingSql(settings.staging.seen_from(own.staging))
         self._entry = self._topology.entry.replicas[0]
-        self._claims = Claims(self._entry)
+        self._locks = PartitionLocks(self._entry)
         self._designer = Designer(self._entry, own, self.shards)
 
     def shards(self, cluster: str) -> list[Shard]:
@@ -58,7 +66,7 @@ class ClickHouseTarget(Target):
     def facts(self) -> ServerFacts:
         node = self._entry
         names = (str(node.address), node.identity)
-        return ServerFacts(node.version, node.time_zone, names, tuple(DIGESTS), tuple(Route))
+        return ServerFacts(node.version, node.time_zone, names, tuple(ROW_HASHES), tuple(Route))
 
     def precheck(self, probe_key: str) -> None:
         def probe(_: int, node: Node) -> None:
@@ -133,24 +141,28 @@ class ClickHouseTarget(Target):
                 if not self._is_needless(statement, plan.target, node):
                     execute_ddl(statement, number, node)
 
-    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+    def shard_partitions(
+        self, tables: Collection[Table]
+    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
         by_cluster = defaultdict(list)
         for table in tables:
             by_cluster[table.cluster].append(table)
         return {
-            name: slots
+            name: shard_partitions
             for cluster, members in by_cluster.items()
-            for name, slots in read_slots(self._loaders(cluster), members).items()
+            for name, shard_partitions in read_partition_states(
+                self._loaders(cluster), members
+            ).items()
         }
 
     def open(self, plan: TablePlan) -> LiveTable:
-        return ClickHouseTable(self._place(plan), self._claims)
+        return ClickHouseTable(self._place(plan), self._locks)
 
-    def patcher(self) -> ClickHousePatcher:
-        return ClickHousePatcher(self._place, self.shards)
+    def change_applier(self) -> ClickHouseChangeApplier:
+        return ClickHouseChangeApplier(self._place, self.shards)
 
-    def shaper(self) -> ClickHouseShaper:
-        return ClickHouseShaper(self._entry, self._place)
+    def transformer(self) -> ClickHouseTransformer:
+        return ClickHouseTransformer(self._entry, self._place)
 
     def run_sql(self, sql: str) -> None:
         waiting = {"mutations_sync": 2, "alter_sync": 2, "distributed_foreground_insert": 1}
@@ -162,7 +174,7 @@ class ClickHouseTarget(Target):
     def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
         for cluster in {table.cluster for table in tables}:
             members = [table.stored_in for table in tables if table.cluster == cluster]
-            self._claims.sweep(self._loaders(cluster), members, copies=copies)
+            self._locks.sweep(self._loaders(cluster), members, copies=copies)
 
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
         return read_content_hashes({t.name: self._loaders(t.cluster) for t in tables}, tables)

@@ -4,18 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NoReturn
 
-from migration_assets.clickhouse.digests import DIGESTS
-from migration_assets.clickhouse.plain_files import PlainLayout, exported_as, fingerprint_of
+from migration_assets.clickhouse.digests import ROW_HASHES
+from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of, exported_as
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.topology import Topology
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staged import NoTargetSettings
 from migration_assets.config.tables import TableSettings
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import UsageError
-from migration_assets.model.fingerprint import Fingerprint
 from migration_assets.model.manifest import Field, Route
-from migration_assets.model.partition import Slot, SlotState
+from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.vendor_layout import VendorFolder, in_url, state_of
@@ -41,7 +41,7 @@ class NoTarget(Target):
     def facts(self) -> ServerFacts:
         zone = self.topology.entry.ask(lambda node: node.time_zone)
         names = (self.folder.location.url(),)
-        return ServerFacts((), zone, names, tuple(DIGESTS), (Route.PARQUET, Route.JSON))
+        return ServerFacts((), zone, names, tuple(ROW_HASHES), (Route.PARQUET, Route.JSON))
 
     def precheck(self, probe_key: str) -> None:
         """The worker and the source have shown their access already."""
@@ -62,10 +62,12 @@ class NoTarget(Target):
         if plan.mode is not Mode.MIRROR or plan.target.name != plan.name:
             raise UsageError(f"{plan.name}: `to` and `mode` need a target.")
 
-    def slots(self, tables: Collection[Table]) -> dict[TableName, dict[Slot, SlotState]]:
+    def shard_partitions(
+        self, tables: Collection[Table]
+    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
         return {
             table.name: {
-                Slot(key, 0): state_of(files)
+                ShardPartition(key, 0): state_of(files)
                 for key, files in self.folder.exported(table.name).items()
                 if key
             }
@@ -83,25 +85,29 @@ class NoTarget(Target):
 
 
 class _ExportedTable(LiveTable):
-    claim = column_sum = partitions_for = rows_present = _refuse
+    lock = column_sum = partitions_for = rows_present = _refuse
     row_sets = staged_rows = displaced_rows = publisher = _refuse
 
     def __init__(self, target: NoTarget, plan: TablePlan) -> None:
         self._target, self._plan = target, plan
 
-    def slots(self, ids: Collection[str] | None = None) -> dict[Slot, SlotState]:
-        found = self._target.slots([self._plan.target])[self._plan.target.name]
+    def shard_partitions(
+        self, ids: Collection[str] | None = None
+    ) -> dict[ShardPartition, PartitionState]:
+        found = self._target.shard_partitions([self._plan.target])[self._plan.target.name]
         return {
-            slot: state for slot, state in found.items() if ids is None or slot.partition in ids
+            shard_partition: state
+            for shard_partition, state in found.items()
+            if ids is None or shard_partition.partition in ids
         }
 
-    def fingerprints(
+    def checksums(
         self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
-    ) -> dict[Slot, Fingerprint]:
+    ) -> dict[ShardPartition, Checksum]:
         plan, target = self._plan, self._target
         layout = PlainLayout(exported_as(plan), fields, plan.conversions)
         return {
-            Slot(key, 0): fingerprint_of(
+            ShardPartition(key, 0): checksum_of(
                 target.topology.entry.node,
                 plan,
                 layout.rows_sql(target.staging, in_url(files)),

@@ -9,16 +9,15 @@ from typing import Any
 import pyarrow
 from pyarrow import compute, parquet
 
+from migration_assets.model.cdc import ChangedKeys, Departure
+from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import BadExportError
-from migration_assets.model.fingerprint import EMPTY, Fingerprint
 from migration_assets.model.manifest import Snapshot
 from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
-from migration_assets.model.row_sync import ChangedKeys, Departure
 from migration_assets.model.table import TableName
-from migration_assets.sources.base import ExportOrder
-from migration_assets.sources.change_log import ChangeLog
+from migration_assets.sources.base import ChangeLog, ExportOrder
 from migration_assets.sources.engine import Engine
 from migration_assets.sources.mysql.connection import Server
 from migration_assets.sources.mysql.export import Export
@@ -86,7 +85,7 @@ class MySqlChangeLog(ChangeLog):
         partition: str,
         position: str,
         prefix: str,
-        on_target: Callable[[ChangedKeys], Fingerprint],
+        on_target: Callable[[ChangedKeys], Checksum],
     ) -> Comparison | None:
         if self._server.settings.limits.concurrency < 2:
             return None  # The snapshot and the log each need a connection.
@@ -101,7 +100,7 @@ class MySqlChangeLog(ChangeLog):
             keys = self._keys(reading, state, {partition: position})
             found = on_target(self._stage_keys(reading, keys, prefix))
             whole, *changed = (
-                reading.fingerprints(session, [partition], condition).get(partition, EMPTY)
+                reading.checksums(session, [partition], condition).get(partition, EMPTY)
                 for condition in ("", *key_conditions(reading.layout.locator, keys))
             )
         return Comparison(whole - sum(changed, EMPTY), found)

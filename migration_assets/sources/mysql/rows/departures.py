@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from migration_assets.model.row_sync import Departure
+from migration_assets.model.cdc import Departure
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog import events
 from migration_assets.sources.mysql.binlog.events import Kind

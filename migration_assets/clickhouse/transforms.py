@@ -1,0 +1,184 @@
+"""Turns a user's column expressions into SQL over an export's rows."""
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from datetime import datetime
+
+from migration_assets.clickhouse.checksum import row_hash_sql
+from migration_assets.clickhouse.determinism import parse_expression, read_determinism
+from migration_assets.clickhouse.digests import Value
+from migration_assets.clickhouse.node import Node, QuerySettings
+from migration_assets.clickhouse.object_text import read_functions
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql_text import is_self_contained, tokens
+from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
+from migration_assets.clickhouse.types import pin_time_zone
+from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.manifest import Field
+from migration_assets.model.table import TableName
+from migration_assets.model.transforms import RejectedRows, TransformedExport, Transforms
+
+EXPORTED_AT = "exported_at"
+
+_PARAMETER = re.compile(r"\$\{(\w+)\}")
+# The server calls these non-deterministic, but they only read a lookup table or their arguments.
+_ALLOWED = re.compile(
+    r"(dict|joinGet|region|naiveBayes|financial)\w+|joinGet|assignCentroid|arrayPartial\w*Sort"
+    r"|lemmatize|detectLanguage\w*|ipcrypt\w+"
+)
+
+
+def written_values(
+    transforms: Transforms, copied: Sequence[Field], table: TableName, exported_at: int
+) -> dict[str, str]:
+    """SQL for each written column, to select from rows that have the copied columns' names.
+
+    Each expression must see the columns as they were copied, so give none its column's name as
+    an alias: `INSERT INTO target (names) SELECT values FROM rows`. The plan has parsed them.
+    """
+    values = {field.name: identifier(field.name) for field in copied}
+    for name, sql, kind in transforms.computed:
+        values[name] = f"CAST({_bound(sql, table, exported_at)}, {literal(kind)})"
+    return values
+
+
+def input_type(field: Field, time_zone: str) -> str:
+    """An expression reads a time as the source would show it."""
+    return pin_time_zone(field.type, time_zone) if time_zone else field.type
+
+
+def parameters_in(sql: str) -> set[str]:
+    return {match[1] for match in _parameters(sql)}
+
+
+def result_type(node: Node, name: str, sql: str, inputs: Sequence[Field], table: TableName) -> str:
+    """Also the first parse, made with no keys: a server logs what it cannot parse as it is."""
+    if not is_self_contained(sql):
+        raise UsageError(f"The SQL for column {name} has a stray bracket, quote or semicolon.")
+    structure = ", ".join(f"{identifier(field.name)} {field.type}" for field in inputs)
+    value = _bound(sql, table, 0)
+    try:
+        if unrepeatable := _unrepeatable_functions(node, value, [field.name for field in inputs]):
+            raise _refusal(name, unrepeatable[0])
+        # WHERE refuses aggregate and window functions.
+        [described] = node.rows(
+            f"DESCRIBE (SELECT {value} FROM null({literal(structure)}) WHERE NOT ignore({value}))"
+        )
+    except (AccessError, TransientError, UsageError):
+        raise
+    except MigrationError as error:
+        raise UsageError(f"The SQL for column {name} of {table} cannot run. {error}") from None
+    kind = " ".join(re.sub(r"(?<=\()\n *", "", str(described[1])).split("\n"))
+    if re.search(r"\bNothing\b", kind):
+        raise UsageError(f"The SQL for column {name} of {table} has no type. Give it one by CAST.")
+    return kind
+
+
+def _parameters(sql: str) -> list[re.Match[str]]:
+    """Those outside quotes and comments."""
+    marks = (token.start for token in tokens(sql) if token.text == "$")
+    return [match for start in marks if (match := _PARAMETER.match(sql, start))]
+
+
+def _bound(sql: str, table: TableName, exported_at: int) -> str:
+    values: Mapping[str, str] = {
+        "source_database": literal(table.database),
+        "source_table": literal(table.table),
+        EXPORTED_AT: f"toDateTime({exported_at}, 'UTC')",
+    }
+    for match in reversed(_parameters(sql)):
+        if match[1] not in values:
+            known = ", ".join(f"${{{name}}}" for name in values)
+            raise UsageError(f"A column of {table} uses {match[0]}. Columns may use {known}.")
+        sql = sql[: match.start()] + values[match[1]] + sql[match.end() :]
+    return f"({sql}\n)"
+
+
+def _unrepeatable_functions(node: Node, sql: str, columns: Collection[str]) -> list[str]:
+    """Returns the functions whose values may differ between two readings of one row."""
+    called, pending, user_defined = set[str](), [sql], read_functions(node)
+    while pending:
+        tree = parse_expression(node, pending.pop())
+        # Some functions need no brackets, such as current_date.
+        names = (tree.functions() | tree.free_names().difference(columns)) - called
+        called |= names
+        pending += [user_defined[name] for name in names & user_defined.keys()]
+    # A name that is no built-in function is the user's own, or the server refuses it later.
+    known = read_determinism(node, called)
+    return [name for name in sorted(known) if not known[name] and not _ALLOWED.fullmatch(name)]
+
+
+def _refusal(column: str, function: str) -> UsageError:
+    return UsageError(
+        f"Column {column} uses {function}, whose value does not follow from one row, so no check "
+        f"could repeat it. For the time, write ${{{EXPORTED_AT}}}. For any other such value, "
+        "give the target table a column with that DEFAULT."
+    )
+
+
+SOURCE_HASH = "_source_digest"
+REJECTED_ROWS_FORMAT = FileFormat("JSONEachRow", "jsonl", "none")
+TRANSFORM_SETTINGS: QuerySettings = {
+    # A filter must have dropped a rejected row before any expression meets it.
+    "query_plan_filter_push_down": 0,
+    "query_plan_merge_filters": 0,
+    "enable_optimize_predicate_expression": 0,
+    # Compiled and interpreted code may round floats differently.
+    "compile_expressions": 0,
+    "input_format_skip_unknown_fields": 1,
+}
+
+
+def rejected_row_count(staging: StagingSql, sets: Iterable[RejectedRows]) -> str:
+    """With the columns `reason` and `digest`. Empty if there are none."""
+    keys = list(dict.fromkeys(key for rows in sets for key in rows.files))
+    return staging.files(keys, REJECTED_ROWS_FORMAT, "reason String, digest UInt64") if keys else ""
+
+
+class TransformedRows:
+    def __init__(
+        self,
+        shaped: TransformedExport,
+        files: str,
+        copied: Mapping[str, Value],
+        staging: StagingSql,
+    ) -> None:
+        self._shaped, export = shaped, shaped.export
+        self.inputs = {field.name: f"_in{n}" for n, field in enumerate(export.fields)}
+        # The alias and the type of each exported column.
+        self.columns = {
+            field.name: (self.inputs[field.name], input_type(field, shaped.transforms.time_zone))
+            for field in export.fields
+        }
+        columns = [
+            f"CAST({copied[name][0]}, {literal(kind)}) AS {alias}"
+            for name, (alias, kind) in self.columns.items()
+        ]
+        digest = row_hash_sql(export.scheme, dict(copied))
+        self.exported = f"(SELECT {', '.join(columns)}, {digest} AS {SOURCE_HASH} FROM {files})"
+        self.kept = self.exported
+        if shaped.rejected:
+            rejected = rejected_row_count(staging, [shaped.rejected])
+            self.kept = (
+                f"(SELECT * FROM {self.exported} "
+                f"WHERE {SOURCE_HASH} NOT IN (SELECT digest FROM {rejected}))"
+            )
+        self.values: dict[str, Value] = {
+            field.name: (f"_out{n}", field.type, field.type)
+            for n, field in enumerate(shaped.fields)
+        }
+
+    def through(self, rows: str) -> str:
+        """Adds `values` to rows that have the columns of `exported`."""
+        shaped = self._shaped
+        values = written_values(
+            shaped.transforms, shaped.export.fields, shaped.table, _seconds_of(shaped.attempt)
+        )
+        carried = ", ".join([*self.inputs.values(), SOURCE_HASH])
+        named = ", ".join(f"{alias} AS {identifier(name)}" for name, alias in self.inputs.items())
+        written = ", ".join(f"{sql} AS {self.values[name][0]}" for name, sql in values.items())
+        return f"(SELECT {written}, {carried} FROM (SELECT {named}, {carried} FROM {rows}))"
+
+
+def _seconds_of(attempt: str) -> int:
+    return int(datetime.fromisoformat(f"{attempt[:15]}Z").timestamp())

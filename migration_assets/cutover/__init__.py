@@ -1,0 +1,1 @@
+"""Gives the verdict, seals the target, and cleans up afterwards."""

@@ -1,0 +1,106 @@
+"""Removes what a migration staged, once it has been cut over."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from migration_assets.cutover.seal import chosen_tables
+from migration_assets.load.export import TEMPORARY_ROOT
+from migration_assets.migration import Migration
+from migration_assets.model.commit_record import CommitRecord, Delivery, Intent, Lineage
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import StagedFile
+from migration_assets.model.table import Table, TableName
+from migration_assets.plan.seals import Seals
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder
+
+COMMIT_KEY = re.compile(r"(?P<root>receipts/[^/]+/)(?P<kind>published|intents|append\w+)/.+\.json")
+
+
+def read_lineages(bucket: Bucket, match: re.Match[str]) -> Sequence[Lineage]:
+    """Returns the source partitions that a record names. `match` is its key's."""
+    key, kind = match[0], match["kind"]
+    if kind == "published":
+        commit = bucket.read(key, CommitRecord)
+        return commit.lineages if commit else ()
+    if kind == "intents":
+        intent = bucket.read(key, Intent)
+        return [lineage for draft in intent.commits for lineage in draft.lineages] if intent else ()
+    delivery = bucket.read(key, Delivery)
+    return [delivery.lineage] if delivery else ()
+
+
+# What follows a table's folder in a key of ours: the partition, the attempt, and a file.
+# Rejected rows stay, since the target does not have them.
+_OUR_KEY = re.compile(r"[^/]+/(?P<attempt>\d{8}T\d{12}-[0-9a-f]{6})(/(?!rejected-).+|\.json)")
+_PARALLEL_READS = 8
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    table: str
+    files: int
+    bytes: int
+    # In its folders, but not provably ours, or holding rejected rows.
+    files_left: int
+
+
+def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> list[Cleaned]:
+    """Seals and receipts stay: they hold no rows, and an unsealed run needs them to be exact."""
+    seals = Seals(migration)
+    chosen = chosen_tables(migration, seals, patterns)
+    tables = [t for seal in seals.all if seal.is_confirmed for t in chosen[seal.id] if t.commits]
+    if not tables:
+        raise MigrationError(
+            "Nothing is sealed, and a run still needs its staged files. Use `cutover` first."
+        )
+    bucket, roots = migration.bucket, {table.commits for table in tables}
+    ours, theirs = _attempts(bucket, roots)
+    results = []
+    for name in sorted({table.source for table in tables}):
+        # Exports go by the source table's name, which another migration may have too.
+        is_shared = name in theirs
+        own, left = list[StagedFile](), 0
+        for attempt, file in _staged(bucket, name):
+            if attempt and (not is_shared or attempt in ours[name] - theirs[name]):
+                own.append(file)
+            else:
+                left += 1
+        if not dry_run:
+            bucket.delete(file.key for file in own)
+        results.append(Cleaned(str(name), len(own), sum(file.size for file in own), left))
+    if not dry_run:
+        targets = migration.target.describe({table.target for table in tables}).values()
+        migration.target.sweep(
+            [table for table in targets if isinstance(table, Table)], copies=True
+        )
+    return results
+
+
+def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]]:
+    """Each file with its attempt, which is empty if we would not name a file so."""
+    for root in ("exports", "kept", TEMPORARY_ROOT):
+        prefix = folder(root, *table)
+        for file in bucket.files(prefix):
+            match = _OUR_KEY.fullmatch(file.key.removeprefix(prefix))
+            yield match["attempt"] if match else "", file
+
+
+def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, set[str]]]:
+    """By source table: those that our receipts name, and those that any others do."""
+    matches = [m for file in bucket.files("receipts/") if (m := COMMIT_KEY.fullmatch(file.key))]
+    if all(match["root"] in roots for match in matches):
+        return [{}, {}]
+    ours, theirs = (defaultdict[TableName, set[str]](set) for _ in range(2))
+    with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+        found = pool.map(lambda match: read_lineages(bucket, match), matches)
+        for match, lineages in zip(matches, found, strict=True):
+            for lineage in lineages:
+                (ours if match["root"] in roots else theirs)[lineage.table] |= {
+                    lineage.attempt,
+                    lineage.base,
+                }
+    return [ours, theirs]

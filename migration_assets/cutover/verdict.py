@@ -1,0 +1,226 @@
+"""Turns what the checks and scans found into a report with one verdict."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from migration_assets.cutover.readiness import Evidence, Inspection, Standing
+from migration_assets.load.objects import ObjectsPreview, preview_objects
+from migration_assets.model.checksum import EMPTY
+from migration_assets.model.cutover import Check, CheckNotMade, Finding, Obstacle, Seal
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.report import Basis, PartitionReport, Report, State, TableReport
+from migration_assets.model.table import TableName
+from migration_assets.overview.preview import conversions_of, described_server
+from migration_assets.overview.status import count_partitions
+from migration_assets.plan.seals import Seals
+from migration_assets.plan.transforms import describe
+
+
+def complete_row_counts(inspection: Inspection, evidence: Evidence, report: Report) -> None:
+    """May read the source's rows, so it comes after the seal, when nobody is waiting."""
+    plans = {str(plan.name): plan for plan in inspection.plans}
+    for table in report.tables:
+        plan = plans[table.table]
+        by_id = {
+            inspection.standings[plan.name, p.partition].partition.id: p for p in table.partitions
+        }
+        for key, partition in by_id.items():
+            verified = evidence.result(
+                inspection.standings[plan.name, partition.partition]
+            ).verified
+            if whole := verified and (verified.whole or verified.comparison):
+                partition.show(whole.expected, whole.found)
+            elif partition.basis is Basis.LOG and plan.row_key:
+                # Its last check covered only a batch of changes.
+                commit = inspection.published(plan).get(key)
+                partition.show(*[commit.checksum if commit else EMPTY] * 2)
+            if partition.state is State.VERIFIED and partition.source_rows is not None:
+                # A check counts the rows that are meant to arrive.
+                lost = 0 if plan.mode is Mode.APPEND else partition.conflicting_rows
+                partition.source_rows += partition.rejected_rows + lost
+        # The verdict stands without these counts.
+        with suppress(MigrationError):
+            _count_on_source(inspection, plan, by_id)
+
+
+def _count_on_source(
+    inspection: Inspection, plan: TablePlan, by_id: Mapping[str, PartitionReport]
+) -> None:
+    """Counts the partitions whose checks, if they have any, did not read the source."""
+    uncounted = {}
+    for key, partition in by_id.items():
+        listed = inspection.standings[plan.name, partition.partition].partition
+        if partition.state is State.NOT_LOADED and not partition.scanned:
+            partition.target_rows = None if plan.statements and plan.target.uuid else 0
+            partition.source_checksum = partition.target_checksum = ""
+        elif not plan.source.skipped_changes:
+            continue
+        if listed.has_exact_rows and not (plan.where or plan.source.merges_change_rows):
+            partition.source_rows = listed.rows
+        else:
+            partition.source_rows, uncounted[key] = None, partition
+    found = inspection.migration.source.checksums(plan, list(uncounted)) if uncounted else {}
+    for key, partition in uncounted.items():
+        partition.source_rows = found.get(key, EMPTY).rows
+
+
+_MOST_PARTITIONS_NAMED = 5
+# For each state that is an obstacle: its check, what it means, and the remedy.
+_MEANINGS = {
+    State.BEHIND: (
+        Check.BEHIND,
+        "behind a change to the source or to the settings",
+        "Stop all writes to the source. `run` and `cutover` then catch up.",
+    ),
+    State.NOT_LOADED: (Check.NOT_LOADED, "not loaded", "`run` and `cutover` load it."),
+    State.DIFFERENT: (
+        Check.DIFFERENT_ROWS,
+        "different on the target",
+        "`diff` shows the rows, and `run` repairs those that this migration wrote.",
+    ),
+    State.UNCHECKED: (Check.NOT_COMPARED, "not compared", "Mend what stopped the comparison."),
+}
+
+
+def moment(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def build_report(
+    inspection: Inspection,
+    evidence: Evidence,
+    findings: Sequence[Finding],
+    accepted: Collection[str],
+) -> Report:
+    """Gives the verdict. The figures that it does not need are added afterwards."""
+    migration, scope = inspection.migration, inspection.scope
+    standings: dict[TableName, list[Standing]] = {plan.name: [] for plan in inspection.plans}
+    for (name, _), standing in inspection.standings.items():
+        standings[name].append(standing)
+    seals = {n: s for n, s in Seals(migration).on_sources(standings).items() if s.is_confirmed}
+    tables = [
+        _table(inspection, evidence, p, standings[p.name], seals.get(p.name))
+        for p in inspection.plans
+    ]
+    objects = preview_objects(
+        migration, inspection.catalogue, scope, inspection.state_store, inspection.found
+    )
+    found = [
+        *(finding for finding in findings if isinstance(finding, Obstacle)),
+        *_of_objects(objects),
+        *(o for name, own in standings.items() for o in _of_partitions(name, own, evidence)),
+        *evidence.obstacles,
+    ]
+    # Two checks may tell of one thing, as of a table that failed to load and then to compare.
+    by_id = {obstacle.id: obstacle for obstacle in found}
+    accepted = {*accepted, *(known for seal in seals.values() for known in seal.accepted)}
+    obstacles = [obstacle for obstacle in by_id.values() if obstacle.id not in accepted]
+    skipped = {str(n): why for n, why in inspection.catalogue.skipped.items() if n in scope.tables}
+    is_whole = all(map(scope.is_whole, inspection.catalogue.names))
+    settings = migration.settings
+    return Report(
+        ok=not obstacles,
+        verdict="not ready" if obstacles else "ready" if is_whole else "partial",
+        at=moment(inspection.at),
+        source=described_server(settings.source.type, migration.source_facts),
+        target=described_server(settings.target.type, migration.target_facts),
+        obstacles=obstacles,
+        accepted=[obstacle for obstacle in by_id.values() if obstacle.id in accepted],
+        checks_not_made=[f for f in dict.fromkeys(findings) if isinstance(f, CheckNotMade)],
+        relies_on_log_since=min(filter(None, (t.relies_on_log_since for t in tables)), default=""),
+        tables=sorted(tables, key=lambda table: table.table),
+        objects=[item.name for item in objects.objects if item.exists],
+        not_migrated=skipped | objects.not_migrated,
+    )
+
+
+def _table(
+    inspection: Inspection,
+    evidence: Evidence,
+    plan: TablePlan,
+    standings: Sequence[Standing],
+    seal: Seal | None,
+) -> TableReport:
+    partitions, lagging = [], set()
+    for standing in sorted(standings, key=lambda own: _in_natural_order(own.partition.key)):
+        result = evidence.result(standing)
+        lagging |= set() if result.state is State.VERIFIED else {standing.partition.id}
+        partitions.append(
+            PartitionReport(
+                partition=standing.partition.key,
+                state=result.state,
+                detail=result.detail,
+                basis=result.basis,
+                scanned=result.basis is Basis.SCAN,
+                source_version=standing.partition.version,
+            )
+        )
+    chosen = [standing.partition for standing in standings]
+    uses_log = any(partition.basis is Basis.LOG for partition in partitions)
+    return TableReport(
+        table=str(plan.name),
+        target=str(plan.target.name),
+        mode=plan.mode,
+        where=plan.where,
+        source_position=inspection.migration.source.position(plan.name),
+        sealed_at=seal.at if seal else "",
+        relies_on_log_since=moment(inspection.log_trusted_since[plan.name]) if uses_log else "",
+        lag_seconds=count_partitions(
+            plan.name, chosen, lagging, inspection.records[plan.name]
+        ).lag_seconds,
+        partitions=partitions,
+        conversions=[*conversions_of(plan), *describe(plan)],
+        left_out=list(_left_out(inspection, plan)),
+        notes=list(plan.notes),
+    )
+
+
+def _in_natural_order(key: str) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), key)
+
+
+def _left_out(inspection: Inspection, plan: TablePlan) -> Iterator[str]:
+    copied = {column.source_name for column in plan.columns}
+    yield from (f"column {c.name}" for c in plan.source.stored_columns if c.name not in copied)
+    if plan.where:
+        yield f"rows that fail the filter {plan.where}"
+    if entry := inspection.migration.settings.entry_for(plan.name):
+        if entry.partitions:
+            yield f"partitions other than {', '.join(entry.partitions)}"
+        if entry.limit is not None:
+            yield f"rows past the first {entry.limit:,}"
+
+
+def _of_objects(objects: ObjectsPreview) -> Iterator[Obstacle]:
+    for name, why in objects.problems.items():
+        yield Check.TABLE_PROBLEM.obstacle(name, why, "")
+    for name in (item.name for item in objects.objects if not item.exists):
+        yield Check.NOT_LOADED.obstacle(name, "It is not on the target.", "`run` creates it.")
+    for name, why in objects.not_migrated.items():
+        remedy = "If the application does not need it, list it in `exclude`."
+        yield Check.NOT_MIGRATED.obstacle(name, f"It is not on the target: {why}.", remedy)
+
+
+def _of_partitions(
+    table: TableName, standings: Sequence[Standing], evidence: Evidence
+) -> Iterator[Obstacle]:
+    results = {standing.partition.key: evidence.result(standing) for standing in standings}
+    versions = {standing.partition.key: standing.partition.version for standing in standings}
+    for state, (check, meaning, remedy) in _MEANINGS.items():
+        if keys := sorted(
+            (k for k, r in results.items() if r.state is state), key=_in_natural_order
+        ):
+            named = ", ".join(keys[:_MOST_PARTITIONS_NAMED])
+            rest = len(keys) - _MOST_PARTITIONS_NAMED
+            more = f" and {rest:,} more" if rest > 0 else ""
+            # Accepting a difference must not accept a greater one later.
+            extent = [
+                (key, found.comparison if (found := results[key].verified) else versions[key])
+                for key in keys
+            ]
+            message = f"Partition {named}{more}: {meaning}."
+            yield check.obstacle(table, message, remedy, item=short_hash(extent)[:6])

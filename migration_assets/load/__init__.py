@@ -1,0 +1,1 @@
+"""Exports, stages, checks and publishes partitions."""

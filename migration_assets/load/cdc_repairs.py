@@ -1,0 +1,133 @@
+"""Does beside a run's batches whatever may take long: DDL, comparisons and whole loads."""
+
+import queue
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from typing import Self
+
+from migration_assets.load.batching import batches
+from migration_assets.load.driver import Work, move
+from migration_assets.load.job import SourcePartition, SourcePartitionId, TableJob
+from migration_assets.load.merge import is_quick
+from migration_assets.migration import Migration
+from migration_assets.model.outcome import Failed, Imported, Outcome
+from migration_assets.model.table import TableName
+from migration_assets.plan.poll import TABLE_ITSELF, retry_pause
+
+
+class Repairs:
+    """Only one thread may call it. It leaves half of each side's connections to the batches."""
+
+    def __init__(self, migration: Migration) -> None:
+        self._migration, settings = migration, migration.settings
+        places = min(settings.source.limits.concurrency, settings.target.limits.concurrency)
+        self._pool = ThreadPoolExecutor(max(1, places // 2), thread_name_prefix="repair")
+        self._tasks: dict[Future[None], set[SourcePartitionId]] = {}
+        self._reports: queue.SimpleQueue[list[Outcome]] = queue.SimpleQueue()
+        # How often each has failed in a row, and when it may be tried again.
+        self._failures: dict[SourcePartitionId, tuple[int, float]] = {}
+        self.takes_more = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stops what is under way, which is as safe as a kill."""
+        if self._tasks:
+            self._migration.cancel()
+        self._pool.shutdown(cancel_futures=True)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tasks)
+
+    @property
+    def resting_tables(self) -> set[TableName]:
+        return {table for table, key in self._resting() if key == TABLE_ITSELF}
+
+    def divide(self, works: Sequence[Work]) -> list[Work]:
+        """Returns the quick part. What has yet to start is queued again, as of this look."""
+        waited = self._withdraw()
+        held = self._resting().union(*self._tasks.values())
+        quick, slow = [], list[tuple[Work, set[SourcePartitionId]]]()
+        for work in works:
+            plan = work.state.plan
+            if (plan.name, TABLE_ITSELF) in held:
+                continue
+            if plan.statements:
+                if all(name[0] != plan.name for names in self._tasks.values() for name in names):
+                    slow.append((_part_of(work, []), {(plan.name, TABLE_ITSELF)}))
+                continue
+            free = [
+                source_partition
+                for source_partition in work.source_partitions
+                if source_partition.name not in held
+            ]
+            known = self._quick_among(work, [f for f in free if f.name not in waited])
+            if patches := [
+                source_partition for source_partition in free if source_partition.name in known
+            ]:
+                quick.append(
+                    work if len(patches) == len(work.source_partitions) else _part_of(work, patches)
+                )
+            others = [
+                source_partition for source_partition in free if source_partition.name not in known
+            ]
+            for batch in batches(self._migration.source, others, workers=1):
+                slow.append(
+                    (_part_of(work, batch), {source_partition.name for source_partition in batch})
+                )
+        if self.takes_more:
+            for work, names in sorted(slow, key=lambda task: task[1].isdisjoint(waited)):
+                self._tasks[self._pool.submit(self._move, work)] = names
+        return quick
+
+    def finished(self) -> Iterator[list[Outcome]]:
+        """A partition stays held until the caller has recorded what became of it."""
+        done = [task for task in self._tasks if task.done()]
+        while not self._reports.empty():
+            yield self._reports.get()
+        for task in done:
+            del self._tasks[task]
+            task.result()
+
+    def note(self, outcomes: Iterable[Outcome]) -> None:
+        """What has failed rests for a while, so that it holds up nothing else."""
+        for outcome in outcomes:
+            if isinstance(outcome, Imported):
+                self._failures.pop((outcome.plan.name, outcome.partition.id), None)
+                self._failures.pop((outcome.plan.name, TABLE_ITSELF), None)
+            elif isinstance(outcome, Failed):
+                ids = [p.id for p in outcome.partitions if outcome.cause != "schema"]
+                for name in ((outcome.table, key) for key in ids or [TABLE_ITSELF]):
+                    tries = self._failures.get(name, (0, 0))[0] + 1
+                    self._failures[name] = tries, time.monotonic() + retry_pause(tries)
+
+    def _quick_among(
+        self, work: Work, source_partitions: Sequence[SourcePartition]
+    ) -> set[SourcePartitionId]:
+        job = TableJob(self._migration, work.state, work.requests, lambda _: None)
+        return self._migration.retrying(
+            lambda: {f.name for f in source_partitions if is_quick(job, f)}
+        )
+
+    def _resting(self) -> set[SourcePartitionId]:
+        now = time.monotonic()
+        return {name for name, (_, until) in self._failures.items() if now < until}
+
+    def _withdraw(self) -> set[SourcePartitionId]:
+        waiting = [task for task in self._tasks if task.cancel()]
+        return {name for task in waiting for name in self._tasks.pop(task)}
+
+    def _move(self, work: Work) -> None:
+        for outcomes in move(self._migration, [work], workers=1):
+            self._reports.put(outcomes)
+
+
+def _part_of(work: Work, source_partitions: Sequence[SourcePartition]) -> Work:
+    """It is not the whole table's, so the batches that the rest still needs are kept."""
+    partitions = [source_partition.partition for source_partition in source_partitions]
+    requests = {table: replace(own, partitions=partitions) for table, own in work.requests.items()}
+    return Work(work.state, requests)

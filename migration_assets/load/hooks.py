@@ -1,0 +1,85 @@
+"""A user's statements before and after a partition is written."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from functools import partial
+
+from migration_assets.clickhouse.templates import filled
+from migration_assets.migration import Migration
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    SealedError,
+    TransientError,
+    UsageError,
+)
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.plan.seals import refuse_sealed
+
+BEFORE, AFTER = "before_sql", "after_sql"
+
+_SAMPLE = Partition("0", "0", 0, 0, "")
+
+
+class Hooks:
+    """Make one for each table and run, so that all its statements count from one moment."""
+
+    def __init__(self, migration: Migration) -> None:
+        self._migration = migration
+        self._times = migration.settings.schedule.scheduled_times()
+
+    def check(self, plan: TablePlan) -> None:
+        for key in (BEFORE, AFTER):
+            for number, sql in enumerate(self._statements(key, plan, _SAMPLE), 1):
+                try:
+                    self._migration.target.parse_sql(sql)
+                except (AccessError, CancelledError, TransientError):
+                    raise
+                except MigrationError as error:
+                    raise UsageError(
+                        f"Statement {number} in {key} of {plan.name} is not valid. {error}"
+                    ) from None
+
+    def run(self, key: str, plan: TablePlan, partition: Partition) -> MigrationError | None:
+        """Returns what stopped them."""
+        for number, sql in enumerate(self._statements(key, plan, partition), 1):
+            try:
+                self._migration.retrying(partial(self._run, plan, sql))
+            except SealedError as error:
+                return error
+            except CancelledError:
+                raise
+            except MigrationError as error:
+                outcome = "nothing was written" if key == BEFORE else "the rows are published"
+                return MigrationError(
+                    f"Statement {number} in {key} failed, and {outcome}. The next run repeats "
+                    f"before_sql and after_sql. {error}"
+                )
+        return None
+
+    def _run(self, plan: TablePlan, sql: str) -> None:
+        refuse_sealed(self._migration, plan.target.name)
+        self._migration.target.run_sql(sql)
+
+    def _statements(self, key: str, plan: TablePlan, partition: Partition) -> Sequence[str]:
+        entry = self._migration.settings.entry_for(plan.name)
+        if not entry or not (templates := entry.before_sql if key == BEFORE else entry.after_sql):
+            return ()
+        values = {
+            "partition": partition.key,
+            "partition_id": partition.id,
+            "database": plan.target.name.database,
+            "table": plan.target.name.table,
+        }
+        try:
+            return [filled(sql, self._scheduled(plan, partition), values) for sql in templates]
+        except ValueError as error:
+            raise UsageError(f"{key} of {plan.name}: {error}.") from None
+
+    def _scheduled(self, plan: TablePlan, partition: Partition) -> datetime:
+        """A partition that was chosen by a date keeps that date, whichever run loads it."""
+        migration, last = self._migration, self._times[-1]
+        day = None if partition is _SAMPLE else migration.source.business_date(plan, partition)
+        return migration.settings.schedule.scheduled_time_of(day, last.time()) if day else last

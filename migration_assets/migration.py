@@ -1,0 +1,104 @@
+"""Opens the source, the staging area and the target for one run."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import TypeVar
+
+import tenacity
+
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.errors import CancelledError, MigrationError, TransientError
+from migration_assets.model.plan import ServerFacts
+from migration_assets.model.source_record import SourceRecord
+from migration_assets.sources import open_source
+from migration_assets.sources.staged.source import StagedSource
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.ownership import FolderOwner
+from migration_assets.targets import open_target
+
+T = TypeVar("T")
+
+_LONGEST_PAUSE = 60
+
+
+class Migration:
+    """Connects on first use. Make a new one for each run."""
+
+    def __init__(self, settings: MigrationSettings) -> None:
+        self.settings = settings
+        self.bucket = Bucket(settings.staging)
+        self.target = open_target(settings)
+        self.source = (
+            StagedSource(settings.source, settings, self.bucket, self.target)
+            if settings.source.type == "staged"
+            else open_source(settings, self.bucket)
+        )
+        self._cancelled = threading.Event()
+
+    @cached_property
+    def source_facts(self) -> ServerFacts:
+        return self.source.facts()
+
+    @cached_property
+    def target_facts(self) -> ServerFacts:
+        return self.target.facts()
+
+    @cached_property
+    def source_record(self) -> SourceRecord:
+        """The servers that count as the source. Raises if the staging folder is another's."""
+        return FolderOwner(self.bucket, self.settings, self.source_facts.names).record
+
+    def check_staging_folder(self) -> None:
+        """Raises if it is another source's. Even a listing of partitions may write to it."""
+        _ = self.source_record
+
+    def identify_source(self) -> FolderOwner:
+        """Asks again which server the source is, since a run can outlast a fail-over."""
+        self.source_facts = self.source.facts()
+        owner = FolderOwner(self.bucket, self.settings, self.source_facts.names)
+        self.source_record = owner.record
+        return owner
+
+    def precheck(self) -> None:
+        """Proves that worker, source and target all reach the same staging folder."""
+        prefix = f"probes/{secrets.token_hex(8)}/"
+        written = [f"{prefix}worker.txt"]
+        self.bucket.put(written[0], b"probe\n")
+        try:
+            written += self.source.precheck(prefix)
+            if not {file.key for file in self.bucket.files(prefix)}.issuperset(written):
+                raise MigrationError(
+                    "The worker cannot see the file that the source wrote. "
+                    "source.staging.url must lead to the same folder as staging.url, and a "
+                    "named collection's url to its bucket."
+                )
+            self.target.precheck(written[0])
+        except MigrationError:
+            with suppress(MigrationError):
+                self.bucket.delete(written)
+            raise
+        self.bucket.delete(written)
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Repeats work that fails for a passing reason, with growing pauses."""
+        retries = self.settings.retries
+        return tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(TransientError),
+            stop=tenacity.stop_after_attempt(retries.attempts),
+            wait=tenacity.wait_exponential(retries.delay, max=_LONGEST_PAUSE)
+            + tenacity.wait_random(0, retries.delay),
+            sleep=self._pause,
+            reraise=True,
+        )(work)
+
+    def cancel(self) -> None:
+        self._cancelled.set()
+        self.source.cancel()
+        self.target.cancel()
+
+    def _pause(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise CancelledError("The run was cancelled.")

@@ -1,0 +1,1 @@
+"""Shows where a migration stands and what a run would do. Changes nothing."""

@@ -1,0 +1,69 @@
+"""Finds the source's tables that the configuration asks for."""
+
+import difflib
+from collections.abc import Sequence
+from dataclasses import replace
+
+from migration_assets.config.patterns import Pattern
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.errors import UsageError
+from migration_assets.model.table import Table, TableName
+from migration_assets.sources.base import Source
+
+
+def of_other_engines(settings: MigrationSettings, catalogue: Catalogue) -> dict[TableName, str]:
+    """What `engines` leaves out, with the reason. A table that an entry names always moves."""
+    engines = {name: _engine(table) for name, table in catalogue.tables.items()}
+    engines |= {name: found.engine for name, found in catalogue.objects.items()}
+    return {
+        name: f"its engine, {engine}, is not among `engines`: {', '.join(entry.engines)}"
+        for name, engine in engines.items()
+        if (entry := settings.entry_for(name))
+        and entry.engines
+        and not entry.pattern.exact_name
+        and not any(wanted.lower() in engine.lower() for wanted in entry.engines)
+    }
+
+
+def _engine(table: Table) -> str:
+    if table.cluster:
+        return "Distributed"
+    return f"Replicated{table.engine.name}" if table.engine.replicated else table.engine.name
+
+
+MAX_TABLES = 10_000
+
+
+def matching_names(settings: MigrationSettings, source: Source, *, strict: bool) -> list[TableName]:
+    """`strict` refuses an entry that matches nothing, which is usually a typing mistake."""
+    listed = source.list_tables([entry.pattern for entry in settings.tables])
+    known = set(listed)
+    for entry in settings.tables if strict else ():
+        exact = entry.pattern.exact_name
+        if not (exact in known if exact else any(map(entry.pattern.matches, listed))):
+            raise UsageError(no_match(entry.name, entry.pattern, listed))
+    names = [name for name in listed if settings.entry_for(name)]
+    if len(names) > MAX_TABLES:
+        raise UsageError(
+            f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
+            "Split them over several files."
+        )
+    return names
+
+
+def discover(settings: MigrationSettings, source: Source, *, strict: bool = True) -> Catalogue:
+    names = matching_names(settings, source, strict=strict)
+    catalogue = source.describe(names)
+    if others := of_other_engines(settings, catalogue):
+        catalogue = source.describe([name for name in names if name not in others])
+        catalogue.skipped |= others
+    return replace(catalogue, is_complete=True)
+
+
+def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:
+    spellings = {(str(n) if "." in text else n.table).lower(): str(n) for n in names}
+    close = difflib.get_close_matches(text.lower(), spellings, n=1, cutoff=0.8)
+    if close and (pattern.exact_name or not set(text) & set(".*?")):
+        return f"No table is called {text}. Did you mean {spellings[close[0]]}?"
+    return f"No table matches {text}. Check the name, its letter case, and the user's SELECT grant."

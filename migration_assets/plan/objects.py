@@ -1,0 +1,450 @@
+"""Plans the views, dictionaries and other objects that hold no rows of their own.
+
+Publishing a partition fires no view, so a view's rows stay right only if they are copied too.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+
+from migration_assets.clickhouse.object_mentions import Merged, Rewriter, Role, mentions
+from migration_assets.clickhouse.object_text import (
+    HIDDEN,
+    create_statement,
+    doubtful_strings,
+    split_statement,
+    with_global_joins,
+)
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.config.patterns import NamePart, Pattern
+from migration_assets.migration import Migration
+from migration_assets.model.catalogue import Catalogue, SchemaObject
+from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.outcome import Notice
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.secrets import redact
+from migration_assets.model.table import Table, TableName
+from migration_assets.plan.dependencies import expected_name, needs_of
+from migration_assets.plan.discovery import discover
+from migration_assets.plan.planner import target_name
+from migration_assets.plan.survey import Survey
+from migration_assets.targets.base import ObjectHost, Present
+
+# A pattern that starts so cannot match a scratch table.
+_ANCHORED = re.compile(r"\^[A-Za-z0-9](?![*?{])[^|]*")
+_ANY = NamePart("*", is_wild=True)
+
+
+@dataclass
+class Draft:
+    source: SchemaObject
+    target: TableName
+    hazard: str
+    obstacle: str
+    statement: str = ""
+    # What follows AS in the functions that it calls, those that others call first.
+    functions: dict[str, str] = field(default_factory=dict)
+    # By the source's names: the tables and the objects that this migration brings.
+    tables: set[TableName] = field(default_factory=set)
+    objects: set[TableName] = field(default_factory=set)
+    # What it does not bring, with the name that each would have on the target.
+    others: dict[TableName, TableName] = field(default_factory=dict)
+    # How often it names a table that only the target spreads over shards.
+    newly_sharded: int = 0
+
+    def masked(self, text: str) -> str:
+        whole = " ".join((*self.functions.values(), self.statement))
+        strings = doubtful_strings(whole, is_external=bool(self.hazard))
+        for string in sorted(strings, key=len, reverse=True):
+            text = text.replace(string, "'[hidden]'")
+            if len(string) > 7:  # an error may repeat it without its quotes
+                text = re.sub(rf"(?<![\w`]){re.escape(string[1:-1])}(?![\w`])", "[hidden]", text)
+        return redact(text)
+
+
+def function_statement(name: str, body: str) -> str:
+    return f"CREATE FUNCTION IF NOT EXISTS {identifier(name)} AS {body}"
+
+
+class Drafter:
+    def __init__(
+        self,
+        migration: Migration,
+        catalogue: Catalogue,
+        plan_of: Callable[[TableName], TablePlan | None],
+        *,
+        spans_cluster: bool,
+    ) -> None:
+        self._migration, self._catalogue, self._plan_of = migration, catalogue, plan_of
+        self._spans_cluster = spans_cluster
+        self._databases = {name.database for name in catalogue.names}
+        # The rows of a table under a Distributed one move under the latter's name.
+        self._carriers = {table.stored_in: name for name, table in catalogue.tables.items()}
+        self._carriers |= {name: name for name in (*catalogue.tables, *catalogue.problems)}
+        self._listings: dict[NamePart, list[TableName]] = {}
+
+    def draft(self, source: SchemaObject) -> Draft:
+        target = self._migration.settings.target_of(source.name)
+        draft = Draft(source, target, source.hazard, source.obstacle)
+        if source.is_refreshable and self._spans_cluster:
+            draft.obstacle = "every node would refresh it, and so repeat its rows"
+        is_triggered = source.engine == "MaterializedView" and not source.is_refreshable
+        body = self._rewritten(draft, source.body, is_triggered=is_triggered)
+        if (
+            source.kind == "VIEW"
+            and draft.newly_sharded + len(draft.objects) > 1
+            and self._spans_cluster
+        ):
+            body = with_global_joins(body)
+        draft.statement = create_statement(source.kind, target, body)
+        return draft
+
+    def _rewritten(self, draft: Draft, sql: str, *, is_triggered: bool = False) -> str:
+        rewriter = Rewriter(
+            sql,
+            draft.source.name.database,
+            lambda name, role: self._rename(draft, name, role),
+            lambda merged: self._remerge(draft, merged),
+            is_triggered=is_triggered,
+        )
+        if rewriter.external and not draft.hazard:
+            draft.hazard = f"a function of its reaches outside through {rewriter.external[0]}()"
+        for name in sorted(rewriter.calls & self._catalogue.functions.keys()):
+            if name not in draft.functions:
+                draft.functions[name] = ""  # ends a circle of calls
+                body = self._rewritten(draft, self._catalogue.functions[name])
+                del draft.functions[name]
+                draft.functions[name] = body
+        return rewriter.text
+
+    def _rename(
+        self, draft: Draft, name: TableName, role: Role, merged: frozenset[TableName] = frozenset()
+    ) -> TableName:
+        if role is Role.PERHAPS and name.database not in self._databases:
+            return name
+        if name in self._carriers and role is not Role.FOLLOWS:
+            return self._table(draft, name, role, merged)
+        target = expected_name(self._migration.settings, name)
+        if name in self._catalogue.objects:
+            draft.objects.add(name)
+        else:
+            draft.others[name] = target
+        if role in (Role.TRIGGER, Role.WRITES) and target == name and self._is_one_server:
+            draft.hazard = draft.hazard or f"it would attach itself to the source's own {name}"
+        return target
+
+    def _table(
+        self, draft: Draft, name: TableName, role: Role, merged: frozenset[TableName]
+    ) -> TableName:
+        carrier = self._carriers[name]
+        draft.tables.add(carrier)
+        if not (plan := self._plan_of(carrier)):
+            return self._migration.settings.target_of(carrier)
+        draft.obstacle = draft.obstacle or self._conversion_error(draft, plan, role, merged)
+        draft.newly_sharded += name == carrier and not plan.source.cluster
+        # A view on the local table sees each row once, by whichever way it was inserted.
+        is_local = name != carrier or (role is Role.TRIGGER and not plan.source.cluster)
+        return plan.target.stored_in if is_local and self._spans_cluster else plan.target.name
+
+    def _conversion_error(
+        self, draft: Draft, plan: TablePlan, role: Role, merged: frozenset[TableName]
+    ) -> str:
+        settings = self._migration.settings
+        if plan.shared and role is not Role.WRITES:
+            target = settings.target_of(plan.name)
+            source_partitions = {
+                n for n in self._catalogue.tables if settings.target_of(n) == target
+            }
+            if not source_partitions <= merged:
+                return f"it reads {plan.name}, whose target holds other tables' rows too"
+        if plan.target.cluster and plan.target.engine.name == "Join":
+            return f"it uses the Join table {plan.name}, of which each node holds only a share"
+        entry = settings.entry_for(plan.name)
+        changed = {
+            column.name
+            for column in plan.source.columns
+            if entry and (column.name in entry.rename or not entry.copies(column.name))
+        }
+        if used := changed and changed & {token.name for token in tokens(draft.source.body)}:
+            return f"it uses column {min(used)} of {plan.name}, which is renamed or not copied"
+        return ""
+
+    def _remerge(self, draft: Draft, merged: Merged) -> Merged:
+        """On the target the same pattern could miss a renamed table, or meet one's rows twice."""
+        try:
+            members = frozenset(self._members(merged)) - {draft.source.name}
+        except re.error:
+            members = frozenset()
+        if not members or not merged.tables:
+            draft.obstacle = draft.obstacle or "its Merge pattern matches no table that we can see"
+            return merged
+        targets = {self._rename(draft, name, Role.READS, members) for name in sorted(members)}
+        databases = sorted({name.database for name in targets})
+        tables = sorted({name.table for name in targets})
+        if len(targets) != len(databases) * len(tables):
+            draft.obstacle = draft.obstacle or "no one Merge pattern fits its tables' new names"
+        if len(databases) > 1:
+            return Merged(_one_of(databases), _one_of(tables), is_database_pattern=True)
+        is_as_before = tables == sorted(name.table for name in members)
+        if is_as_before and _ANCHORED.fullmatch(merged.tables):
+            matched = {
+                name
+                for name in self._target_names - {draft.target}
+                if name.database == databases[0] and re.search(merged.tables, name.table)
+            }
+            if matched <= targets:
+                return Merged(databases[0], merged.tables)
+        return Merged(databases[0], _one_of(tables))
+
+    def _members(self, merged: Merged) -> list[TableName]:
+        part = _ANY if merged.is_database_pattern else NamePart(merged.database, is_wild=False)
+        if part not in self._listings:
+            self._listings[part] = self._migration.source.list_tables([Pattern(part, _ANY)])
+        return [
+            name
+            for name in self._listings[part]
+            if re.search(merged.tables, name.table)
+            and (not merged.is_database_pattern or re.search(merged.database, name.database))
+        ]
+
+    @cached_property
+    def _target_names(self) -> set[TableName]:
+        plans = filter(None, map(self._plan_of, self._catalogue.tables))
+        names = {name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
+        return names | set(map(self._migration.settings.target_of, self._catalogue.objects))
+
+    @cached_property
+    def _is_one_server(self) -> bool:
+        ours, theirs = self._migration.source_facts, self._migration.target_facts
+        return not set(ours.names).isdisjoint(theirs.names)
+
+
+def _one_of(names: list[str]) -> str:
+    escaped = (re.sub(r"[\\.^$*+?()[\]{}|]", r"\\\g<0>", name) for name in names)
+    return f"^({'|'.join(escaped)})$"
+
+
+class State(StrEnum):
+    EXISTS = "exists"
+    DUE = "due"
+    WAITING = "waiting"
+    LEFT_OUT = "left out"
+    FAILED = "failed"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    state: State
+    reason: str = ""
+
+
+class Review:
+    """`act` is called for each object that is due, after those that it needs."""
+
+    def __init__(
+        self,
+        migration: Migration,
+        host: ObjectHost,
+        catalogue: Catalogue,
+        found: Survey,
+        *,
+        is_loaded: Callable[[TableName], bool],
+        is_wanted: Callable[[TableName], bool],
+        act: Callable[[Draft, list[str]], None] = lambda _draft, _statements: None,
+    ) -> None:
+        self._settings, self._host, self._catalogue = migration.settings, host, catalogue
+        self._is_loaded, self._is_wanted, self._act = is_loaded, is_wanted, act
+        plans = {plan.name: plan for state in found.targets for plan in state.plans}
+        drafter = Drafter(migration, catalogue, plans.get, spans_cluster=host.spans_cluster)
+        self.drafts = {name: drafter.draft(source) for name, source in catalogue.objects.items()}
+        drafts = self.drafts.values()
+        self._present = host.find({n for d in drafts for n in (d.target, *d.others.values())})
+        self._verdicts: dict[TableName, Verdict] = {}
+        self._hazards: dict[TableName, str] = {}
+
+    def verdict(self, name: TableName) -> Verdict:
+        if name not in self._verdicts:
+            self._verdicts[name] = Verdict(State.LEFT_OUT, "its definition leads back to itself")
+            draft = self.drafts[name]
+            try:
+                verdict = self._judge(draft)
+                if verdict.state is State.DUE:
+                    self._act(draft, self.statements(draft))
+            except TransientError as error:
+                raise type(error)(draft.masked(str(error))) from None
+            except MigrationError as error:
+                verdict = Verdict(State.FAILED, draft.masked(str(error)))
+            self._verdicts[name] = verdict
+        return self._verdicts[name]
+
+    def statements(self, draft: Draft) -> list[str]:
+        absent = [
+            function_statement(name, body)
+            for name, body in draft.functions.items()
+            if not _is_everywhere(self._functions.get(name))
+        ]
+        return [*absent, draft.statement]
+
+    def lack_of(self, table: Table) -> str:
+        """Why the table's own definition cannot be used on the target yet; empty if it can."""
+        needs = {name: expected_name(self._settings, name) for name in sorted(needs_of(table))}
+        present = self._host.find(set(needs.values()))
+        for name, target in needs.items():
+            why = "it is not among `tables`"
+            if name in self._catalogue.tables:
+                why = "" if self._is_loaded(name) else "it is not loaded yet"
+            elif name in self.drafts:
+                why = self.verdict(name).reason
+            if why and not _is_everywhere(present.get(target)):
+                return (
+                    f"Its definition uses {name}, which the target lacks: {why}. Once {target} "
+                    "exists there, run again; or list the column in exclude_columns."
+                )
+        return ""
+
+    def _judge(self, draft: Draft) -> Verdict:
+        present = self._present.get(draft.target)
+        needed = {other: self.verdict(other) for other in sorted(draft.objects)}
+        refusal = self._refusal(draft)
+        if refusal:
+            return (
+                Verdict(State.EXISTS)
+                if _is_everywhere(present)
+                else Verdict(State.LEFT_OUT, refusal)
+            )
+        unloaded = [table for table in sorted(draft.tables) if not self._is_loaded(table)]
+        if present and not unloaded:
+            self._check_same(draft, present)
+            self._check_functions(draft)
+        if _is_everywhere(present):
+            return Verdict(State.EXISTS)
+        return self._judge_absent(draft, needed, unloaded)
+
+    def _judge_absent(
+        self, draft: Draft, needed: dict[TableName, Verdict], unloaded: list[TableName]
+    ) -> Verdict:
+        for other, target in draft.others.items():
+            if not _is_everywhere(self._present.get(target)):
+                why = self._catalogue.skipped.get(other, "it is not among `tables`")
+                return Verdict(State.LEFT_OUT, f"it needs {other}, which the target lacks: {why}")
+        for other, verdict in needed.items():
+            if verdict.state is State.LEFT_OUT:
+                return Verdict(State.LEFT_OUT, f"it needs {other}, which is left out")
+            if verdict.state not in (State.EXISTS, State.DUE):
+                return Verdict(State.WAITING, f"it needs {other}, which is not in place")
+        if unloaded:
+            return Verdict(State.WAITING, f"it needs {unloaded[0]}, which is not fully loaded")
+        if not self._is_wanted(draft.source.name):
+            return Verdict(State.WAITING, "this run does not cover it")
+        self._check_functions(draft)
+        return Verdict(State.DUE)
+
+    def _refusal(self, draft: Draft) -> str:
+        """A view on a queue is what starts to drain it, so a hazard passes to its readers."""
+        external = [
+            *(name for name in sorted(draft.objects) if self._hazards.get(name)),
+            *(
+                n
+                for n, t in draft.others.items()
+                if t in self._present and self._present[t].is_external
+            ),
+        ]
+        hazard = draft.hazard or "".join(f"it uses {n}, which is external" for n in external[:1])
+        self._hazards[draft.source.name] = hazard
+        entry = self._settings.entry_for(draft.source.name)
+        if hazard and not draft.obstacle and not (entry and entry.create_external):
+            return f"{hazard}. Set `create_external: true` on its entry to create it"
+        return draft.obstacle
+
+    def _check_same(self, draft: Draft, present: Present) -> None:
+        # What the target hides cannot be compared.
+        texts = [text for text in present.texts if not (draft.hazard and HIDDEN in text)]
+        if not all(self._host.is_same(draft.statement, text) for text in texts):
+            raise MigrationError(
+                f"The target has another definition of {draft.target}, which is kept. To take the "
+                f"source's, drop {identifier(*draft.target)} there; otherwise list it in `exclude`."
+            )
+
+    def _check_functions(self, draft: Draft) -> None:
+        for name, body in draft.functions.items():
+            texts: Collection[str] = self._functions[name].texts if name in self._functions else ()
+            wanted = function_statement(name, body)
+            if not all(self._host.is_same(wanted, function_statement(name, t)) for t in texts):
+                raise MigrationError(
+                    f"It calls the function {name}, which the target defines differently. "
+                    "Drop or rename the target's function."
+                )
+
+    @cached_property
+    def _functions(self) -> dict[str, Present]:
+        return self._host.functions()
+
+
+def _is_everywhere(present: Present | None) -> bool:
+    return present is not None and present.is_everywhere
+
+
+def whole_catalogue(migration: Migration, catalogue: Catalogue) -> Catalogue:
+    if catalogue.is_complete:
+        return catalogue
+    return migration.retrying(lambda: discover(migration.settings, migration.source, strict=False))
+
+
+def stale_views(
+    migration: Migration, host: ObjectHost, catalogue: Catalogue, plans: Collection[TablePlan]
+) -> list[Notice]:
+    fed = {name: plan.name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
+    routes = []
+    for view, trigger, destination in _views(host) if fed else ():
+        if trigger and trigger in fed and destination not in fed:
+            routes.append((fed[trigger], view, destination))
+    migrated = _migrated(migration, whole_catalogue(migration, catalogue)) if routes else set()
+    return [
+        Notice(
+            table,
+            f"The target's materialized view {view} will go stale: migrated rows do not fire it, "
+            f"and the rows of {destination} are not migrated. Migrate or rebuild them.",
+        )
+        for table, view, destination in routes
+        if destination not in migrated
+    ]
+
+
+def extra_views(
+    migration: Migration, host: ObjectHost, catalogue: Catalogue, plans: Collection[TablePlan]
+) -> dict[TableName, TableName]:
+    """Maps each view that only the target has, and that writes to these tables, to its table."""
+    settings = migration.settings
+    fed = {name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
+    known = set(map(settings.target_of, catalogue.names))
+
+    def is_excluded(view: TableName) -> bool:
+        return any(e.pattern.matches(view) for e in settings.tables) and not settings.entry_for(
+            view
+        )
+
+    return {
+        view: destination
+        for view, _, destination in (_views(host) if fed else ())
+        if destination in fed and view not in known and not is_excluded(view)
+    }
+
+
+def _views(host: ObjectHost) -> Iterator[tuple[TableName, TableName | None, TableName]]:
+    """Yields each materialized view, the table that fires it if any, and the one that it fills."""
+    for view, statement in host.materialized_views().items():
+        body = split_statement(statement)[1]
+        named = {role: name for name, role in mentions(body, view.database, is_triggered=True)}
+        trigger = None if body.startswith("REFRESH ") else named.get(Role.TRIGGER)
+        yield view, trigger, named.get(Role.WRITES, view)
+
+
+def _migrated(migration: Migration, catalogue: Catalogue) -> set[TableName]:
+    names = {target_name(migration, table) for table in catalogue.tables.values()}
+    tables = migration.target.describe(names).values()
+    local = {table.stored_in for table in tables if isinstance(table, Table)}
+    rowless = catalogue.objects.keys() - catalogue.tables.keys()
+    return names | local | set(map(migration.settings.target_of, rowless))

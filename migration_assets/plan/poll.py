@@ -1,0 +1,236 @@
+"""Decides from one poll of both sides what is due, and splits it among runs."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
+
+from migration_assets.config.orchestration import DeploymentSettings
+from migration_assets.migration import Migration
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.partition import Partition
+from migration_assets.model.table import TableName
+from migration_assets.plan.dependencies import needs_of
+from migration_assets.plan.survey import Record, Survey, TargetState
+
+_FIRST_RETRY_SECONDS = 15
+_LONGEST_RETRY_SECONDS = 3600
+# Stands for work on the table itself: creating it, altering it, or reporting its problem.
+TABLE_ITSELF = ""
+
+
+def retry_pause(tries: int) -> float:
+    """In seconds, after so many failures in a row."""
+    return min(_FIRST_RETRY_SECONDS * 2.0 ** min(tries - 1, 20), _LONGEST_RETRY_SECONDS)
+
+
+@dataclass(frozen=True)
+class Timer:
+    asked_at: int
+    tries: int
+    # When the partition had last been loaded then. If that is still so, the try failed.
+    loaded_at: int
+
+
+@dataclass(frozen=True)
+class Timers:
+    """They only ever delay work: losing them forgets no change."""
+
+    format: Literal[1] = 1
+    tables: dict[str, dict[str, Timer]] = field(default_factory=dict)
+
+
+@dataclass
+class Due:
+    whole: list[TableName] = field(default_factory=list)
+    keys: dict[TableName, list[str]] = field(default_factory=dict)
+    timers: Timers = field(default_factory=Timers)
+
+
+@dataclass(frozen=True)
+class Watch:
+    records: Mapping[TableName, Mapping[str, Record]]
+    # Whether the user has asked for the whole table, and so for its new partitions.
+    is_followed: Callable[[TableName], bool]
+    # Tables that a live run is working on.
+    busy: Collection[TableName]
+    timers: Timers
+    min_interval: float
+    now: int
+    # Tables whose refresh costs too little to wait for `min_interval`.
+    is_eager: Callable[[TableName], bool] = lambda _: False
+
+    def due(self, found: Survey, objects: Collection[TableName] = ()) -> Due:
+        wanted = {table: [TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
+        for state in found.targets:
+            for plan in state.plans:
+                records, is_followed = self.records[plan.name], self.is_followed(plan.name)
+                keys = [partition.key for partition in state.stale(plan, self.records)]
+                keys = [key for key in keys if is_followed or records.get(key, Record()).partition]
+                wanted[plan.name] = keys or [TABLE_ITSELF] * bool(plan.statements and is_followed)
+                if any(other.name in self.busy for other in state.plans):
+                    wanted[plan.name] = []
+        wanted |= {name: [TABLE_ITSELF] for name in objects if not wanted.get(name)}
+        due = Due()
+        for table, keys in wanted.items():
+            timers = self.timers.tables.get(str(table), {})
+            if table not in self.busy:
+                timers = self._schedule(table, keys, timers, due)
+            if timers:
+                due.timers.tables[str(table)] = timers
+        return due
+
+    def _schedule(
+        self, table: TableName, keys: list[str], old: Mapping[str, Timer], due: Due
+    ) -> dict[str, Timer]:
+        timers, ready = {}, []
+        for key in keys:
+            loaded_at = self.records.get(table, {}).get(key, Record()).loaded_at
+            last = old.get(key)
+            tries = last.tries if last and last.loaded_at == loaded_at else 0
+            pause = max(retry_pause(tries), self.min_interval)
+            if last and tries and self.now < last.asked_at + pause:
+                timers[key] = last
+            elif self.now >= loaded_at + self.min_interval or self.is_eager(table):
+                timers[key] = Timer(self.now, tries + 1, loaded_at)
+                ready.append(key)
+        if ready and len(ready) == len(keys) and self.is_followed(table):
+            due.whole.append(table)
+        elif ready:
+            due.keys[table] = ready
+        return timers
+
+
+# Partition keys by table. Empty for the whole table.
+Share = dict[TableName, list[str]]
+
+# What a partition costs however small it is, as the bytes that would move in that time.
+_PARTITION_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Work that has to stay in one run."""
+
+    share: Share
+    size: int
+
+
+def share_out(
+    migration: Migration,
+    catalogue: Catalogue,
+    found: Survey,
+    watch: Watch,
+    due: Due,
+    *,
+    without: Collection[TableName],
+) -> list[Share]:
+    """Whatever it leaves for a later look, it also takes out of `due`'s back-off timers."""
+    wanted: Share = {**{table: [] for table in due.whole}, **due.keys}
+    wanted = {table: keys for table, keys in wanted.items() if table not in without}
+    if not (settings := migration.settings.deployment):
+        return [wanted] if wanted else []
+    groups, size, is_early = [], 0, _has_first_loads(found, watch)
+    for state in found.targets:
+        own = {plan.name: wanted[plan.name] for plan in state.plans if plan.name in wanted}
+        if own and _needs_objects(state) and is_early:
+            for table in own:
+                del wanted[table]
+                due.timers.tables.pop(str(table), None)
+        elif own and not _needs_objects(state) and own.keys().isdisjoint(catalogue.objects):
+            partitions = _due_partitions(state, own, watch)
+            groups.append((state, own, partitions))
+            size += size_of(partitions)
+            for table in own:
+                del wanted[table]
+    runs = count_runs(size, settings)
+    pieces: list[Piece] = []
+    definitions: Share = {}
+    for state, own, partitions in groups:
+        cuts = cut(partitions, math.ceil(size / runs)) if _may_cut(migration, state) else []
+        if len(cuts) > 1 and not state.plan.statements:
+            pieces += [Piece({state.plan.name: [p.key for p in c]}, size_of(c)) for c in cuts]
+        elif len(cuts) > 1 and _spare_first_try(due, state.plan.name):
+            # Several runs must not each create or alter the table.
+            definitions[state.plan.name] = [TABLE_ITSELF]
+        else:
+            pieces.append(Piece(own, size_of(partitions)))
+    # What is left is views and the like, which may depend on each other, and faults to report.
+    return [share for share in (definitions, wanted, *pack(pieces, runs)) if share]
+
+
+def count_runs(size: int, settings: DeploymentSettings) -> int:
+    return max(1, min(settings.runs, size // settings.min_run_size))
+
+
+def size_of(partitions: Collection[Partition]) -> int:
+    return sum(partition.bytes + _PARTITION_BYTES for partition in partitions)
+
+
+def cut(partitions: Collection[Partition], most: int) -> list[list[Partition]]:
+    """Into stretches of about equal size. Neighbours stay together, since they list together."""
+    size = size_of(partitions)
+    count = math.ceil(size / most) if size else 0
+
+    def placed() -> Iterator[tuple[int, Partition]]:
+        before = 0
+        for partition in sorted(partitions, key=lambda partition: partition.id):
+            own = size_of([partition])
+            yield (before + own // 2) * count // size, partition
+            before += own
+
+    return [[p for _, p in group] for _, group in groupby(placed(), key=lambda pair: pair[0])]
+
+
+def pack(pieces: Sequence[Piece], runs: int) -> list[Share]:
+    """The largest piece first, each into the lightest share."""
+    shares, sizes = [Share() for _ in range(runs)], [0] * runs
+    for piece in sorted(pieces, key=lambda piece: -piece.size):
+        lightest = sizes.index(min(sizes))
+        sizes[lightest] += piece.size
+        for table, keys in piece.share.items():
+            shares[lightest].setdefault(table, []).extend(keys)
+    return [share for share in shares if share]
+
+
+def _due_partitions(state: TargetState, own: Share, watch: Watch) -> list[Partition]:
+    keys = {table: set(named) for table, named in own.items()}
+    return [
+        partition
+        for plan in state.plans
+        if plan.name in own
+        for partition in state.stale(plan, watch.records)
+        if not keys[plan.name] or partition.key in keys[plan.name]
+    ]
+
+
+def _may_cut(migration: Migration, state: TargetState) -> bool:
+    plan, settings = state.plan, migration.settings
+    is_tied = plan.row_key or settings.hands_over or migration.source.reads_together(plan)
+    return plan.one_to_one and not is_tied
+
+
+def _needs_objects(state: TargetState) -> bool:
+    return bool(state.plan.statements and needs_of(state.plan.source))
+
+
+def _has_first_loads(found: Survey, watch: Watch) -> bool:
+    """A dictionary is created only once its table has arrived, or fails with it."""
+    return any(
+        partition.key not in watch.records[plan.name]
+        for state in found.targets
+        if not _needs_objects(state)
+        for plan in state.plans
+        if watch.is_followed(plan.name)
+        for partition in state.partitions[plan.name].values()
+    )
+
+
+def _spare_first_try(due: Due, table: TableName) -> bool:
+    """Lets the next look ask again at once. If the table is still not ready, it goes uncut."""
+    timers = due.timers.tables[str(table)]
+    if any(timer.tries > 1 for timer in timers.values()):
+        return False
+    timers.update({key: replace(timer, asked_at=0) for key, timer in timers.items()})
+    return True

@@ -1,0 +1,87 @@
+"""Which tables and partitions one command covers, and what is remembered of them."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from migration_assets.config.patterns import parse_pattern
+from migration_assets.config.settings import MigrationSettings
+from migration_assets.model.errors import UsageError
+from migration_assets.model.outcome import Failed, Notice
+from migration_assets.model.partition import Partition
+from migration_assets.model.table import TableName
+from migration_assets.plan.discovery import no_match
+from migration_assets.plan.survey import Record, Survey
+
+
+class StateStore(Protocol):
+    """The orchestrator's record of progress. Partitions go by their keys."""
+
+    def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]: ...
+
+    def exports(self, table: TableName) -> dict[str, str]: ...
+
+    def register(self, table: TableName, partitions: Iterable[Partition]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Scope:
+    tables: frozenset[TableName]
+    # Names that apply to every table; empty for all partitions.
+    partitions: frozenset[str] = frozenset()
+    # Keys for single tables, in place of `partitions`.
+    keys: Mapping[TableName, Collection[str]] = field(default_factory=dict)
+
+    def is_whole(self, table: TableName) -> bool:
+        return table in self.tables and not self.partitions and table not in self.keys
+
+    def choose(self, table: TableName, partitions: Iterable[Partition]) -> list[Partition]:
+        if table not in self.tables:
+            return []
+        if table in self.keys:
+            keys = set(self.keys[table])
+            return [partition for partition in partitions if partition.key in keys]
+        return [
+            p for p in partitions if not self.partitions or not self.partitions.isdisjoint(p.names)
+        ]
+
+    def narrow(self, found: Survey, state_store: StateStore) -> None:
+        """Takes out of the survey what belongs to other dates, unless it is loaded or named."""
+        self.check_partitions_exist(found.partitions)
+        dated = [table for table in found.partitions if found.choices[table].on_request]
+        for table, records in state_store.records(dated).items():
+            partitions = found.partitions[table]  # shared with its TargetState
+            named = [] if self.is_whole(table) else self.choose(table, partitions.values())
+            for key in found.choices[table].on_request - {partition.id for partition in named}:
+                if not records.get(partitions[key].key, Record()).partition:
+                    del partitions[key]
+
+    def missing(self, found: Survey) -> list[Failed | Notice]:
+        whole = (choice for table, choice in found.choices.items() if self.is_whole(table))
+        return [outcome for choice in whole for outcome in choice.missing]
+
+    def check_partitions_exist(self, listed: Mapping[TableName, Mapping[str, Partition]]) -> None:
+        present = [p for table in self.tables for p in listed.get(table, {}).values()]
+        if absent := self.partitions - {name for partition in present for name in partition.names}:
+            examples = ", ".join(partition.key for partition in present[:3]) or "none"
+            raise UsageError(
+                f"The source has no partition {min(absent)}. It has, for example: {examples}."
+            )
+
+
+def choose_tables(
+    settings: MigrationSettings, names: Sequence[TableName], patterns: Sequence[str]
+) -> frozenset[TableName]:
+    """A pattern may give the source's name or the target's, with or without the database."""
+    chosen: set[TableName] = set() if patterns else set(names)
+    for text in patterns:
+        try:
+            pattern = parse_pattern(text if "." in text else f"*.{text}")
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        matched = [name for name in names if pattern.matches(name)]
+        matched = matched or [name for name in names if pattern.matches(settings.target_of(name))]
+        if not matched:
+            raise UsageError(no_match(text, pattern, names))
+        chosen.update(matched)
+    return frozenset(chosen)

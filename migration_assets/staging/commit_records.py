@@ -1,0 +1,173 @@
+"""Stores one target table's commit records and definition record, under receipts/."""
+
+import hashlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from migration_assets.model.commit_record import (
+    CommitRecord,
+    Delivery,
+    Intent,
+    Lineage,
+    WrittenColumns,
+)
+from migration_assets.model.definitions import DefinitionRecord
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.source_record import Names, SourceRecord
+from migration_assets.model.table import Table, TableName
+from migration_assets.model.transforms import RejectedRows
+from migration_assets.staging.bucket import Bucket
+from migration_assets.staging.keys import folder, new_attempt, segment
+
+T = TypeVar("T")
+
+_PARALLEL_READS = 8
+
+
+class CommitRecords:
+    def __init__(self, bucket: Bucket, table: Table) -> None:
+        self._bucket = bucket
+        # A table without parts is published by an exchange, which changes its UUID.
+        identity = table.uuid if table.engine.has_parts else str(table.stored_in)
+        self.root = folder("receipts", identity)
+        self._creation_key = f"{folder('receipts', str(table.stored_in))}creating.json"
+
+    def read(self, partition: str) -> CommitRecord | None:
+        return self._bucket.read(self._commit_key(partition), CommitRecord)
+
+    def read_for(self, partition: str | None) -> dict[str, CommitRecord]:
+        """One partition's, or with None all."""
+        if partition is None:
+            return {r.partition: r for r in self._read_folder("published/", CommitRecord).values()}
+        commit = self.read(partition)
+        return {partition: commit} if commit else {}
+
+    def write(self, commit: CommitRecord) -> None:
+        self._bucket.write(self._commit_key(commit.partition), commit)
+
+    def remove(self, partition: str) -> None:
+        self._bucket.delete([self._commit_key(partition)])
+
+    def announce(self, intent: Intent) -> str:
+        key = f"{self.root}intents/{new_attempt()}.json"
+        self._bucket.write(key, intent)
+        return key
+
+    def intents(self) -> dict[str, Intent]:
+        return self._read_folder("intents/", Intent)
+
+    def withdraw_before(self, attempt: str) -> None:
+        files = self._bucket.files(f"{self.root}intents/")
+        self.withdraw([file.key for file in files if file.key.rsplit("/", 1)[1] < attempt])
+
+    def withdraw(self, keys: list[str]) -> None:
+        self._bucket.delete(keys)
+
+    def delivery(self, table: TableName, partition: str) -> Delivery | None:
+        return self._last_delivery(self._delivery_folder(table, partition))
+
+    def any_delivery(self, table: TableName) -> Delivery | None:
+        return self._last_delivery(self.root + folder("appended", *table))
+
+    def _last_delivery(self, prefix: str) -> Delivery | None:
+        files = self._bucket.files(prefix)
+        return self._bucket.read(files[-1].key, Delivery) if files else None
+
+    def displaced(self, plan: TablePlan, lineage: Lineage) -> tuple[RejectedRows, ...]:
+        """Where appended rows are that a conflict keeps out. Any later append may replace them."""
+        if not plan.replaces_conflicts:
+            return lineage.displaced
+        keys = [file.key for file in self._bucket.files(f"{self.root}appended/")]
+        latest = {key.rpartition("/")[0]: key for key in keys}.values()
+        deliveries = (self._bucket.read(key, Delivery) for key in latest)
+        return tuple(rows for d in deliveries if d for rows in d.lineage.displaced)
+
+    def conflicts_folder(self, attempt: str) -> str:
+        return f"{self.root}conflicts/{attempt}/"
+
+    def record_delivery(self, delivery: Delivery) -> None:
+        key = f"{self._delivery_folder(*delivery.lineage.name)}{delivery.sequence:09d}.json"
+        self._bucket.write(key, delivery)
+
+    def pending_delivery(self, pending_append: str) -> Delivery | None:
+        return self._bucket.read(self._pending_key(pending_append), Delivery)
+
+    def announce_delivery(self, pending_append: str, delivery: Delivery) -> None:
+        self._bucket.write(self._pending_key(pending_append), delivery)
+
+    def withdraw_delivery(self, pending_append: str) -> None:
+        self._bucket.delete([self._pending_key(pending_append)])
+
+    def written_columns(self) -> WrittenColumns | None:
+        recorded = self._bucket.read(f"{self.root}columns.json", WrittenColumns)
+        return recorded or self._bucket.read(self._creation_key, WrittenColumns)
+
+    def announce_creation(self, columns: WrittenColumns) -> None:
+        """By name, since the table has no UUID yet, in case the worker dies as it is created."""
+        self._bucket.write(self._creation_key, columns)
+
+    def withdraw_creation(self) -> None:
+        self._bucket.delete([self._creation_key])
+
+    def record_columns(self, columns: WrittenColumns) -> None:
+        self._bucket.write(f"{self.root}columns.json", columns)
+
+    def checked_server(self) -> Names:
+        """Returns the source server that was last found to have this table's rows, if any."""
+        record = self._bucket.read(f"{self.root}server.json", SourceRecord)
+        return record.servers[0] if record else ()
+
+    def record_checked_server(self, names: Names) -> None:
+        self._bucket.write(f"{self.root}server.json", SourceRecord(servers=(names,)))
+
+    def _commit_key(self, partition: str) -> str:
+        return f"{self.root}published/{segment(partition)}.json"
+
+    def _delivery_folder(self, table: TableName, partition: str) -> str:
+        return self.root + folder("appended", *table, partition)
+
+    def _pending_key(self, pending_append: str) -> str:
+        return f"{self.root}appending/{segment(pending_append)}.json"
+
+    def _read_folder(self, name: str, kind: type[T]) -> dict[str, T]:
+        keys = [file.key for file in self._bucket.files(self.root + name)]
+        with ThreadPoolExecutor(_PARALLEL_READS) as pool:
+            records = pool.map(lambda key: self._bucket.read(key, kind), keys)
+            return {key: record for key, record in zip(keys, records, strict=True) if record}
+
+
+# One folder for all tables, so that one listing shows which records are up to date.
+_FOLDER = "receipts/definitions/"
+_JSON = TypeAdapter(DefinitionRecord)
+
+
+class DefinitionRecords:
+    def __init__(self, bucket: Bucket) -> None:
+        self._bucket = bucket
+
+    def read(self, table: Table) -> DefinitionRecord | None:
+        return self._bucket.read(self._key(table), DefinitionRecord)
+
+    def write(self, table: Table, record: DefinitionRecord) -> None:
+        self._bucket.put(self._key(table), _JSON.dump_json(record))
+
+    def outdated(self, plans: Sequence[TablePlan]) -> list[TablePlan]:
+        """Those of the plans whose record is not the stored one."""
+        keys = [self._key(plan.target) for plan in plans]
+        listed = self._bucket.files(keys[0] if len(keys) == 1 else _FOLDER) if keys else []
+        etags = {file.key: file.etag for file in listed}
+
+        def is_stored(plan: TablePlan, key: str) -> bool:
+            record = plan.definition.record
+            md5 = hashlib.md5(_JSON.dump_json(record), usedforsecurity=False).hexdigest()
+            # The ETag is not an MD5 in every store, so a mismatch proves nothing.
+            return key in etags and (etags[key] == md5 or self.read(plan.target) == record)
+
+        return [plan for plan, key in zip(plans, keys, strict=True) if not is_stored(plan, key)]
+
+    def _key(self, table: Table) -> str:
+        identity = CommitRecords(self._bucket, table).root.split("/")[-2]
+        return f"{_FOLDER}{identity}.json"

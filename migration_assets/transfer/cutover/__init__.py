@@ -1,1 +1,0 @@
-"""The verdict, the seal, and cleaning up afterwards."""

@@ -1,1 +1,0 @@
-"""Answers questions about a migration, and changes no table."""

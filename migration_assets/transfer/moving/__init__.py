@@ -1,1 +1,0 @@
-"""Moves partitions from export to check, and publishes them."""

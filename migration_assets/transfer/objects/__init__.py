@@ -1,1 +1,0 @@
-"""Views, dictionaries and other definitions that hold no rows of their own."""

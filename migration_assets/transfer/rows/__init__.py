@@ -1,1 +1,0 @@
-"""What `sync: rows` does beyond moving whole partitions."""

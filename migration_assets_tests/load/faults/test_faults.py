@@ -1,0 +1,246 @@
+"""Whatever fails, and whenever, the next run leaves the target as an undisturbed one would."""
+
+import random
+import shutil
+import threading
+import time
+from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
+
+import pytest
+from clickhouse_connect.driver.exceptions import ClickHouseError
+
+from migration_assets.sandbox.clickhouse import ClickHouseServer
+from migration_assets.sandbox.server import running
+from migration_assets_tests.load.faults.relay import Relay
+from migration_assets_tests.load.faults.worker import Trap, Worker
+
+MODES = ["mirror", "overwrite", "append"]
+FAULTS = ["worker", "source", "target", "s3", "lost reply", "two runs", "state folder"]
+# Each table's partition key on the target.
+TABLES = {"aligned": "toYYYYMM(day)", "regrouped": "id % 2"}
+# Any request, or one of the kinds around a publish, and how many of each a run surely makes.
+MOMENTS = [
+    ("", 70),
+    ("", 70),
+    ("ALTER TABLE", 4),
+    ("ALTER TABLE", 4),
+    ("receipts/", 6),
+    ("INSERT INTO", 8),
+]
+FOREIGN_ID = 10**9
+
+
+@pytest.fixture(scope="module")
+def mortals(tmp_path_factory, s3):
+    servers = {
+        role: ClickHouseServer(tmp_path_factory.mktemp(role)) for role in ("source", "target")
+    }
+    with running(*servers.values()), Relay(urlsplit(s3.endpoint).port) as relay:
+        yield servers, relay
+        relay.shutdown()
+
+
+class Ordeal:
+    def __init__(self, scenario, relay, mode, seed):
+        self.scenario, self.relay, self.mode, self.rng = scenario, relay, mode, random.Random(seed)
+        self.next_id, self.whole_states = 300, set()
+        for table, key in TABLES.items():
+            scenario.create_events(table)
+            scenario.on_target(
+                f"CREATE TABLE $db.{table} (id UInt64, day Date, note Nullable(String), amount "
+                "Int64) "
+                f"ENGINE = MergeTree PARTITION BY {key} ORDER BY id"
+            )
+            if mode == "append":
+                scenario.on_target(
+                    f"INSERT INTO $db.{table} VALUES ({FOREIGN_ID}, '2024-01-01', '', 0)"
+                )
+
+    def states(self, rows_of):
+        # Append publishes by source partition, so there the source's key is the unit.
+        keys = (
+            {**TABLES, "regrouped": "(id % 2, toYYYYMM(day))"} if self.mode == "append" else TABLES
+        )
+        return {
+            (table, *row)
+            for table, key in keys.items()
+            for row in rows_of(
+                f"SELECT {key} AS k, count(), sum(cityHash64(tuple(*))) FROM $db.{table} WHERE id "
+                f"< {FOREIGN_ID} GROUP BY k"
+            )
+        }
+
+    def change_source(self):
+        routes = ["native", "parquet"] + ["parts"] * (self.mode != "append")
+        url = f"http://127.0.0.1:{self.relay.server_address[1]}/{self.scenario.s3.bucket}/{self.scenario.db}"
+        entries = [
+            {"name": "$db.aligned", "route": self.rng.choice(routes)},
+            {"name": "$db.regrouped"},
+        ]
+        self.scenario.configure(
+            *({**entry, "mode": self.mode} for entry in entries), staging={"url": url}
+        )
+        for table in TABLES:
+            self.scenario.add_events(self.next_id, 12, table)
+            self.scenario.add_events(0, self.rng.choice([0, 6]), table)  # duplicates of old rows
+            if self.mode != "append":
+                self.scenario.on_source(
+                    f"DELETE FROM $db.{table} WHERE id = {self.rng.randrange(300)}"
+                )
+        self.next_id += 12
+        self.whole_states |= self.states(self.scenario.source_rows)
+
+    def disturb(self, fault):
+        """Whether the fault struck while the run was under way."""
+        scenario, rng = self.scenario, self.rng
+        marker, most = rng.choice(MOMENTS)
+        victim = {"source": scenario.source, "target": scenario.target}.get(fault)
+        trap = Trap(
+            rng.randrange(most),
+            marker,
+            victim=victim.pid if victim else 0 if fault == "worker" else None,
+            delay=None if fault == "lost reply" else rng.choice([None, rng.random() * 0.006]),
+            loses_reply=fault == "lost reply",
+        )
+        workers = [Worker(scenario.file, trap)]
+        if fault == "two runs":
+            time.sleep(rng.random() * 0.6)
+            workers.append(Worker(scenario.file))
+        while workers[0].process.is_alive() and not workers[0].sprung.wait(0.01):
+            pass
+        if fault == "s3":
+            self.relay.crash(rng.random() * 0.5)
+        elif fault == "state folder":
+            shutil.rmtree(scenario.home, ignore_errors=True)
+        for worker in workers:
+            worker.wait()
+        has_struck = workers[0].sprung.is_set()
+        if fault == "state folder":
+            shutil.rmtree(scenario.home, ignore_errors=True)
+        if victim and has_struck:
+            victim.kill()
+            victim.start()
+        self.relay.crash(0)
+        return has_struck
+
+    def recover(self):
+        worker = Worker(self.scenario.file)
+        assert worker.wait() == 0, worker.log.read_text()
+        for table in TABLES:
+            self.scenario.assert_same(f"SELECT * FROM $db.{table} WHERE id < {FOREIGN_ID}")
+            foreign = self.scenario.target_value(
+                f"SELECT count() FROM $db.{table} WHERE id = {FOREIGN_ID}"
+            )
+            assert foreign == (self.mode == "append")
+        assert self.scenario.scratch_tables() == []
+
+    @contextmanager
+    def reader(self):
+        seen, done = set(), threading.Event()
+
+        def read():
+            while not done.wait(0.02):
+                with suppress(ClickHouseError):
+                    seen.update(self.states(self.scenario.target_rows))
+
+        thread = threading.Thread(target=read)
+        thread.start()
+        try:
+            yield seen
+        finally:
+            done.set()
+            thread.join()
+
+
+def endure(make_scenario, mortals, mode, seed, faults):
+    servers, relay = mortals
+    ordeal = Ordeal(make_scenario(**servers), relay, mode, seed)
+    with ordeal.reader() as seen:
+        for fault in faults:
+            ordeal.change_source()
+            while not ordeal.disturb(fault):
+                ordeal.change_source()
+            # Some faults strike a migration that has not got over the last one.
+            if ordeal.rng.random() < 0.6:
+                ordeal.recover()
+        ordeal.recover()
+    assert seen
+    assert seen <= ordeal.whole_states
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_few_faults_lose_and_double_nothing(make_scenario, mortals, mode):
+    """Between them the modes meet every fault, and each meets the death of the worker."""
+    number = MODES.index(mode)
+    endure(make_scenario, mortals, mode, number, [FAULTS[0], *FAULTS[1 + number :: len(MODES)]])
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("seed", range(10, 15))
+def test_210_faults_lose_and_double_nothing(make_scenario, mortals, mode, seed):
+    faults = random.Random(seed).sample(FAULTS * 2, 2 * len(FAULTS))
+    endure(make_scenario, mortals, mode, 10 * seed + MODES.index(mode), faults)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_slow_run_cannot_publish_after_a_newer_one(scenario, monkeypatch, mode):
+    from migration_assets.clickhouse.node import Node
+
+    scenario.create_events(rows=2)
+    scenario.configure({"name": "$db.events", "mode": mode}, retries={"attempts": 1})
+    send = Node._send
+
+    def overtaken(node, sql, *rest, **named):
+        if "REPLACE PARTITION" in sql or sql.startswith("RENAME TABLE"):
+            scenario.add_events(1000, 5, month=1)
+            assert Worker(scenario.file).wait() == 0
+        return send(node, sql, *rest, **named)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Node, "_send", overtaken)
+        assert "newer run" in scenario.run(expect=1).text
+    scenario.assert_same("SELECT * FROM $db.events")
+    assert scenario.checks("events") == {"202401": "SUCCEEDED"}
+
+
+def test_the_run_after_a_kill_redoes_only_what_is_unfinished(scenario):
+    scenario.create_events()
+    scenario.configure(source={"limits": {"concurrency": 1}}, target={"limits": {"concurrency": 1}})
+    scenario.run("--partition", "202401")
+    before = scenario.target_parts()
+    assert Worker(scenario.file, Trap(0, "REPLACE PARTITION", victim=0)).wait() < 0
+    scenario.run()
+    assert set(before) <= set(scenario.target_parts())
+    scenario.assert_same("SELECT * FROM $db.events")
+    assert len(scenario.manifests()) == 3
+    assert scenario.scratch_tables() == []
+
+
+def test_a_passing_error_is_retried_and_a_lasting_one_is_not(scenario, monkeypatch):
+    from migration_assets.clickhouse.node import HttpTransport, StatementError
+
+    scenario.create_events(rows=2)
+    send, codes = HttpTransport.send, []
+
+    def failing(transport, sql, *rest, **named):
+        if "REPLACE PARTITION" in sql and codes:
+            raise StatementError(codes.pop(), "planted")
+        return send(transport, sql, *rest, **named)
+
+    monkeypatch.setattr(HttpTransport, "send", failing)
+    codes[:] = [36, 36]
+    scenario.run(expect=1)
+    assert codes == [36]
+    codes[:] = [202, 252]
+    scenario.run()
+    scenario.assert_same("SELECT * FROM $db.events")
+
+
+def test_a_table_created_just_before_a_kill_still_gains_new_columns(scenario):
+    scenario.create_events(rows=2)
+    assert Worker(scenario.file, Trap(0, "CREATE TABLE IF NOT EXISTS", victim=0)).wait() < 0
+    scenario.on_source("ALTER TABLE $db.events ADD COLUMN more UInt8 DEFAULT 7")
+    scenario.run()
+    scenario.assert_same("SELECT * FROM $db.events")

@@ -1,0 +1,128 @@
+"""The services of deploy/celery/compose.yaml as local processes, each on a "machine" of its own."""
+
+import os
+import re
+import secrets
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import yaml
+
+from migration_assets.sandbox.server import LOOPBACK, free_port
+from migration_assets_tests.waiting import wait_for
+
+ROOT = Path(__file__).parents[3]
+DEPLOY = ROOT / "deploy"
+COMPOSE = yaml.safe_load((DEPLOY / "celery/compose.yaml").read_text())
+IMAGE_ENV = dict(re.findall(r"^ENV (\w+)=(.*)", (ROOT / "Dockerfile").read_text(), re.MULTILINE))
+
+# Its own folder is mounted over the folder of all machines, and its processes die with the first.
+_ISOLATED = [
+    *("unshare", "--map-root-user", "--mount", "--pid", "--mount-proc", "--kill-child"),
+    *("sh", "-c", 'mount --bind "$1" "$2" && cd "$2" && shift 2 && "$@"', "machine"),
+]
+
+
+def _postgres_program(name):
+    debian = os.pathsep.join(map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"))))
+    return shutil.which(name) or shutil.which(name, path=debian) or name
+
+
+class Cluster(ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.machines = folder, {}
+        self.ports = {name: free_port() for name in ("postgres", "redis", "ui")}
+        self.secrets = {
+            name: secrets.token_hex(16) for name in ("DAGSTER_PG_PASSWORD", "REDIS_PASSWORD")
+        }
+
+    @property
+    def environment(self):
+        """The compose file's, with our addresses."""
+        values = {**self.secrets, "MAIN_HOST": LOOPBACK}
+        given = {
+            name: re.sub(r"\$\{(\w+)[^}]*\}", lambda found: values[found[1]], text).replace(
+                ":6379/", f":{self.ports['redis']}/"
+            )
+            for name, text in COMPOSE["x-dagster"]["environment"].items()
+        }
+        return {**self.secrets, **given, "DAGSTER_PG_PORT": str(self.ports["postgres"])}
+
+    def start_postgres(self):
+        # It refuses to run as root, and pytest's folders are closed to others.
+        home = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        (home / "password").write_text(self.secrets["DAGSTER_PG_PASSWORD"])
+        options = {"cwd": home, "user": "nobody" if os.geteuid() == 0 else None}
+        if options["user"]:
+            shutil.chown(home, options["user"])
+        initdb = [_postgres_program("initdb"), "data", "--username=dagster", "--pwfile=password"]
+        initdb += ["--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"]
+        subprocess.run(initdb, check=True, capture_output=True, **options)
+        postgres = [_postgres_program("postgres"), "-D", "data"]
+        create = [postgres[0], "--single", *postgres[1:], "postgres"]
+        subprocess.run(
+            create, input=b"CREATE DATABASE dagster", check=True, capture_output=True, **options
+        )
+        address = ["-h", LOOPBACK, "-p", str(self.ports["postgres"]), "-k", "", "--timezone=UTC"]
+        self._spawn("postgres", [*postgres, *address], signal.SIGQUIT, **options)
+        self.wait_for_line("postgres", "ready to accept")
+
+    def start_redis(self):
+        """It journals every write, for a test to read."""
+        *shell, script = COMPOSE["services"]["redis"]["command"]
+        script = script.replace("$$", "$")
+        script += f" --bind {LOOPBACK} --port {self.ports['redis']} --appendonly yes"
+        self._start_machine("redis", [*shell, script])
+        self.wait_for_line("redis", "Ready to accept")
+
+    def start(self, service, name, migration):
+        own = self.folder / "machines" / name
+        (own / "home").mkdir(parents=True)
+        shutil.copy(DEPLOY / "celery/dagster.yaml", own / "home")
+        shutil.copy(migration, own / f"{name}.yaml")
+        command = COMPOSE["services"][service]["command"]
+        command = command.replace("0.0.0.0 --port 3000", f"{LOOPBACK} --port {self.ports['ui']}")
+        self._start_machine(name, shlex.split(command))
+
+    def kill(self, name):
+        self.machines[name].send_signal(signal.SIGKILL)
+        self.machines[name].wait()
+
+    def wait_for_line(self, name, text):
+        wait_for(lambda: text in self.log(name) or self.machines[name].poll() is not None)
+        assert text in self.log(name)
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text(errors="replace")
+
+    def _start_machine(self, name, command):
+        seen = self.folder / "machines"
+        (seen / name / "tmp").mkdir(parents=True)
+        environment = {
+            **os.environ,
+            **IMAGE_ENV,
+            **self.environment,
+            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "HOME": str(seen),
+            "TMPDIR": str(seen / "tmp"),
+            "DAGSTER_HOME": str(seen / "home"),
+            "MIGRATION_CONFIG": str(seen / f"{name}.yaml"),
+        }
+        self._spawn(
+            name, [*_ISOLATED, seen / name, seen, *command], signal.SIGKILL, env=environment
+        )
+
+    def _spawn(self, name, command, stop, **options):
+        with (self.folder / f"{name}.log").open("w") as log:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options
+            )
+        self.machines[name] = self.enter_context(process)
+        self.callback(process.send_signal, stop)
