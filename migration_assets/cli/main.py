@@ -203,12 +203,13 @@ def schema() -> int:
 
 @commands.command()
 @click.option("--no-ui", is_flag=True, help="Exit when the migration is done.")
+@click.option("--servers-only", is_flag=True, help="Only run the servers, for the tutorial.")
 @options.port
-def demo(no_ui: bool, port: int | None) -> int:
+def demo(no_ui: bool, servers_only: bool, port: int | None) -> int:
     """Run a whole migration on local servers."""
-    from migration_assets.cli.demo import run_demo
+    from migration_assets.cli.demo import run_demo, run_servers
 
-    return run_demo(with_ui=not no_ui, port=port)
+    return run_servers() if servers_only else run_demo(with_ui=not no_ui, port=port)
 
 
 def main() -> None:

@@ -47,6 +47,8 @@ class ServerFacts:
     # Checksum schemes that it computes, best first.
     schemes: tuple[str, ...]
     routes: tuple[Route, ...]
+    # What to show the user. If empty, the first name is shown.
+    address: str = ""
 
     @property
     def release(self) -> str:

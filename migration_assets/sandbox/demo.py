@@ -85,6 +85,27 @@ def demo_migrations(folder: Path) -> Iterator[Demo]:
             yield Demo(files, variables, source, mysql)
 
 
+@contextmanager
+def tutorial_servers(folder: Path) -> Iterator[dict[str, str]]:
+    """Runs a filled source, an empty target and S3, and yields the variables that lead to them."""
+    source, target = ClickHouseServer(folder / "source"), ClickHouseServer(folder / "target")
+    staging = S3Server()
+    with running(source, target, staging):
+        sample_data.load_sample_data(source)
+        variables = {
+            **LOCAL_ONLY,
+            "STAGING_URL": staging.config()["url"],
+            "S3_ACCESS_KEY": staging.access_key,
+            "S3_SECRET_KEY": staging.secret_key,
+        }
+        for side, server in (("SOURCE", source), ("TARGET", target)):
+            address = f"{server.host}:{server.http_port}"
+            variables[f"{side}_URL"] = f"clickhouse://{server.user}@{address}"
+            variables[f"{side}_HTTP"] = f"http://{address}"
+            variables[f"{side}_PASSWORD"] = server.password
+        yield variables
+
+
 def _mariadb(folder: Path) -> "MariaDbServer | None":
     if sys.platform != "linux" or not find_spec("pymysql"):
         return None
