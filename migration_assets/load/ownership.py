@@ -4,11 +4,35 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from migration_assets.load.job import TableJob
-from migration_assets.model.checksum import EMPTY
+from migration_assets.model.checksum import EMPTY, Checksum, total
 from migration_assets.model.commit_record import CommitRecord, ShardChecksum
 from migration_assets.model.errors import MigrationError
+from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Mode
+
+
+def compare_with_commit(
+    commit: CommitRecord | None, found: Mapping[ShardPartition, Checksum], shard: int | None = None
+) -> Comparison:
+    """Compares a partition's live checksums with its commit record, in total or on one shard.
+
+    `found` may cover other partitions too. Without a record, all of it is unexpected.
+    """
+    recorded = commit.shard_checksums if commit else {}
+    expected = total(own.checksum for n, own in recorded.items() if shard in (None, n))
+    live = (
+        checksum
+        for (partition, n), checksum in found.items()
+        if shard in (None, n) and (not commit or partition == commit.partition)
+    )
+    return Comparison(expected, total(live))
+
+
+def equals_commit(commit: CommitRecord, found: Mapping[ShardPartition, Checksum]) -> bool:
+    """Returns whether every shard holds just the rows that the commit record gives it."""
+    shards = {*commit.shard_checksums, *(place.shard for place in found)}
+    return all(compare_with_commit(commit, found, shard).equal for shard in shards)
 
 
 class ForeignRowsError(MigrationError):
