@@ -1,4 +1,4 @@
-"""Which tables and partitions one command covers, and what is remembered of them."""
+"""Chooses the tables and partitions that one command covers."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,21 +11,26 @@ from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.plan.discovery import no_match
-from migration_assets.plan.survey import Record, Survey
+from migration_assets.plan.survey import Record, Survey, TargetState
 
 
 class StateStore(Protocol):
     """The orchestrator's record of progress. Partitions go by their keys."""
 
-    def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]: ...
+    def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]:
+        """Returns the record of each partition of these tables."""
 
-    def exports(self, table: TableName) -> dict[str, str]: ...
+    def exports(self, table: TableName) -> dict[str, str]:
+        """Returns the attempt of each partition's last export."""
 
-    def register(self, table: TableName, partitions: Iterable[Partition]) -> None: ...
+    def register(self, table: TableName, partitions: Iterable[Partition]) -> None:
+        """Makes the partitions known to the orchestrator."""
 
 
 @dataclass(frozen=True)
 class Scope:
+    """The tables and partitions that one command covers."""
+
     tables: frozenset[TableName]
     # Names that apply to every table; empty for all partitions.
     partitions: frozenset[str] = frozenset()
@@ -33,46 +38,51 @@ class Scope:
     keys: Mapping[TableName, Collection[str]] = field(default_factory=dict)
 
     def is_whole(self, table: TableName) -> bool:
+        """Returns whether every partition of the table is covered."""
         return table in self.tables and not self.partitions and table not in self.keys
 
     def choose(self, table: TableName, partitions: Iterable[Partition]) -> list[Partition]:
+        """Returns those of the table's partitions that are covered."""
         if table not in self.tables:
             return []
         if table in self.keys:
             keys = set(self.keys[table])
             return [partition for partition in partitions if partition.key in keys]
-        return [
-            p for p in partitions if not self.partitions or not self.partitions.isdisjoint(p.names)
-        ]
+        return [p for p in partitions if not self.partitions or self.partitions & p.names]
+
+    def chosen(self, found: Survey | TargetState, table: TableName) -> list[Partition]:
+        """Returns those of the table's surveyed partitions that are covered."""
+        return self.choose(table, found.partitions.get(table, {}).values())
 
     def narrow(self, found: Survey, state_store: StateStore) -> None:
-        """Takes out of the survey what belongs to other dates, unless it is loaded or named."""
-        self.check_partitions_exist(found.partitions)
-        dated = [table for table in found.partitions if found.choices[table].on_request]
-        for table, records in state_store.records(dated).items():
-            partitions = found.partitions[table]  # shared with its TargetState
-            named = [] if self.is_whole(table) else self.choose(table, partitions.values())
-            for key in found.choices[table].on_request - {partition.id for partition in named}:
-                if not records.get(partitions[key].key, Record()).partition:
-                    del partitions[key]
+        """Takes out of the survey what belongs to other dates, unless it is loaded or named.
 
-    def missing(self, found: Survey) -> list[Failed | Notice]:
-        whole = (choice for table, choice in found.choices.items() if self.is_whole(table))
-        return [outcome for choice in whole for outcome in choice.missing]
-
-    def check_partitions_exist(self, listed: Mapping[TableName, Mapping[str, Partition]]) -> None:
-        present = [p for table in self.tables for p in listed.get(table, {}).values()]
+        It raises if the command names a partition that the source does not have.
+        """
+        present = [p for table in self.tables for p in found.partitions.get(table, {}).values()]
         if absent := self.partitions - {name for partition in present for name in partition.names}:
             examples = ", ".join(partition.key for partition in present[:3]) or "none"
             raise UsageError(
                 f"The source has no partition {min(absent)}. It has, for example: {examples}."
             )
+        dated = [table for table in found.partitions if found.choices[table].on_request]
+        for table, records in state_store.records(dated).items():
+            partitions = found.partitions[table]  # the same dict as its TargetState's
+            named = [] if self.is_whole(table) else self.chosen(found, table)
+            for key in found.choices[table].on_request - {partition.id for partition in named}:
+                if not records.get(partitions[key].key, Record()).partition:
+                    del partitions[key]
+
+    def missing(self, found: Survey) -> list[Failed | Notice]:
+        """Reports the partitions that this run should find and the source lacks."""
+        whole = (choice for table, choice in found.choices.items() if self.is_whole(table))
+        return [outcome for choice in whole for outcome in choice.missing]
 
 
 def choose_tables(
     settings: MigrationSettings, names: Sequence[TableName], patterns: Sequence[str]
 ) -> frozenset[TableName]:
-    """A pattern may give the source's name or the target's, with or without the database."""
+    """Resolves --table patterns: source or target names, with or without the database."""
     chosen: set[TableName] = set() if patterns else set(names)
     for text in patterns:
         try:

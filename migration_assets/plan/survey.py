@@ -1,4 +1,4 @@
-"""Both sides as their metadata shows them now, and what that leaves to do."""
+"""Reads both sides' metadata, plans each table, and finds the partitions that are stale."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -34,53 +34,76 @@ class Record:
 
     @property
     def is_suspect(self) -> bool:
-        """A check that is merely planned says nothing against a partition never loaded."""
+        """Whether a check failed, or the partition was loaded and no check has passed since."""
         return self.failed or (bool(self.partition) and not self.passed)
 
 
-def target_version(
-    plan: TablePlan, shard_partitions: Mapping[ShardPartition, PartitionState]
-) -> str:
-    """Of the slots that one source partition's record watches: see `TargetState.watched`."""
+# By source table and partition key.
+Records = Mapping[TableName, Mapping[str, Record]]
+# A source table and one of its partition ids.
+SourcePartitionId = tuple[TableName, str]
+ShardStates = Mapping[ShardPartition, PartitionState]
+
+
+@dataclass(frozen=True)
+class SourcePartition:
+    """One partition of a source table, with that table's plan."""
+
+    plan: TablePlan
+    partition: Partition
+
+    @property
+    def name(self) -> SourcePartitionId:
+        return self.plan.name, self.partition.id
+
+    @property
+    def id(self) -> str:
+        return self.partition.id
+
+    @property
+    def key(self) -> str:
+        return self.partition.key
+
+    @property
+    def version(self) -> str:
+        return self.plan.version_of(self.partition.version)
+
+
+def target_version(plan: TablePlan, shards: ShardStates) -> str:
+    """Hashes the target's state for one source partition's record: see `TargetState.watched`."""
     # The `schema` check must be made again when a difference comes or goes.
     differences = [difference.item for difference in plan.definition_differences]
     if plan.mode is Mode.APPEND:
-        return short_hash(plan.target.uuid, bool(shard_partitions), *differences)
+        return short_hash(plan.target.uuid, bool(shards), *differences)
     identity = plan.target.uuid if plan.target.engine.has_parts else ""
-    versions = sorted(
-        (*shard_partition, state.version) for shard_partition, state in shard_partitions.items()
-    )
+    versions = sorted((*shard, state.version) for shard, state in shards.items())
     return short_hash(identity, plan.target_shape, versions, *_row_rules(plan), *differences)
 
 
 def _row_rules(plan: TablePlan) -> list[str]:
-    """The target's TTLs and defaults that decide what its parts read as."""
+    """Lists the target's TTLs and defaults that decide what its parts read as."""
     columns = plan.target.columns
     # Under another TTL, other rows count: those that the old one expired may be missing.
     rules = [plan.target.ttl, *(column.ttl for column in columns)]
-    # A part that is older than a column reads its default. `recipe` has ClickHouse's defaults.
+    # A part older than a column reads its default. `config_hash` has a ClickHouse source's.
     if any(column.native_type for column in plan.source.columns):
         written = {field.name for field in plan.written}
-        rules += [
-            f"{identifier(c.name)} = {c.default}"
-            for c in columns
-            if c.default and c.name in written
-        ]
+        filled = (column for column in columns if column.default and column.name in written)
+        rules += [f"{identifier(column.name)} = {column.default}" for column in filled]
     return [canonical(rule) for rule in rules if rule]
 
 
-def group_by_partition(
-    shard_partitions: Mapping[ShardPartition, PartitionState],
-) -> dict[str, dict[ShardPartition, PartitionState]]:
+def group_by_partition(shards: ShardStates) -> dict[str, dict[ShardPartition, PartitionState]]:
+    """Groups the states of shard partitions by partition id."""
     grouped: dict[str, dict[ShardPartition, PartitionState]] = defaultdict(dict)
-    for shard_partition, state in shard_partitions.items():
-        grouped[shard_partition.partition][shard_partition] = state
+    for shard, state in shards.items():
+        grouped[shard.partition][shard] = state
     return grouped
 
 
 @dataclass
 class TargetState:
-    """One target table, and the source tables that feed it."""
+    """One target table, and the source tables that are loaded into it."""
 
     plans: list[TablePlan]
     # Those that the configuration chooses, by id.
@@ -97,36 +120,53 @@ class TargetState:
     def aligned(self) -> bool:
         return all(plan.aligned for plan in self.plans)
 
+    @property
+    def source_partitions(self) -> list[SourcePartition]:
+        return [
+            SourcePartition(plan, partition)
+            for plan in self.plans
+            for partition in self.partitions[plan.name].values()
+        ]
+
+    @property
+    def held(self) -> set[str]:
+        """The ids of the target's partitions that have rows."""
+        return set(self._by_partition)
+
+    @property
+    def only_on_target(self) -> list[str]:
+        """The target partitions that no source partition goes to, where metadata can tell."""
+        if not self.aligned or self.is_partial or self.plan.mode is Mode.APPEND:
+            return []
+        return sorted(self.held.difference(*self.partitions.values()))
+
     @cached_property
     def _by_partition(self) -> dict[str, dict[ShardPartition, PartitionState]]:
         return group_by_partition(self.shard_partitions)
 
-    def watched(self, partition: str) -> Mapping[ShardPartition, PartitionState]:
-        """Where the ids differ, only the receipts know which slots a partition feeds."""
+    def watched(self, partition: str) -> ShardStates:
+        """Returns the shard partitions that may hold a source partition's rows."""
         return self._by_partition.get(partition, {}) if self.aligned else self.shard_partitions
 
-    def stale(
-        self, plan: TablePlan, records: Mapping[TableName, Mapping[str, Record]]
-    ) -> list[Partition]:
-        """A comparison of versions, so no failure or lost cursor can skip a change."""
+    def stale(self, plan: TablePlan, records: Records) -> list[Partition]:
+        """Lists the partitions for which either side's version is not the recorded one.
+
+        It compares versions, so no failure or lost cursor can skip a change.
+        """
         if plan.definition.affects_rows:
             return list(self.partitions[plan.name].values())
         own = records.get(plan.name, {})
         whole = "" if self.aligned else target_version(self.plan, self.shard_partitions)
-        # Any one record that saw the table as it is now vouches for all its feeders.
+        # Any one record that saw the table as it is now vouches for all its source partitions.
         seen_whole = whole and any(
             record.target_version == whole
-            for source_partition in self.plans
-            for record in records.get(source_partition.name, {}).values()
+            for other in self.plans
+            for record in records.get(other.name, {}).values()
         )
 
         def is_fresh(partition: Partition) -> bool:
-            record = own.get(partition.key)
-            if (
-                not record
-                or not record.passed
-                or record.source_version != plan.version_of(partition.version)
-            ):
+            record = own.get(partition.key, Record())
+            if not record.passed or record.source_version != plan.version_of(partition.version):
                 return False
             if whole:
                 return bool(seen_whole)
@@ -134,73 +174,60 @@ class TargetState:
 
         return [p for p in self.partitions[plan.name].values() if not is_fresh(p)]
 
-    @property
-    def only_on_target(self) -> list[str]:
-        """Target partitions that no source partition feeds, where metadata can tell."""
-        if not self.aligned or self.is_partial or self.plan.mode is Mode.APPEND:
-            return []
-        fed = {key for partitions in self.partitions.values() for key in partitions}
-        return sorted(self._by_partition.keys() - fed)
-
 
 @dataclass
 class Survey:
+    """The state of each target table, and the source tables that cannot move as things stand."""
+
     targets: list[TargetState] = field(default_factory=list)
-    # Tables that cannot move as things stand.
     problems: dict[TableName, MigrationError] = field(default_factory=dict)
     partitions: dict[TableName, dict[str, Partition]] = field(default_factory=dict)
     choices: dict[TableName, Choice] = field(default_factory=dict)
 
+    @property
+    def plans(self) -> list[TablePlan]:
+        return [plan for state in self.targets for plan in state.plans]
+
 
 def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableName]) -> Survey:
-    """Of the named tables and of any others in the catalogue that share a target with them."""
+    """Surveys the named tables, and any others in the catalogue that have the same target."""
     migration.check_staging_folder()
-    source_partitions: dict[TableName, list[Table]] = defaultdict(list)
+    settings, target = migration.settings, migration.target
+    groups: dict[TableName, list[Table]] = defaultdict(list)
     for table in catalogue.tables.values():
-        source_partitions[target_name(migration, table)].append(table)
-    source_partitions = {
-        t: tables for t, tables in source_partitions.items() if any(s.name in names for s in tables)
-    }
-    listed = migration.source.partitions(
-        [table for tables in source_partitions.values() for table in tables]
-    )
-    existing = migration.target.describe(source_partitions)
-    shard_partitions = migration.target.shard_partitions(
-        [t for t in existing.values() if isinstance(t, Table)]
-    )
-    found = Survey(
-        problems={n: MigrationError(p) for n, p in catalogue.problems.items() if n in names}
-    )
-    broken = {migration.settings.target_of(name): name for name in catalogue.problems}
-    planner = Planner(migration)
-    for name, sources in source_partitions.items():
+        groups[target_name(migration, table)].append(table)
+    groups = {name: group for name, group in groups.items() if any(t.name in names for t in group)}
+    listed = migration.source.partitions([table for group in groups.values() for table in group])
+    existing = target.describe(groups)
+    shards = target.shard_partitions([t for t in existing.values() if isinstance(t, Table)])
+    problems = {n: MigrationError(why) for n, why in catalogue.problems.items() if n in names}
+    found = Survey(problems=problems)
+    broken = {settings.target_of(name): name for name in catalogue.problems}
+    for name, sources in groups.items():
         try:
             found.choices |= {s.name: _chosen(migration, s.name, listed[s.name]) for s in sources}
             chosen = {source.name: found.choices[source.name].partitions for source in sources}
             found.partitions |= chosen
-            if name in broken:
-                raise MigrationError(
-                    f"It shares its target with {broken[name]}, which cannot move."
-                )
-            if isinstance(target := existing.get(name), str):
-                raise MigrationError(target)
-            plans = planner.plan(sources, target)
-            if not migration.settings.imports:
-                shard_partitions |= migration.target.shard_partitions([plans[0].target])
+            if other := broken.get(name):
+                raise MigrationError(f"It shares its target with {other}, which cannot move.")
+            if isinstance(described := existing.get(name), str):
+                raise MigrationError(described)
+            plans = Planner(migration).plan(sources, described)
+            if not settings.imports:
+                shards |= target.shard_partitions([plans[0].target])
         except TransientError:
             raise
         except MigrationError as error:
             found.problems |= {source.name: error for source in sources}
         else:
-            entries = [migration.settings.entry_for(source.name) for source in sources]
+            entries = [settings.entry_for(source.name) for source in sources]
             is_partial = any(entry and entry.partitions for entry in entries)
-            found.targets.append(
-                TargetState(plans, chosen, shard_partitions.get(name, {}), is_partial)
-            )
+            found.targets.append(TargetState(plans, chosen, shards.get(name, {}), is_partial))
     return found
 
 
 def _chosen(migration: Migration, name: TableName, listed: dict[str, Partition]) -> Choice:
+    """Applies the table's `partitions` setting to the partitions that the source lists."""
     entry = migration.settings.entry_for(name)
     if choice := migration.source.choose(name, listed):
         listed = choice.partitions
