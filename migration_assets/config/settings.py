@@ -2,7 +2,7 @@
 
 from collections import Counter
 from functools import cached_property
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -19,7 +19,7 @@ from migration_assets.config.servers import ClickHouseSettings, ClickHouseTarget
 from migration_assets.config.staged import NoTargetSettings, StagedSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
-from migration_assets.config.values import OneOrMany, Seconds, Section, normal_key
+from migration_assets.config.values import OneOrMany, Seconds, Section, TableOptions, normal_key
 from migration_assets.model.table import TableName
 
 
@@ -33,7 +33,7 @@ def _with_normal_type(data: object) -> object:
 # The daemon looks at its sensors every 5 s, and would often skip one that asked for just that.
 _EAGER_SECONDS = 3
 _BY_TYPE = Field(discriminator="type")
-SourceSettings = Annotated[
+_AnySource = Annotated[
     ClickHouseSettings | MySqlSettings | StagedSettings | MaxComputeSettings,
     _BY_TYPE,
     BeforeValidator(_with_normal_type),
@@ -43,6 +43,20 @@ TargetSettings = Annotated[
     _BY_TYPE,
     BeforeValidator(_with_normal_type),
 ]
+
+
+class SourceSettings(Section):
+    """The `source` section. Its subclass describes one kind of source to the core."""
+
+    implementation: ClassVar[str]
+    table_options: ClassVar[type[TableOptions] | None] = None
+    url_schemes: ClassVar[tuple[str, ...]] = ()
+    url_example: ClassVar[str] = ""
+    table_hints: ClassVar[tuple[str, ...]] = ()
+    supports_cdc: ClassVar[bool] = False
+    supports_vendor_layout: ClassVar[bool] = False
+    has_estimates: ClassVar[bool] = False
+    address_index: ClassVar[int] = 0
 
 
 class RetrySettings(Section):
@@ -72,7 +86,7 @@ class RefreshSettings(Section):
 
 
 class MigrationSettings(Section):
-    source: SourceSettings = Field(description="Where the tables are.")
+    source: _AnySource = Field(description="Where the tables are.")
     staging: StagingSettings = Field(description="The S3 folder that the files pass through.")
     target: TargetSettings = Field(description="Where the tables go.")
     tables: Annotated[tuple[TableSettings, ...], OneOrMany, Field(min_length=1)] = Field(

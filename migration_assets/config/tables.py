@@ -6,7 +6,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from migration_assets.config.bytehouse import ByteHouseTableOptions
 from migration_assets.config.maxcompute import MaxComputeTableOptions
-from migration_assets.config.mysql import MySqlTableOptions, PartitionBy
+from migration_assets.config.mysql import MySqlTableOptions
+from migration_assets.config.mysql import PartitionBy as PartitionBy  # noqa: PLC0414
+from migration_assets.config.mysql import Period as Period  # noqa: PLC0414
 from migration_assets.config.patterns import Pattern, parse_pattern
 from migration_assets.config.row_sync import RowSyncOptions
 from migration_assets.config.staged import FileOptions

@@ -1,7 +1,7 @@
 """The building blocks of settings, forgiving about letter case and stray spaces."""
 
 import re
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from migration_assets.model import secrets
+from migration_assets.model.plan import ServerFacts
 
 _SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
@@ -32,6 +33,20 @@ class Section(BaseModel):
     )
     # The key that a bare value, written in place of the section, stands for.
     shorthand: ClassVar[str] = ""
+
+    @property
+    def reads_staged_files(self) -> bool:
+        return getattr(self, "type", "") == "staged"
+
+    @property
+    def has_estimates(self) -> bool:
+        return getattr(self, "type", "") == "mysql"
+
+    def describe_server(self, facts: ServerFacts) -> str:
+        kind = getattr(self, "type", "")
+        place = facts.names[-1 if kind == "mysql" else 0].removeprefix(f"{kind}/")
+        what = "files" if kind in ("staged", "none") else kind
+        return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
 
     @model_validator(mode="before")
     @classmethod
@@ -73,3 +88,12 @@ Secret = Annotated[
     AfterValidator(_remembered),
 ]
 Settings = dict[Annotated[str, AfterValidator(_setting_name)], str]
+
+
+class TableOptions(Section):
+    """The keys that one kind of source adds to an entry of `tables`."""
+
+    @classmethod
+    def of(cls, entry: Section) -> Self:
+        """Returns the entry with these keys visible to the type checker."""
+        return cast(Self, entry)

@@ -1,13 +1,20 @@
-"""What every source does. A source never knows the target's kind."""
+"""The interface of a source: a small base, and optional capabilities.
+
+Every source subclasses `Source`, and also each `Supports…` class that applies to it. The core
+tests for those with `isinstance`. A source never knows the target's kind.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 
+from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import RowSet
+from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.system_tables import ContentHashes
 from migration_assets.config.patterns import Pattern
+from migration_assets.config.staging import StagingSettings
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.cdc import ChangedKeys, Departure
 from migration_assets.model.checksum import Checksum, ColumnSum
@@ -20,77 +27,29 @@ from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 
 
-class ChangeLog(ABC):
-    """As of the source's last listing of the table's partitions."""
-
-    @abstractmethod
-    def pending(self, plan: TablePlan, partition: str, position: str) -> int | None:
-        """How many changed keys lie past the position. None if keys cannot tell all that changed.
-
-        An empty position asks for the partition's whole life.
-        """
-
-    @abstractmethod
-    def export(
-        self, plan: TablePlan, positions: Mapping[str, str], prefix: str
-    ) -> tuple[ChangedKeys, Mapping[str, Snapshot]]:
-        """Stages the changed keys, and in a folder for each partition the rows that have them."""
-
-    @abstractmethod
-    def compare_unchanged(
-        self,
-        plan: TablePlan,
-        partition: str,
-        position: str,
-        prefix: str,
-        on_target: Callable[[ChangedKeys], Checksum],
-    ) -> Comparison | None:
-        """Of the rows with no change past the position. None if that is all, or is unknown."""
-
-    @abstractmethod
-    def forget(self, plan: TablePlan) -> None:
-        """Every partition has had every batch."""
-
-    @abstractmethod
-    def departures(self) -> Sequence[Departure]:
-        """Of the tables that were synchronized row by row and are no longer there."""
-
-    @abstractmethod
-    def bequeath(self, table: TableName, heir: TableName) -> None:
-        """The heir lists that table's partitions too, so that those now empty are emptied."""
-
-    @abstractmethod
-    def dismiss(self, table: TableName) -> None:
-        """Its departure has been dealt with."""
-
-
 @dataclass(frozen=True)
 class ExportOrder:
+    """A request to export one partition."""
+
     partition: Partition
     route: Route
     # An empty folder in the staging area. Files load in the order of their names.
     prefix: str
-    # An earlier export under the same plan. If the rows up to its mark are provably untouched,
-    # the source may write only those past it, and return their fingerprints as a tail.
+    # An earlier export under the same plan. If the rows up to its watermark are provably untouched,
+    # the source may write only those past it, and return their checksums as an increment.
     base: Manifest | None = None
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The partitions that a table's `partitions` setting can mean, on any date."""
-
-    partitions: dict[str, Partition]
-    # Ids that belong to other runs' dates. They count once they are loaded, or asked for by name.
-    on_request: frozenset[str] = frozenset()
-    # What this run should find and the source lacks. The other partitions still move.
-    missing: tuple[Failed | Notice, ...] = ()
-
-
 class Source(ABC):
-    """Built from the settings and the bucket, without connecting. Safe across threads."""
+    """A place that tables come from.
+
+    It is built from its own settings, the migration's settings and the bucket, without connecting.
+    It must be safe to use from several threads.
+    """
 
     @abstractmethod
-    def facts(self) -> ServerFacts: ...
+    def facts(self) -> ServerFacts:
+        """Returns the server's identity, and the row hashes and file formats that it offers."""
 
     @abstractmethod
     def precheck(self, probe_prefix: str) -> list[str]:
@@ -98,15 +57,15 @@ class Source(ABC):
 
     @abstractmethod
     def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
-        """Every name in the databases that the patterns cover."""
+        """Lists every name in the databases that the patterns cover."""
 
     @abstractmethod
     def describe(self, names: Collection[TableName]) -> Catalogue:
-        """Names that do not exist are left out."""
+        """Reads the tables' definitions. Names that do not exist are left out."""
 
     @abstractmethod
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
-        """Each table's partitions by id, without reading rows."""
+        """Lists each table's partitions by id, without reading rows."""
 
     @abstractmethod
     def check(self, plan: TablePlan) -> None:
@@ -116,7 +75,7 @@ class Source(ABC):
     def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
     ) -> dict[str, Checksum]:
-        """Of the rows as they are now, less those expired by `instant`. Leaves out empty ones."""
+        """Computes each non-empty partition's checksum, without the rows expired by `instant`."""
 
     @abstractmethod
     def export(
@@ -131,7 +90,9 @@ class Source(ABC):
     def cancel(self) -> None:
         """Stops the statements under way, and refuses further heavy ones."""
 
-    def choose(self, table: TableName, listed: dict[str, Partition]) -> Choice | None:
+    # Superseded by the capabilities below.
+
+    def choose(self, table: TableName, listed: dict[str, Partition]) -> "Choice | None":
         """None unless the source reads the `partitions` setting in a language of its own."""
         return None
 
@@ -139,7 +100,7 @@ class Source(ABC):
         """The date on which the table's settings choose this partition, if they tell."""
         return None
 
-    def change_log(self) -> ChangeLog:
+    def change_log(self) -> "ChangeLog":
         raise MigrationError("`sync: rows` needs a MySQL source.")
 
     def reads_together(self, plan: TablePlan) -> bool:
@@ -196,3 +157,187 @@ class Source(ABC):
     def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
         """Recent renames as (old, new), oldest first."""
         return []
+
+
+class _Capability(ABC):  # noqa: B024
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        """Recognizes the sources that do not declare their capabilities yet."""
+        own = (getattr(other, n, None) is not getattr(Source, n) for n in cls.__abstractmethods__)
+        return (
+            True
+            if cls.__abstractmethods__ and issubclass(other, Source) and all(own)
+            else NotImplemented
+        )
+
+
+class SupportsDryRun(_Capability):
+    """A source that can show its SQL without running it."""
+
+    @abstractmethod
+    def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
+        """Returns SQL that shows how the partition's rows would be read."""
+
+
+class SupportsPreflight(_Capability):
+    """A source whose reads can lag behind the writes that it has accepted."""
+
+    @abstractmethod
+    def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
+        """Finds writes to these tables that were accepted, and that reads do not show yet."""
+
+    @abstractmethod
+    def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
+        """Returns how many seconds each table that is read from a lagging replica is behind."""
+
+
+class SupportsRenames(_Capability):
+    """A source that can tell a renamed column from one dropped and another added."""
+
+    @abstractmethod
+    def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
+        """Returns recent renames as (old, new), oldest first."""
+
+
+class SupportsSinglePass(_Capability):
+    """A source that can read all of a table's partitions in one scan."""
+
+    @abstractmethod
+    def reads_together(self, plan: TablePlan) -> bool:
+        """Says whether one partition costs a scan of all, so that all should come in one call."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The partitions that a table's `partitions` setting can mean, on any date."""
+
+    partitions: dict[str, Partition]
+    # Ids that belong to other runs' dates. They count once they are loaded, or asked for by name.
+    on_request: frozenset[str] = frozenset()
+    # What this run should find and the source lacks. The other partitions still move.
+    missing: tuple[Failed | Notice, ...] = ()
+
+
+class SupportsSchedule(_Capability):
+    """A source that chooses partitions by expressions, which may depend on the business date."""
+
+    @abstractmethod
+    def choose(self, table: TableName, listed: dict[str, Partition]) -> Choice:
+        """Applies the table's `partitions` setting to the partitions that were listed."""
+
+    @abstractmethod
+    def business_date(self, plan: TablePlan, partition: Partition) -> date | None:
+        """Returns the date on which the table's settings choose this partition, if they tell."""
+
+
+class SupportsParts(_Capability):
+    """A source that stores ClickHouse parts, which can be moved and compared as bytes."""
+
+    @abstractmethod
+    def parts_obstacle(self, table: Table) -> str:
+        """Says why this table cannot leave as parts. Empty if it can."""
+
+    @abstractmethod
+    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
+        """Hashes the stored bytes of each partition for which metadata can."""
+
+
+class SupportsQueries(_Capability):
+    """A source that runs ClickHouse SQL over the same rows that `checksums` reads."""
+
+    @abstractmethod
+    def knows_setting(self, name: str) -> bool:
+        """Says whether the server has this query setting."""
+
+    @abstractmethod
+    def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
+        """Counts the stored rows that either side's TTL has expired by `instant`."""
+
+    @abstractmethod
+    def column_sum(
+        self, plan: TablePlan, ids: Collection[str], column: str, *, instant: int | None
+    ) -> ColumnSum:
+        """Adds up a column, which goes by its name on the target."""
+
+    @abstractmethod
+    def row_sets(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None
+    ) -> list[RowSet] | None:
+        """Returns the rows for `diff` to query, or None if an export must stand in for them."""
+
+
+class ChangeLog(ABC):
+    """The changed rows of tables under `sync: rows`, as of the last listing of their partitions."""
+
+    @abstractmethod
+    def pending(self, plan: TablePlan, partition: str, position: str) -> int | None:
+        """Counts the changed keys past the position. None if keys cannot tell all that changed.
+
+        An empty position asks for the partition's whole life.
+        """
+
+    @abstractmethod
+    def export(
+        self, plan: TablePlan, positions: Mapping[str, str], prefix: str
+    ) -> tuple[ChangedKeys, Mapping[str, Snapshot]]:
+        """Stages the changed keys, and in a folder for each partition the rows that have them."""
+
+    @abstractmethod
+    def compare_unchanged(
+        self,
+        plan: TablePlan,
+        partition: str,
+        position: str,
+        prefix: str,
+        on_target: Callable[[ChangedKeys], Checksum],
+    ) -> Comparison | None:
+        """Compares the rows with no change past the position. None if that is all, or unknown."""
+
+    @abstractmethod
+    def forget(self, plan: TablePlan) -> None:
+        """Discards the table's batches of changed keys, once every partition has had them."""
+
+    @abstractmethod
+    def departures(self) -> Sequence[Departure]:
+        """Lists the tables that were synchronized row by row and were dropped or renamed."""
+
+    @abstractmethod
+    def bequeath(self, table: TableName, successor: TableName, /) -> None:
+        """Has the successor list the table's partitions too, so that empty ones are emptied."""
+
+    @abstractmethod
+    def dismiss(self, table: TableName) -> None:
+        """Records that the table's departure has been dealt with."""
+
+
+class SupportsCdc(_Capability):
+    """A source that learns of changes from a log (change data capture)."""
+
+    @abstractmethod
+    def change_log(self) -> ChangeLog:
+        """Returns the changed rows of the tables under `sync: rows`."""
+
+    @abstractmethod
+    def position(self, table: TableName) -> str:
+        """Returns the place in the log that the last listing of partitions reached, if any."""
+
+    @abstractmethod
+    def find_unlogged_partitions(self, tables: Collection[Table]) -> None:
+        """Reads the tables for partitions that no log shows, so that later listings have them."""
+
+
+def change_log_of(source: Source) -> ChangeLog:
+    """Returns the source's change log. The settings allow `sync: rows` only if it has one."""
+    if not isinstance(source, SupportsCdc):
+        raise MigrationError("`sync: rows` needs a source with a change log.")
+    return source.change_log()
+
+
+@dataclass(frozen=True)
+class TargetReader:
+    """The two read-only services of the target that a source of plain files needs."""
+
+    # Gives each existing table's definition, or the reason why it cannot be used.
+    describe: Callable[[Collection[TableName]], Mapping[TableName, Table | str]]
+    # Gives a server that parses files, and its SQL for those in a staging folder.
+    file_reader: Callable[[StagingSettings], tuple[Node, StagingSql]]
