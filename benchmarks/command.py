@@ -14,7 +14,7 @@ import yaml
 
 from benchmarks.programs import MIGRATION_ASSETS
 from benchmarks.rig import Rig
-from migration_assets.sandbox.migration_file import write_migration_file
+from migration_assets.sandbox.demo import write_migration_file
 from migration_assets.sandbox.server import LOCAL_ONLY, LOOPBACK, free_port
 
 _SAMPLE_SECONDS = 0.1

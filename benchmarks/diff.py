@@ -17,7 +17,7 @@ from migration_assets.config.yaml_file import read_yaml
 from migration_assets.migration import Migration
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.record.state_store import DagsterStateStore
+from migration_assets.orchestration.state_store import DagsterStateStore
 from migration_assets.plan.scope import Scope
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.verify.diff import differences

@@ -12,6 +12,7 @@ from migration_assets.orchestration.folder import load_projects
 
 @dg.definitions
 def defs() -> dg.Definitions:
+    """Builds the definitions of the code location."""
     if not (paths := os.environ.get("MIGRATION_CONFIG")):
         raise UsageError("Set MIGRATION_CONFIG to the path of a migration file, or of a folder.")
     migrations = build_location(load_projects([*map(Path, paths.split(os.pathsep))]))

@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from migration_assets.migration import Migration
     from migration_assets.model.catalogue import Catalogue
     from migration_assets.orchestration.jobs import Selection
-    from migration_assets.orchestration.record.state_store import DagsterStateStore
+    from migration_assets.orchestration.state_store import DagsterStateStore
     from migration_assets.plan.scope import Scope
 
 
 @dataclass(frozen=True)
 class Call:
+    """A command's files and common options."""
+
     files: Sequence[Path]
     tables: Sequence[str] = ()
     partitions: Sequence[str] = ()
@@ -52,6 +54,7 @@ class Call:
         )
 
     def locate(self) -> tuple["Catalogue", "Scope"]:
+        """Describes the source's tables, and works out which the options choose."""
         migration = self.migration
         from migration_assets.orchestration.jobs import locate_selection
 
@@ -59,6 +62,7 @@ class Call:
 
     @contextmanager
     def state_store(self) -> Iterator["DagsterStateStore"]:
+        """Opens the migration's progress."""
         project = self.project
         from migration_assets.orchestration.local import open_instance
 

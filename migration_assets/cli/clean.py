@@ -6,6 +6,7 @@ from migration_assets.cutover.clean import clean
 
 
 def clean_up(call: Call, *, dry_run: bool) -> int:
+    """Removes the staged files of sealed tables, and prints how much went."""
     dry_run = dry_run or call.project.settings.dry_run
     results = clean(call.migration, call.tables, dry_run=dry_run)
     if call.as_json:

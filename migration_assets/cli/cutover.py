@@ -19,6 +19,15 @@ from migration_assets.orchestration.cutover import SignOff
 from migration_assets.orchestration.local import open_instance
 from migration_assets.report.files import check_destination, write_report
 
+_HEADINGS = (
+    "table",
+    "partitions",
+    "verified",
+    "scanned now",
+    "source rows",
+    "target rows",
+    "rejected",
+)
 _VERDICTS = {
     "ready": "Ready: the target is verified against the source as it is now.",
     "partial": "What was chosen is verified. That is not the whole migration.",
@@ -27,6 +36,7 @@ _VERDICTS = {
 
 
 def show_report(call: Call, *, outputs: Sequence[Path], **options: Any) -> int:
+    """Compares both sides, prints the verdict, and writes the report."""
     # With --json, what is printed is the report.
     outputs = _checked(outputs or [_beside(call, "report")] * (not call.as_json))
     with _signing_off(call, **options) as sign_off:
@@ -36,6 +46,7 @@ def show_report(call: Call, *, outputs: Sequence[Path], **options: Any) -> int:
 
 
 def cut_over(call: Call, *, outputs: Sequence[Path], settle: float, **options: Any) -> int:
+    """Catches up, compares and seals, then prints the verdict and writes the report."""
     started = time.monotonic()
     outputs = _checked(outputs or [_beside(call, "cutover")])
     with _signing_off(call, **options) as sign_off:
@@ -55,6 +66,7 @@ def cut_over(call: Call, *, outputs: Sequence[Path], settle: float, **options: A
 
 
 def lift_seal(call: Call) -> int:
+    """Lifts the seal of the chosen tables."""
     names = unseal(call.migration, call.tables)
     message = (
         "Unsealed. The next run or sensor makes the target follow the "
@@ -139,15 +151,7 @@ def _reservations(report: Report, depth: Depth) -> Iterator[str]:
 
 def _print(report: Report) -> None:
     print_table(
-        (
-            "table",
-            "partitions",
-            "verified",
-            "scanned now",
-            "source rows",
-            "target rows",
-            "rejected",
-        ),
+        _HEADINGS,
         [
             (
                 table.table,

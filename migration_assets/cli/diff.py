@@ -13,7 +13,7 @@ _MOST_PARTITIONS_NAMED = 10
 
 
 def show_differences(call: Call, limit: int) -> int:
-    """The last of the files is the table, unless --table names it."""
+    """Prints the rows that differ. The last file argument is the table, unless --table is given."""
     *files, last = call.files
     if files and not (call.tables and last.is_file()):
         call = replace(call, files=files, tables=[*call.tables, str(last)])

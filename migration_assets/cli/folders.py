@@ -17,7 +17,7 @@ from migration_assets.plan.scope import choose_tables
 
 
 def each_migration(call: Call, command: Callable[[Call], int]) -> int:
-    """One that fails does not stop the others. The exit status is the worst."""
+    """Runs a command for each migration in a folder, and returns the worst exit status."""
     projects = load_projects(call.files)
     projects[0].make_home()
     refuse_clashes(projects)

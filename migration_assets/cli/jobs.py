@@ -33,6 +33,8 @@ from migration_assets.model.table import TableName
 
 @dataclass
 class TableTally:
+    """What a job did with one table."""
+
     table: str
     # Partitions, by what became of them.
     moved: int = 0
@@ -49,6 +51,8 @@ class TableTally:
 
 @dataclass(frozen=True)
 class Finding:
+    """A failure or a notice, as the JSON output lists it."""
+
     table: str
     partitions: list[str]
     message: str
@@ -56,11 +60,14 @@ class Finding:
 
 @dataclass
 class Tally:
+    """What a job did with all its tables."""
+
     tables: dict[TableName, TableTally] = field(default_factory=dict)
     failures: list[Finding] = field(default_factory=list)
     notices: list[Finding] = field(default_factory=list)
 
     def add(self, outcomes: Sequence[Outcome]) -> None:
+        """Counts these outcomes."""
         for outcome in outcomes:
             match outcome:
                 case Started(plan=plan):
@@ -88,6 +95,7 @@ class Tally:
                     self.notices.append(Finding(str(outcome.table), [], outcome.message))
 
     def total(self, figure: str) -> int:
+        """Sums one of the tables' figures."""
         return sum(getattr(table, figure) for table in self.tables.values())
 
     def _add_verified(self, verified: Verified) -> None:
@@ -119,6 +127,7 @@ class _Reporter(Display):
 
 
 def run_and_report(call: Call, job: str) -> int:
+    """Runs a job with a progress display, and prints what it did."""
     started, reporter = time.monotonic(), _Reporter(console(stderr=call.as_json))
     if job == "refresh" and call.project.settings.dry_run:
         from migration_assets.cli.plan import show_plan

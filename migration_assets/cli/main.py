@@ -213,6 +213,7 @@ def demo(no_ui: bool, servers_only: bool, port: int | None) -> int:
 
 
 def main() -> None:
+    """Runs the command line, and exits with its status."""
     # Importing Dagster makes a great many objects that never become garbage.
     gc.set_threshold(50_000, 20, 50)
     atexit.register(gc.freeze)  # Collecting them at exit would take half a second.
@@ -222,6 +223,7 @@ def main() -> None:
 
 
 def invoke(arguments: list[str]) -> int:
+    """Runs one command, prints its error if it fails, and returns its exit status."""
     try:
         return int(commands.main(arguments, "migration-assets", standalone_mode=False) or 0)
     except click.ClickException as error:

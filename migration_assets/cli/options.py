@@ -68,7 +68,7 @@ Command = Callable[..., int]
 
 
 def takes_files(*options: str) -> Callable[[Command], Command]:
-    """Gives a command FILE and these shared options, which it receives as one `Call`."""
+    """Gives a command FILE and these common options, which it receives as one `Call`."""
 
     def decorate(command: Command) -> Command:
         @wraps(command)
@@ -96,5 +96,5 @@ reporting = takes_files(*USUAL)
 
 
 def verdict(command: Command) -> Command:
-    """Gives a command the options that `report` and `cutover` share."""
+    """Gives a command the options of `report` and `cutover`."""
     return output(_quick(_full(_accept(command))))

@@ -7,25 +7,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from rich.console import Console
-from rich.filesize import decimal as size
+from rich.filesize import decimal
 from rich.table import Table
-
-__all__ = [
-    "console",
-    "count",
-    "duration",
-    "print_json",
-    "print_table",
-    "printable",
-    "rows_and_deletes",
-    "size",
-]
 
 _WIDTH_WHEN_PIPED = 200
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Names from a database are text, never markup."""
+    """Returns a console that prints names from a database as text, never as markup."""
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
     width = None if is_terminal else _WIDTH_WHEN_PIPED
     return Console(
@@ -34,18 +23,19 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def printable(text: str) -> str:
-    """With no control characters for a terminal to obey."""
+    """Escapes the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def print_json(document: object) -> None:
+    """Prints a document, with its dataclasses, as JSON."""
     sys.stdout.write(json.dumps(document, indent=2, default=asdict) + "\n")
 
 
 def print_table(
     headings: Sequence[str], rows: Sequence[Sequence[object]], *, left: int = 1
 ) -> None:
-    """The first `left` columns are names; the rest are figures."""
+    """Prints a table whose first `left` columns are names, and the rest figures."""
     table = Table(box=None, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="left" if index < left else "right", overflow="fold")
@@ -56,16 +46,24 @@ def print_table(
     console().print(table, soft_wrap=False)
 
 
+def size(number: int) -> str:
+    """Spells a number of bytes, as in "1.2 MB"."""
+    return decimal(number)
+
+
 def count(number: int, noun: str) -> str:
+    """Spells a count, as in "1,200 rows" or "1 row"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def rows_and_deletes(rows: int, deleted: int, noun: str = "row") -> str:
+    """Spells what a load did, leaving out a count of zero where the other says enough."""
     counts = [count(rows, noun)] * bool(rows or not deleted)
     return " and ".join(counts + [count(deleted, "delete")] * bool(deleted))
 
 
 def duration(seconds: float) -> str:
+    """Spells a length of time in the largest unit that fits twice."""
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"

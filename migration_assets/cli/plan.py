@@ -11,6 +11,7 @@ _MOST_PARTITIONS_NAMED = 6
 
 
 def show_plan(call: Call) -> int:
+    """Checks access, and prints what a run would do."""
     catalogue, scope = call.locate()
     call.migration.precheck()
     with call.state_store() as state_store:

@@ -40,17 +40,16 @@ class _RateAndTimeLeft(ProgressColumn):
         if not task.completed or not task.elapsed or not task.total:
             return Text("")
         rate = task.completed / (task.finished_time or task.elapsed)
+        is_running = task.remaining and not task.finished
         left = (
-            ""
-            if task.finished
-            else f"  ETA {duration(round(task.remaining / rate))}"
-            if task.remaining
-            else ""
+            f"  ETA {duration(round((task.total - task.completed) / rate))}" if is_running else ""
         )
         return Text(f"{rate:,.0f} rows/s{left}")
 
 
 class Display(Listener):
+    """Progress bars on a terminal, and a line for each partition elsewhere."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._bars = Progress(
@@ -65,7 +64,7 @@ class Display(Listener):
         self._tasks: dict[TableName | None, TaskID] = {}
         self._credit: dict[tuple[TableName, str], float] = {}
 
-    def show(self, outcomes: Sequence[Outcome]) -> None:
+    def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
         for outcome in outcomes:
             if self._console.is_terminal:
                 self._advance(outcome)
@@ -73,13 +72,11 @@ class Display(Listener):
             if line and (style or not self._console.is_terminal):
                 self._console.print(printable(line), style=style)
 
-    def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
-        self.show(outcomes)
-
     def on_warning(self, message: str) -> None:
         console(stderr=True).print(printable(message), style="yellow")
 
     def close(self) -> None:
+        """Removes the bars."""
         if self._tasks:
             self._bars.stop()
 
@@ -112,14 +109,14 @@ class Display(Listener):
             task.id, total=rows, partitions=task.fields["partitions"] + len(partitions)
         )
 
-    def _reach(self, table: TableName, partition: Partition, share: float) -> None:
-        gain = share - self._credit.get((table, partition.id), 1)
+    def _reach(self, table: TableName, partition: Partition, fraction: float) -> None:
+        gain = fraction - self._credit.get((table, partition.id), 1)
         if gain <= 0:
             return
-        self._credit[table, partition.id] = share
+        self._credit[table, partition.id] = fraction
         for name in (None, table):
             task = self._bars.tasks[self._tasks[name]]
-            done = task.fields["done"] + (share == 1)
+            done = task.fields["done"] + (fraction == 1)
             visible = (
                 name is None or len(self._tasks) <= _MOST_BARS or done < task.fields["partitions"]
             )

@@ -10,11 +10,12 @@ from migration_assets.plan.seals import locate_unsealed
 
 
 def start_loading(call: Call) -> int:
+    """Prints the plan, and hands its tables to the sensor."""
     project, selection = call.project, call.selection
     if project.settings.dry_run:
         raise UsageError("Nothing moves while dry_run is set. `plan` shows what would.")
     _, scope, _ = locate_unsealed(
-        call.migration, lambda ends: locate_selection(project, selection, ends)
+        call.migration, lambda migration: locate_selection(project, selection, migration)
     )
     if show_plan(call):
         raise MigrationError("Nothing was started. Mend the problems, or choose with --table.")

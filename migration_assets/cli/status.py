@@ -16,6 +16,7 @@ _MOST_FAILURES_NAMED = 10
 
 
 def show_status(call: Call) -> int:
+    """Prints where each table stands, from the record alone if a server is down."""
     with open_instance(call.project) as instance:
         state_store = call.project.state_store(instance)
         try:

@@ -17,6 +17,7 @@ from migration_assets.plan.survey import survey
 
 
 def serve_ui(files: Sequence[Path], port: int, *, open_browser: bool = False) -> int:
+    """Registers the partitions with Dagster, and serves its UI until interrupted."""
     projects = load_projects(files)
     for project in projects:
         _register_partitions(project)

@@ -27,6 +27,8 @@ class SchemaObject:
 
 @dataclass
 class Catalogue:
+    """The source's tables and other objects, sorted by whether they can move."""
+
     tables: dict[TableName, Table] = field(default_factory=dict)
     objects: dict[TableName, SchemaObject] = field(default_factory=dict)
     # Left out on purpose, with the reason.

@@ -1,4 +1,4 @@
-"""What a table that is synchronized row by row holds besides its columns, and what a batch did."""
+"""The extra columns of a CDC table (`sync: rows`), and what a batch of changes did."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,8 @@ from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.table import TableName
 
 SIGN, VERSION = "_sign", "_version"
-# Of a row as the source has it. Stored only where transforms or added columns hide that.
+# The hash of a row as the source has it.
+# It is stored only where transforms or added columns change the row.
 DIGEST = "_digest"
 # Tells rows apart where no key does.
 ROW_ID = "_migration_row"
@@ -16,12 +17,13 @@ VIEW_SUFFIX = "_live"
 
 
 def view_of(table: TableName) -> TableName:
+    """Returns the name of the view that shows a CDC table's live rows."""
     return TableName(table.database, table.table + VIEW_SUFFIX)
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Some rows' fingerprints: as the target holds them, and as the source did."""
+    """The checksums of some rows, as the target holds them and as the source did."""
 
     written: Checksum = EMPTY
     exported: Checksum = EMPTY
@@ -53,7 +55,7 @@ class Patch:
 
 @dataclass(frozen=True)
 class Departure:
-    """The log shows that the table was dropped or renamed."""
+    """A table that the source's log shows to have been dropped or renamed."""
 
     table: TableName
     renamed_to: TableName | None = None

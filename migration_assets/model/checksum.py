@@ -12,6 +12,8 @@ from migration_assets.model.stored import stored_as
 
 @dataclass(frozen=True)
 class Checksum:
+    """A row count and the sum of the rows' hashes, which does not depend on their order."""
+
     rows: int = 0
     hash_sum: Annotated[int, stored_as("checksum")] = 0
 
@@ -30,13 +32,15 @@ EMPTY = Checksum()
 
 
 def total(checksums: Iterable[Checksum]) -> Checksum:
+    """Adds up checksums."""
     return sum(checksums, EMPTY)
 
 
 def by_partition(checksums: Mapping[ShardPartition, Checksum]) -> dict[str, Checksum]:
+    """Adds up the shards' checksums of each partition."""
     summed: dict[str, Checksum] = {}
-    for shard_partition, checksum in checksums.items():
-        summed[shard_partition.partition] = summed.get(shard_partition.partition, EMPTY) + checksum
+    for (partition, _), checksum in checksums.items():
+        summed[partition] = summed.get(partition, EMPTY) + checksum
     return summed
 
 
@@ -46,6 +50,8 @@ _FLOAT_TOLERANCE = 1e-9
 
 @dataclass(frozen=True)
 class ColumnSum:
+    """The sum of a numeric column, which people can check for themselves."""
+
     # A Fraction is exact.
     value: Fraction | float = Fraction(0)
     magnitude: float = 0.0
@@ -56,6 +62,7 @@ class ColumnSum:
         return ColumnSum(self.value + other.value, self.magnitude + other.magnitude, digits)
 
     def agrees_with(self, other: "ColumnSum") -> bool:
+        """Returns whether two sums are equal, apart from the rounding of floats."""
         if self.value == other.value or str(self) == str(other) == "nan":
             return True
         slack = _FLOAT_TOLERANCE * max(self.magnitude, other.magnitude)

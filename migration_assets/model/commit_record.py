@@ -24,17 +24,17 @@ class Lineage:
     checksum: Annotated[Checksum, stored_as("fingerprint")]
     # The export that holds these rows; empty if the target had them already.
     attempt: str = ""
-    # The export that that one is a tail of, if any.
+    # The export that that one is an increment to, if any.
     base: str = ""
     # Every target partition that its rows went into.
     targets: tuple[str, ...] = ()
     # Put back by `restore`: a refresh may not remove most of these rows again.
     restored: bool = False
-    # The key of the table's Shaping, and the rows that it made of the export, before conflicts.
+    # The key of the table's transforms, and the rows they made of the export before conflicts.
     transforms: Annotated[str, stored_as("shaping")] = ""
     transformed: Annotated[Checksum | None, stored_as("shaped")] = None
     rejected: RejectedRows | None = None
-    # What its appends have set aside so far: rows of its own, or live rows that it replaced.
+    # What its appends have rejected so far: rows of its own, or live rows that it replaced.
     displaced: tuple[RejectedRows, ...] = ()
 
     @property
@@ -48,7 +48,7 @@ class Lineage:
 
 @dataclass(frozen=True, kw_only=True)
 class ShardChecksum:
-    """What one shard received."""
+    """What one shard of a target partition received."""
 
     checksum: Annotated[Checksum, stored_as("fingerprint")]
     # Known only after the swap.
@@ -62,6 +62,8 @@ class ShardChecksum:
 
 @dataclass(frozen=True, kw_only=True)
 class CommitRecord:
+    """What this migration last published in one target partition."""
+
     format: Literal[1] = 1
     partition: str
     # Names of the source server, any one of which identifies it.
@@ -69,28 +71,24 @@ class CommitRecord:
     fields: tuple[Field, ...]
     lineages: Annotated[tuple[Lineage, ...], stored_as("feeds")]
     shard_checksums: Annotated[dict[int, ShardChecksum], stored_as("shares")]
-    # The feeds' rows that lost a conflict, and so are in no share.
+    # The rows that lost a conflict, and so are on no shard.
     displaced: RejectedRows | None = None
     # Under `sync: rows`, the partition has every change up to here: see `TablePlan.row_basis`.
     position: str = ""
 
     def describes(self, live: Mapping[ShardPartition, PartitionState]) -> bool:
-        """Whether the partition's metadata is as it was left."""
-        versions = {
-            shard: share.version for shard, share in self.shard_checksums.items() if share.version
-        }
-        return versions == {
-            shard_partition.shard: state.version for shard_partition, state in live.items()
-        }
+        """Returns whether the live partition's metadata is as it was left."""
+        versions = {n: shard.version for n, shard in self.shard_checksums.items() if shard.version}
+        return versions == {key.shard: state.version for key, state in live.items()}
 
     @property
     def checksum(self) -> Checksum:
-        return total(share.checksum for share in self.shard_checksums.values())
+        return total(shard.checksum for shard in self.shard_checksums.values())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Intent:
-    """Receipts written ahead of their swaps, in case the worker dies in between."""
+    """Commit records written ahead of their swaps, in case the worker dies in between."""
 
     format: Literal[1] = 1
     commits: Annotated[tuple[CommitRecord, ...], stored_as("receipts")]
@@ -106,7 +104,7 @@ class Delivery:
     # Counts this partition's deliveries, so that a slow run cannot record an older one last.
     sequence: int
     fields: tuple[Field, ...]
-    # The highest insert number of each receiving slot beforehand: partition, shard, number.
+    # The highest insert number of each receiving shard beforehand: partition, shard, number.
     before: tuple[tuple[str, int, int], ...]
 
 
@@ -119,18 +117,18 @@ class WrittenColumns:
     fields: tuple[Field, ...]
 
 
-# The target partition, for receipts' sake, of an export whose rows were all rejected.
+# The partition under which an export is committed if all its rows were rejected.
 NOWHERE = "nowhere"
 
 
 def is_current(plan: TablePlan, lineage: Lineage) -> bool:
-    """Whether the plan would make of the feed's export what was made of it then."""
+    """Returns whether the plan would transform an export as it was transformed then."""
     has_same_rules = not lineage.rejected or lineage.rejected.rules == plan.rejection_rules
     return lineage.transforms == plan.transforms_key and has_same_rules
 
 
 def as_loaded(plan: TablePlan, lineage: Lineage, export: Manifest) -> Manifest:
-    """The feed's export, with the rows that it gave then. Its expressions must be the plan's."""
+    """Returns an export with the rows that it gave when loaded under the plan's transforms."""
     if not plan.transforms:
         return export
     transformed = TransformedExport.of(export, plan.transforms).with_rows(lineage.written)
@@ -140,12 +138,12 @@ def as_loaded(plan: TablePlan, lineage: Lineage, export: Manifest) -> Manifest:
 def rejected_rows_of(
     lineage: Lineage, commits: Mapping[str, CommitRecord]
 ) -> tuple[RejectedRows, ...]:
-    """Conflicts between partitions that are published together belong to all of them."""
+    """Lists a source partition's rejected rows, and conflicts of those published with it."""
     shared = (commits[key].displaced for key in lineage.targets if key in commits)
     return tuple(filter(None, (lineage.rejected, *lineage.displaced, *shared)))
 
 
 def lost_to_conflicts(lineage: Lineage, commits: Mapping[str, CommitRecord]) -> Checksum:
-    """Of the target partitions that it feeds alone, where the rows can only have been its own."""
+    """Sums the rows that lost a conflict in target partitions that have no other source."""
     own = (commits[key] for key in lineage.targets if key in commits)
     return total(r.displaced.checksum for r in own if r.displaced and len(r.lineages) == 1)

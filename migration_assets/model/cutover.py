@@ -75,6 +75,8 @@ def _typable(text: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class SealedTable:
+    """One table of a seal, and where its source stood at the cutover."""
+
     source: TableName
     target: TableName
     # Both empty for a view or the like.
@@ -87,6 +89,8 @@ class SealedTable:
 
 @dataclass(frozen=True, kw_only=True)
 class Seal:
+    """The record of a cutover. While it stands, the migration does not write to its tables."""
+
     format: Literal[1] = 1
     id: str
     at: str

@@ -10,6 +10,8 @@ from typing import Literal, NamedTuple
 
 
 class Kind(StrEnum):
+    """A kind of item in a table's definition."""
+
     TTL = auto()
     COLUMN = auto()  # a whole ALIAS or EPHEMERAL column
     COLUMN_ORDER = auto()  # of the stored columns
@@ -26,6 +28,8 @@ ELEMENT_KINDS = (Kind.INDEX, Kind.PROJECTION, Kind.CONSTRAINT)
 
 
 class Item(NamedTuple):
+    """One thing in a table's definition that an ALTER can change."""
+
     kind: Kind
     # Of the column, index, projection or constraint. Empty for an item of the whole table.
     name: str = ""
@@ -59,6 +63,8 @@ class Refusal:
 
 @dataclass(frozen=True, kw_only=True)
 class DefinitionRecord:
+    """What is stored of a target table's definition, to tell whose change a difference is."""
+
     format: Literal[1] = 1
     # An item that is not listed was absent on both sides.
     items: tuple[ItemRecord, ...] = ()

@@ -9,6 +9,8 @@ Text = str | None
 
 @dataclass(frozen=True, kw_only=True)
 class RowDifference:
+    """A row that only one side has, or that has other values on each side."""
+
     kind: Literal["changed", "only on source", "only on target"]
     partition: str
     copies: int = 1
@@ -20,10 +22,11 @@ class RowDifference:
     target: dict[str, Text] = field(default_factory=dict)
 
     def without_values(self) -> "RowDifference":
+        """Returns it with column names only, for `show_values: false`."""
         return replace(self, key={}, source={}, target={})
 
     def side_by_side(self) -> tuple[str, str, str]:
-        """What identifies the row, and what each side has beyond that."""
+        """Spells what identifies the row, and what each side has beyond that."""
         if self.kind == "changed":
             same = {name: text for name, text in self.source.items() if name not in self.columns}
             sides = [
@@ -40,6 +43,8 @@ class RowDifference:
 
 @dataclass(frozen=True)
 class DifferingPartition:
+    """A partition whose checksums differ."""
+
     partition: str
     source_rows: int
     target_rows: int
@@ -47,6 +52,8 @@ class DifferingPartition:
 
 @dataclass
 class TableDifference:
+    """What `diff` found in one table."""
+
     table: str
     target: str
     # Those compared, on the source.

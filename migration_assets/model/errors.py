@@ -1,10 +1,10 @@
-"""Every failure that we expect is either terminal or transient."""
+"""The failures that we expect. Each is either terminal or transient."""
 
 from migration_assets.model.secrets import redact
 
 
 class MigrationError(Exception):
-    """Terminal: trying again cannot help. The message names the cause and the remedy."""
+    """A failure whose message names the cause and the remedy. Terminal unless transient."""
 
     def __init__(self, message: str) -> None:
         super().__init__(redact(message))
@@ -23,7 +23,7 @@ class SealedError(AccessError):
 
 
 class TransientError(MigrationError):
-    """Worth another try after a pause."""
+    """A failure that is worth another try after a pause."""
 
 
 class UnreachableError(TransientError):

@@ -4,5 +4,5 @@ import hashlib
 
 
 def short_hash(*values: object) -> str:
-    """Of strings, numbers, and tuples or lists of them."""
+    """Hashes the `repr` of values. Some hashes are stored, so those must print as released."""
     return hashlib.blake2b(repr(values).encode(), digest_size=8).hexdigest()

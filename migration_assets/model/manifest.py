@@ -16,7 +16,10 @@ TYPED_FORMATS = ("Parquet", "ORC")
 
 @dataclass(frozen=True, kw_only=True)
 class FileShape:
-    """What a table's settings ask of its export."""
+    """The format, splitting and limit that a table's settings ask of its files.
+
+    Its `repr` is part of a stored hash, so its name and fields cannot change.
+    """
 
     # With the columns' own names and types.
     is_plain: bool = False
@@ -58,6 +61,8 @@ class PlainFiles:
 
 
 class Route(StrEnum):
+    """The form in which a partition's rows are staged."""
+
     PARTS = "parts"
     NATIVE = "native"
     PARQUET = "parquet"
@@ -73,6 +78,8 @@ class Field(NamedTuple):
 
 @dataclass(frozen=True)
 class StagedFile:
+    """One file of an export."""
+
     key: str
     size: int
     etag: str
@@ -88,11 +95,11 @@ class Snapshot:
     # The rows after the engine's merge rules. Unknown for unmerged rows of a moving source.
     final: Annotated[Checksum | None, stored_as("settled")]
     source_moved: bool = False
-    # Each row ends with its digest, computed by the source before any encoding.
+    # Each row ends with its hash, computed by the source before any encoding.
     has_row_hashes: Annotated[bool, stored_as("has_row_digests")] = False
     # Where this snapshot ends, in the source's own terms. Empty if it cannot be built upon.
     watermark: Annotated[str, stored_as("mark")] = ""
-    # The files hold only what lies past the mark of the base that was offered.
+    # The files hold only what lies past the watermark of the base that was offered.
     is_increment: Annotated[bool, stored_as("is_tail")] = False
     # How many values a policy that the user chose has changed, by what it did.
     substitutions: dict[str, int] = field(default_factory=dict)
@@ -106,6 +113,8 @@ class Snapshot:
 
 @dataclass(frozen=True, kw_only=True)
 class Manifest(Snapshot):
+    """The record of one export. It is stored beside the files, and written last."""
+
     format: Literal[1] = 1
     table: TableName
     stored_in: TableName
@@ -118,7 +127,7 @@ class Manifest(Snapshot):
     # In loading order.
     files: tuple[StagedFile, ...]
     seconds: float
-    # For a tail: the export that holds the rest. `stored` and `settled` then count both.
+    # For an increment: the export that holds the rest. `stored` and `final` then count both.
     base: "Manifest | None" = None
 
     @property

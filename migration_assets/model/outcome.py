@@ -15,6 +15,8 @@ from migration_assets.model.transforms import RejectedRows
 
 @dataclass(frozen=True)
 class Comparison:
+    """The checksum that the target should have, and the one that it has."""
+
     expected: Checksum
     found: Checksum
 
@@ -40,6 +42,8 @@ class Started:
 
 @dataclass(frozen=True)
 class Exported:
+    """A partition whose files and manifest are staged."""
+
     plan: TablePlan
     partition: Partition
     manifest: Manifest
@@ -50,6 +54,8 @@ class Exported:
 
 @dataclass(frozen=True)
 class Imported:
+    """A partition that the target now holds, checked and read back."""
+
     plan: TablePlan
     partition: Partition
     source_version: str
@@ -65,7 +71,7 @@ class Imported:
 
 @dataclass(frozen=True)
 class Verified:
-    """The verdict `in flight` is equal, but for rows whose changes are still on their way."""
+    """A partition that was compared. `in flight` means equal but for changes on their way."""
 
     plan: TablePlan
     partition: Partition
@@ -84,12 +90,16 @@ class Verified:
 
 @dataclass(frozen=True)
 class Pruned:
+    """A partition that was dropped from the target."""
+
     table: TableName
     partition: str
 
 
 @dataclass(frozen=True)
 class Failed:
+    """A table, or some of its partitions, that could not be loaded or compared."""
+
     table: TableName
     partitions: tuple[Partition, ...]
     message: str
@@ -109,6 +119,8 @@ class Failed:
 
 @dataclass(frozen=True)
 class Notice:
+    """Something about a table that the user should know."""
+
     table: TableName
     message: str
     # The two sides differ, though no partition of the source is at fault.

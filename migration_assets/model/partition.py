@@ -1,7 +1,4 @@
-"""Partitions and their data parts, as each side's metadata shows them.
-
-Each list is one shard's share of one partition. It includes empty and replaced parts.
-"""
+"""Partitions and their data parts, as each side's metadata shows them."""
 
 import math
 import re
@@ -18,6 +15,8 @@ _PLAIN_LABEL = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 @dataclass(frozen=True)
 class Partition:
+    """A source partition, as its metadata shows it."""
+
     id: str
     label: str
     rows: int
@@ -57,7 +56,7 @@ class Partition:
 
 
 class ShardPartition(NamedTuple):
-    """One shard's share of a target partition: what a single swap replaces."""
+    """One shard's piece of a target partition, which is what a single swap replaces."""
 
     partition: str
     shard: int
@@ -65,6 +64,8 @@ class ShardPartition(NamedTuple):
 
 @dataclass(frozen=True)
 class PartitionState:
+    """A target partition on one shard, as its metadata shows it."""
+
     rows: int
     version: str
     # The lowest and highest insert numbers. Merges and mutations stay inside them.
@@ -75,6 +76,8 @@ class PartitionState:
 
 @dataclass(frozen=True)
 class Part:
+    """A data part of a MergeTree table."""
+
     name: str
     # Of all its files. A part keeps it when it is linked or moved to another table.
     hash: str
@@ -86,9 +89,11 @@ class Part:
     is_active: bool = True
 
     def covers(self, other: "Part") -> bool:
+        """Returns whether this part is the other, or a merge or mutation of it."""
         return self.first_block <= other.first_block and other.last_block <= self.last_block
 
 
+# Each list includes empty and replaced parts.
 Parts = dict[ShardPartition, list[Part]]
 
 

@@ -14,6 +14,8 @@ from migration_assets.model.transforms import Batch, OnConflict, Transforms
 
 
 class Mode(StrEnum):
+    """What a load does about rows that others wrote on the target."""
+
     MIRROR = "mirror"
     OVERWRITE = "overwrite"
     APPEND = "append"
@@ -32,6 +34,8 @@ class Conversion:
 
 @dataclass(frozen=True)
 class CopiedColumn:
+    """A source column, the expression that reads it, and its name on the target."""
+
     source_name: str
     expression: str  # evaluated on the source
     type: str  # of the expression
@@ -40,6 +44,8 @@ class CopiedColumn:
 
 @dataclass(frozen=True)
 class ServerFacts:
+    """What a source or a target says of itself."""
+
     version: tuple[int, ...]
     time_zone: str
     # Any one of these identifies the server.
@@ -81,6 +87,8 @@ class Design:
 
 @dataclass(frozen=True, kw_only=True)
 class TablePlan:
+    """All that is decided about moving one source table: columns, mode, route and DDL."""
+
     source: Table
     target: Table
     columns: tuple[CopiedColumn, ...]
@@ -91,7 +99,7 @@ class TablePlan:
     conversions: tuple[Conversion, ...] = ()
     # Each source partition lands in the target partition of the same id.
     aligned: bool
-    # Other source tables feed the same target.
+    # Other source tables go into the same target.
     shared: bool
     # Rows travel as stored, in order, because FINAL would hide some that the target needs.
     keeps_unmerged: bool
@@ -143,7 +151,7 @@ class TablePlan:
 
     @cached_property
     def as_written(self) -> "TablePlan":
-        """For reading the target: the source's TTL does not apply to computed values."""
+        """The plan for reading the target, where the source's TTL spares computed values."""
         if not self.transforms:
             return self
         columns = tuple(CopiedColumn(name, "", kind, name) for name, kind in self.written)
@@ -164,7 +172,7 @@ class TablePlan:
 
     @cached_property
     def rejection_rules(self) -> str:
-        """Changes with all that decides which rows are rejected. Empty if none may be."""
+        """A hash of all that decides which rows are rejected. Empty if none may be."""
         if not (self.transforms and self.transforms.rejects):
             return ""
         # A load writes these itself, so the defaults that another database gives them play no part.
@@ -178,7 +186,7 @@ class TablePlan:
 
     @cached_property
     def config_hash(self) -> str:
-        """Changes with anything but the data that decides which values are exported."""
+        """A hash of everything but the data that decides which values are exported."""
         return short_hash(
             [(c.expression, c.type, c.target_name) for c in self.columns],
             # Only ClickHouse computes a value from its default as it reads an older part.
@@ -200,13 +208,13 @@ class TablePlan:
 
     @property
     def waived_constraints(self) -> list[str]:
-        """Those that a load must not check: the source keeps rows older than its constraints."""
+        """The constraints that a load skips, since the source keeps rows older than them."""
         applies = self.target.engine.has_parts and not self.transforms
         return sorted(self.definition.shared_constraints) if applies else []
 
     @property
     def target_may_hold_more(self) -> bool:
-        """Than a comparison sees: other columns, or values that only the source's TTL expires."""
+        """Whether the target has columns or unexpired values that a comparison does not see."""
         target = self.target
         on_target = {column.ttl for column in target.columns} | {target.ttl, ""}
         on_source = {column.ttl for column in self.source.columns} | {self.source.ttl}
@@ -214,25 +222,27 @@ class TablePlan:
 
     @cached_property
     def row_key(self) -> tuple[str, ...]:
-        """By their names on the target. Empty unless its rows have a sign and a version."""
+        """A CDC table's key columns, by their names on the target. Empty for other tables."""
         names = {column.source_name: column.target_name for column in self.columns}
         return tuple(names[name] for name in self.source.row_key)
 
     @property
     def row_basis(self) -> str:
-        """Leads a receipt's position, which means nothing under another plan."""
+        """The prefix of a committed log position, which means nothing under another plan."""
         return f"{short_hash(self.version_of(''), self.target_shape)}/"
 
     def position_in(self, recorded: str) -> str | None:
+        """Returns the log position in a commit record, or None if another plan wrote it."""
         return (
             recorded.removeprefix(self.row_basis) if recorded.startswith(self.row_basis) else None
         )
 
     def version_of(self, partition_version: str) -> str:
+        """Combines a partition's version with the settings that decide its rows."""
         transforms = [(self.transforms.key, self.transforms.rejection)] if self.transforms else []
         return short_hash(self.config_hash, partition_version, *transforms)
 
 
 def ttl_instant(plans: Iterable[TablePlan]) -> int | None:
-    """The moment at which to apply TTLs to both sides of a comparison."""
+    """Returns the moment at which to apply TTLs to both sides, or None if there are none."""
     return int(time.time()) if any(plan.has_ttl for plan in plans) else None

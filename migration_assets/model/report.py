@@ -1,4 +1,4 @@
-"""What a cutover is signed off on."""
+"""The report that a cutover is signed off on. Its fields are its JSON form."""
 
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -9,6 +9,8 @@ from migration_assets.model.cutover import CheckNotMade, Obstacle
 
 
 class State(StrEnum):
+    """Where a partition stands."""
+
     VERIFIED = "verified"
     BEHIND = "behind"
     NOT_LOADED = "not loaded"
@@ -28,6 +30,8 @@ class Basis(StrEnum):
 
 @dataclass(kw_only=True)
 class PartitionReport:
+    """One partition's state, and the figures behind it."""
+
     partition: str
     state: State
     detail: str = ""
@@ -57,6 +61,8 @@ class PartitionReport:
 
 @dataclass(kw_only=True)
 class TableReport:
+    """One table's settings and partitions."""
+
     table: str
     target: str
     mode: str = ""
@@ -87,6 +93,8 @@ class Load:
 
 @dataclass(kw_only=True)
 class Report:
+    """The verdict, its obstacles, and every table's evidence."""
+
     format: Literal[1] = 1
     # Whether all that was asked about is verified.
     ok: bool

@@ -11,10 +11,12 @@ Names = tuple[str, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class SourceRecord:
+    """The servers that count as a staging folder's source."""
+
     format: Literal[1] = 1
     # Every server that has answered as the source: its replicas and successors too.
     servers: tuple[Names, ...] = ()
-    # The servers of other sources, whose receipts were in the folder before it had this record.
+    # The servers of other sources, whose commits were in the folder before it had this record.
     others: tuple[Names, ...] = ()
 
     @property

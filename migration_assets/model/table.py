@@ -10,6 +10,8 @@ _COMBINING = ("Summing", "Aggregating", "Coalescing", "Graphite")
 
 
 class TableName(NamedTuple):
+    """A database and a table in it, unquoted."""
+
     database: str
     table: str
 
@@ -19,6 +21,8 @@ class TableName(NamedTuple):
 
 @dataclass(frozen=True)
 class Column:
+    """A column's definition."""
+
     name: str
     type: str
     default_kind: str = ""
@@ -75,6 +79,8 @@ class Engine:
 
 @dataclass(frozen=True)
 class Table:
+    """A table's definition, and where its rows are stored."""
+
     name: TableName
     columns: tuple[Column, ...]
     engine: Engine
@@ -129,8 +135,9 @@ class Table:
         return next(unique, "").removeprefix("UNIQUE KEY ")
 
     def supports(self, item: Item) -> bool:
-        """Every target has a TTL, a comment and a column order for the table as a whole."""
+        """Returns whether the table can have this item. All can have the table-wide ones."""
         return not item.name or item.kind not in self.lacks
 
     def column(self, name: str) -> Column | None:
+        """Finds a column by its name."""
         return next((column for column in self.columns if column.name == name), None)

@@ -1,4 +1,4 @@
-"""How exported rows become the target's: columns that are computed, and rows that are set aside."""
+"""How exported rows become the target's: computed columns, unique keys and rejected rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +14,16 @@ from migration_assets.model.stored import stored_as
 
 
 class OnFailedBatch(StrEnum):
+    """What to do with rows that the target refuses."""
+
     STOP = "stop"
     ISOLATE = "isolate"
     REJECT = "reject"
 
 
 class OnConflict(StrEnum):
+    """What to do with rows that have one unique key."""
+
     ERROR = "error"
     REPLACE = "replace"
     KEEP = "keep"
@@ -33,10 +37,13 @@ class Batch(NamedTuple):
 
 
 class RejectLimit(NamedTuple):
+    """The most rows of a partition that may be rejected, as a count or a percentage."""
+
     amount: Fraction
     is_percentage: bool
 
     def rows_of(self, exported: int) -> int:
+        """Returns the limit for a partition of this many rows."""
         return int(self.amount * exported / 100 if self.is_percentage else self.amount)
 
 
@@ -50,7 +57,7 @@ class Computed(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Transforms:
-    """Never stored, since an expression may hold a secret such as a salt."""
+    """A table's write controls. Never stored, since an expression may hold a secret."""
 
     computed: tuple[Computed, ...]
     # The source's, if the target's differs.
@@ -62,12 +69,13 @@ class Transforms:
     conflict_order: tuple[str, ...]
 
     def written(self, copied: Sequence[Field]) -> tuple[Field, ...]:
+        """Returns the columns that the target gets: those copied, transformed or added."""
         types = dict(copied) | {column.name: column.type for column in self.computed}
         return tuple(map(Field._make, types.items()))
 
     @cached_property
     def key(self) -> str:
-        """Changes with what becomes of good rows. Empty if they arrive as they are."""
+        """A hash of what becomes of good rows. Empty if they arrive as they are."""
         if not self.computed and not self.unique_key:
             return ""
         conflicts = self.unique_key and (
@@ -114,7 +122,7 @@ class RejectedRows:
 
 @dataclass(frozen=True, kw_only=True)
 class TransformedExport(Manifest):
-    """An export as it is loaded: its fields and fingerprints are those of the rows written."""
+    """An export as it is loaded: its fields and checksums are those of the rows written."""
 
     export: Manifest
     transforms: Transforms
@@ -124,10 +132,11 @@ class TransformedExport(Manifest):
 
     @classmethod
     def of(cls, export: Manifest, transforms: Transforms) -> Self:
-        """Its fingerprints are the export's until `with_rows` sets them."""
+        """Wraps an export. The checksums stay the export's until `with_rows` sets them."""
         transformed = cls(**vars(export), export=export, transforms=transforms)
         return replace(transformed, fields=transforms.written(export.fields))
 
     def with_rows(self, written: Checksum) -> Self:
-        # Rows with one unique key may fold into one until their conflict is settled.
+        """Returns it with the checksum of the rows that are written."""
+        # Rows with one unique key may fold into one until their conflict is resolved.
         return replace(self, stored=written, final=None if self.transforms.unique_key else written)

@@ -1,4 +1,4 @@
-"""Each table as an export asset and an import asset with its checks."""
+"""Builds each table's source, export and import assets, and the import's checks."""
 
 import warnings
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Outcome
+from migration_assets.orchestration.events import Event, as_text, column_schema
+from migration_assets.orchestration.failed_checks import FailedChecks
 from migration_assets.orchestration.jobs import RELOAD
 from migration_assets.orchestration.keys import CHECKS
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import Event, as_text, column_schema
-from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import TableEntry, describe_known
 from migration_assets.orchestration.steps import step
 from migration_assets.plan.scope import Scope, StateStore
@@ -30,6 +30,7 @@ _CONFIG = {"reload": dg.Field(bool, default_value=False, description=RELOAD)}
 
 
 def source_asset(project: Project, table: TableEntry, among: int) -> dg.AssetSpec:
+    """Builds the external asset that stands for a source table, one of `among` tables."""
     return dg.AssetSpec(
         project.keys.source_key(table.name),
         description=as_text(table.comment or f"{table.name} on the source, a {table.engine}."),
@@ -38,14 +39,13 @@ def source_asset(project: Project, table: TableEntry, among: int) -> dg.AssetSpe
         metadata={
             # As dagster/table_name, the UI would take it for the target's table of that name.
             "table": str(table.name),
-            "dagster/column_schema": column_schema(
-                (c.name, c.type, c.comment) for c in table.columns
-            ),
+            "dagster/column_schema": column_schema(table.columns),
         },
     )
 
 
 def table_assets(project: Project, table: TableEntry, among: int) -> dg.AssetsDefinition:
+    """Builds a table's export and import assets, which one op materializes."""
     name, keys, settings = table.name, project.keys, project.settings
     partitions = dg.DynamicPartitionsDefinition(name=keys.table_id(name))
     specs, imported = _specs(project, table, among, partitions), keys.import_key(name)
@@ -81,11 +81,9 @@ def table_assets(project: Project, table: TableEntry, among: int) -> dg.AssetsDe
         chosen = {name: context.partition_keys} if op.has_partitions else {}
         scope = Scope(frozenset([name]), keys=chosen)
         reload = op.op_config["reload"]
-        refresh_options = RefreshOptions(
-            everything=True, imports=imported in selected, reload=reload
-        )
-        verdicts = Verdicts(project, context.instance, scope.tables)
-        operation = partial(_materialize, refresh_options, verdicts) if selected else verify
+        options = RefreshOptions(everything=True, imports=imported in selected, reload=reload)
+        failed_checks = FailedChecks(project, context.instance, scope.tables)
+        operation = partial(_materialize, options, failed_checks) if selected else verify
         locate = partial(_locate, project, scope)
         yield from step(op, project, locate, operation, verifies=not selected)
         yield from _outputs(op)
@@ -136,14 +134,14 @@ def _locate(project: Project, scope: Scope, migration: Migration) -> tuple[Catal
 
 
 def _materialize(
-    refresh_options: RefreshOptions,
-    verdicts: Verdicts,
+    options: RefreshOptions,
+    failed_checks: FailedChecks,
     migration: Migration,
     catalogue: Catalogue,
     scope: Scope,
     state_store: StateStore,
 ) -> Iterator[list[Outcome]]:
     migration.precheck()
-    return verdicts.upheld_through(
-        refresh(migration, catalogue, scope, state_store, refresh_options)
+    return failed_checks.preserved_through(
+        refresh(migration, catalogue, scope, state_store, options)
     )

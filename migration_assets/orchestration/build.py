@@ -21,11 +21,13 @@ from migration_assets.orchestration.snapshot import current_snapshot
 
 
 def build_location(projects: Sequence[Project]) -> dg.Definitions:
+    """Builds the definitions of migrations that run in one code location."""
     refuse_clashes(projects)
     return dg.Definitions.merge(*map(build_definitions, projects))
 
 
 def build_definitions(project: Project) -> dg.Definitions:
+    """Builds one migration's assets, checks, jobs, sensors and schedules."""
     jobs, tables = build_jobs(project), current_snapshot(project).tables
     project.keys.refuse_clashes(table.name for table in tables)
     moved = [table_assets(project, table, len(tables)) for table in tables]
@@ -79,7 +81,7 @@ def build_migration_defs(*, config: AnyPath | Sequence[AnyPath]) -> dg.Definitio
     paths = [Path(path) for path in ([config] if isinstance(config, str | os.PathLike) else config)]
     if not paths:
         raise UsageError("config is empty. Name a migration file, or a folder of them.")
-    return build_location([replace(own, has_company=True) for own in load_projects(paths)])
+    return build_location([replace(own, is_embedded=True) for own in load_projects(paths)])
 
 
 def all_upstream_checks_passed() -> dg.AutomationCondition[Any]:

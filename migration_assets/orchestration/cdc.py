@@ -1,4 +1,4 @@
-"""One run applies batch after batch while rows keep changing, which spares each a run's start."""
+"""Runs CDC in one long run, batch after batch, which spares each batch a run's start-up."""
 
 import time
 from collections.abc import Iterator
@@ -15,9 +15,9 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Imported, Outcome
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.failed_checks import FailedChecks
 from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known
 from migration_assets.plan.scope import Scope, StateStore
 from migration_assets.plan.seals import Seals
@@ -38,9 +38,12 @@ def follow(
     scope: Scope,
     state_store: StateStore,
 ) -> Iterator[list[Outcome]]:
-    """Where it ends for a reason of its own, batches go on until the repairs under way are done."""
+    """Applies batches of changes until the tables fall idle or the run should give way.
+
+    Unless it is stopped from outside, it goes on until the repairs under way are done.
+    """
     started = changed = time.monotonic()
-    stamps, verdicts = project.stamps, Verdicts(project, context.instance, scope.tables)
+    stamps, failed_checks = project.stamps, FailedChecks(project, context.instance, scope.tables)
     with Repairs(migration) as repairs:
         while True:
             began = time.monotonic()
@@ -53,7 +56,7 @@ def follow(
                 yield outcomes
                 repairs.note(outcomes)
                 recorded += outcomes
-            yield verdicts.overruled(recorded)
+            yield failed_checks.to_fail_again(recorded)
             if any(isinstance(outcome, Imported) for outcome in recorded):
                 changed = time.monotonic()
             is_superseded = any(isinstance(o, Failed) and o.cause == "newer run" for o in recorded)
@@ -73,8 +76,8 @@ def follow(
         yield from repairs.finished()
 
 
-def hot_tables(found: Survey) -> set[TableName]:
-    """Under `sync: rows`, but for those that only a comparison can show to be fresh."""
+def cdc_tables(found: Survey) -> set[TableName]:
+    """Returns the tables under `sync: rows` whose changes all show in the source's log."""
     return {
         state.plan.name
         for state in found.targets
@@ -84,7 +87,7 @@ def hot_tables(found: Survey) -> set[TableName]:
 
 
 def unwanted_tables(project: Project, found: Survey) -> set[TableName]:
-    """New tables, where the entry does not follow CREATE TABLE."""
+    """Returns the new tables whose entry does not follow CREATE TABLE."""
     return {
         state.plan.name
         for state in found.targets

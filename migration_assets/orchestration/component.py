@@ -15,6 +15,7 @@ class MigrationComponent(dg.Component, dg.Model, dg.Resolvable):
     )
 
     def build_defs(self, context: dg.ComponentLoadContext) -> dg.Definitions:
+        """Builds the definitions of the migration that `config` names."""
         folder = context.path if context.path.is_dir() else context.path.parent
         names = [self.config] if isinstance(self.config, str) else self.config
         return build_migration_defs(config=[folder / name for name in names])

@@ -1,4 +1,4 @@
-"""The last verification and the cutover, as runs of the `refresh` and `verify` jobs."""
+"""Carries out `report` and `cutover`, as runs of the `refresh` and `verify` jobs."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -24,10 +24,10 @@ from migration_assets.model.cutover import Finding, Seal
 from migration_assets.model.errors import MigrationError, SealedError, UsageError
 from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.report import Report
+from migration_assets.orchestration.history import DagsterCheckHistory, add_history
 from migration_assets.orchestration.jobs import Selection, locate_selection
 from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
-from migration_assets.orchestration.record.history import DagsterCheckHistory, add_history
 from migration_assets.plan.scope import Scope
 from migration_assets.plan.seals import Seals
 
@@ -92,12 +92,12 @@ class SignOff:
         return self._completed(inspection, report)
 
     def _attempt(self, settle_seconds: float, announce: Announce) -> tuple[Inspection, Report]:
-        """Leaves a confirmed seal if the report is ok, and otherwise none."""
+        """Catches up and verifies once. Leaves a confirmed seal if all is well, or else none."""
         started, is_whole = time.monotonic(), not self._patterns
         outcomes = self._run("refresh", self.selection)
         findings: list[Finding] = [failure_obstacle(o) for o in outcomes if isinstance(o, Failed)]
         announce("Verifying.")
-        first = self._look(self._locate())
+        first = self._inspect(self._locate())
         seal, is_confirmed = sealing.draft_seal(first, is_whole=is_whole), False
         try:
             sealing.hold(first, seal)
@@ -153,15 +153,18 @@ class SignOff:
         migration.retrying(lambda: migration.source.find_unlogged_partitions(tables))
 
     def _assess(self, located: Located, findings: Sequence[Finding]) -> tuple[Inspection, Report]:
-        """A scan counts only if the look after it finds the versions of the look before it."""
-        inspection, evidence = self._look(located), self._evidence
+        """Scans what is due, and builds the report.
+
+        A scan counts only if both sides' versions are the same before and after it.
+        """
+        inspection, evidence = self._inspect(located), self._evidence
         for _ in range(_MOST_SCANS):
             if not (due := evidence.due(inspection)):
                 break
             chosen = {exact_pattern(table): keys for table, keys in due.items()}
             scan = Selection(due=chosen, bizdate=self.selection.bizdate)
             evidence.add(inspection, self._run("verify", scan))
-            inspection = self._look(self._locate())
+            inspection = self._inspect(self._locate())
             if not evidence.is_clear:
                 break
         findings = [*findings, *preflight.after_comparing(inspection, self._patterns)]
@@ -171,7 +174,7 @@ class SignOff:
         migration = Migration(self.project.settings)
         return migration, *locate_selection(self.project, self.selection, migration)
 
-    def _look(self, located: Located) -> Inspection:
+    def _inspect(self, located: Located) -> Inspection:
         return Inspection(
             *located, self.project.state_store(self.instance), self._history, self.depth
         )

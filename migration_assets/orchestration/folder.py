@@ -1,4 +1,4 @@
-"""A folder of migrations, which share one Dagster instance and one code location."""
+"""Loads a folder of migrations, which use one Dagster instance and one code location."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -14,6 +14,7 @@ _DAGSTERS_OWN = ("dagster", "workspace", "defs")
 
 
 def members(folder: Path) -> list[Path]:
+    """Lists a folder's migration files."""
     try:
         files = sorted(file for file in folder.iterdir() if file.is_file())
     except OSError as error:
@@ -28,7 +29,7 @@ def members(folder: Path) -> list[Path]:
 
 
 def migrations_in(folder: Path) -> list[list[Path]]:
-    """Each YAML file is one. The INI files together are one more."""
+    """Groups a folder's files: each YAML file is one migration, and all INI files are another."""
     files = members(folder)
     if not files:
         raise UsageError(f"{folder} holds no migration: no file ends in .yaml, .yml or .ini.")
@@ -37,25 +38,26 @@ def migrations_in(folder: Path) -> list[list[Path]]:
 
 
 def load_projects(paths: Sequence[Path]) -> list[Project]:
-    """From one migration's files, or from a folder."""
+    """Loads one migration's files, or every migration in a folder."""
     if paths[1:] or not paths[0].is_dir():
         return [Project.load(*paths)]
     home = chosen_home() or paths[0].resolve() / FOLDER_STATE
     return [
-        replace(Project.load(*files), home=home, has_company=True)
+        replace(Project.load(*files), home=home, is_embedded=True)
         for files in migrations_in(paths[0])
     ]
 
 
 def refuse_clashes(projects: Sequence[Project]) -> None:
+    """Raises if two migrations have one name, asset key or target table."""
     if not projects[1:]:
         return
     listed = [(project, current_snapshot(project).tables) for project in projects]
     _refuse_shared_targets(listed)
     owners: dict[Hashable, Project] = {}
     for project, tables in listed:
-        for lock, problem in _locks(project, tables):
-            if (first := owners.setdefault(lock, project)) is not project:
+        for name, problem in _unique_names(project, tables):
+            if (first := owners.setdefault(name, project)) is not project:
                 raise UsageError(f"{_both(first, project)} {problem}")
 
 
@@ -75,7 +77,7 @@ def _refuse_shared_targets(listed: Sequence[tuple[Project, Sequence[TableEntry]]
                     )
 
 
-def _locks(project: Project, tables: Sequence[TableEntry]) -> Iterator[tuple[Hashable, str]]:
+def _unique_names(project: Project, tables: Sequence[TableEntry]) -> Iterator[tuple[Hashable, str]]:
     yield (
         ("name", project.name),
         f"are both called {project.name}. Give one of them `dagster: {{name: another}}`.",

@@ -1,4 +1,4 @@
-"""Phase, rates and lag of the tables under `sync: rows`, and the check that fails on lag."""
+"""Measures the rates and lag of CDC tables, and checks the lag against `max_lag`."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -20,9 +20,9 @@ _MOST_BATCHES = 1000
 
 
 def add_rates(
-    project: Project, instance: dg.DagsterInstance, table: TableName, standing: TableStatus
+    project: Project, instance: dg.DagsterInstance, table: TableName, table_status: TableStatus
 ) -> None:
-    """Averages over the last minute."""
+    """Sets a table's rows and bytes a second, averaged over the last minute."""
     recent = dg.AssetRecordsFilter(
         project.keys.import_key(table), after_timestamp=time.time() - _RATE_SECONDS
     )
@@ -32,13 +32,14 @@ def add_rates(
     seconds = (
         time.time() - records[-1].timestamp if len(records) == _MOST_BATCHES else _RATE_SECONDS
     )
-    standing.rows_per_second, standing.bytes_per_second = (
+    table_status.rows_per_second, table_status.bytes_per_second = (
         round(sum(int(str(metadata[figure].value)) for metadata in moved) / seconds, 1)
         for figure in ("rows", "bytes")
     )
 
 
 def freshness_check(project: Project, table: TableName) -> dg.AssetChecksDefinition:
+    """Builds the check that fails when a table's lag is above its `max_lag`."""
     spec = dg.AssetCheckSpec(
         FRESHNESS,
         asset=project.keys.import_key(table),
@@ -63,43 +64,45 @@ def freshness_check(project: Project, table: TableName) -> dg.AssetChecksDefinit
     return check
 
 
-def freshness_news(
+def due_freshness_checks(
     project: Project,
     instance: dg.DagsterInstance,
     statuses: Sequence[tuple[TableName, TableStatus]],
 ) -> list[dg.AssetCheckEvaluation]:
-    """Each verdict when it changes, and otherwise once a minute."""
+    """Evaluates each table's freshness when its result changes, or else once a minute."""
     keys = {
         table: dg.AssetCheckKey(project.keys.import_key(table), FRESHNESS) for table, _ in statuses
     }
     latest = instance.event_log_storage.get_latest_asset_check_execution_by_key([*keys.values()])
 
-    def is_news(table: TableName, standing: TableStatus) -> bool:
+    def is_news(table: TableName, table_status: TableStatus) -> bool:
         last = latest.get(keys[table])
         if not last or last.create_timestamp < time.time() - _REPEAT_SECONDS:
             return True
-        return (last.status.value == "SUCCEEDED") != _is_fresh(project, table, standing)
+        return (last.status.value == "SUCCEEDED") != _is_fresh(project, table, table_status)
 
     return [_evaluation(project, instance, *pair) for pair in statuses if is_news(*pair)]
 
 
-def _is_fresh(project: Project, table: TableName, standing: TableStatus) -> bool:
+def _is_fresh(project: Project, table: TableName, table_status: TableStatus) -> bool:
     entry = project.settings.entry_for(table)
-    return entry is not None and not standing.problem and standing.lag_seconds <= entry.max_lag
+    return (
+        entry is not None and not table_status.problem and table_status.lag_seconds <= entry.max_lag
+    )
 
 
 def _evaluation(
-    project: Project, instance: dg.DagsterInstance, table: TableName, standing: TableStatus
+    project: Project, instance: dg.DagsterInstance, table: TableName, table_status: TableStatus
 ) -> dg.AssetCheckEvaluation:
-    add_rates(project, instance, table, standing)
-    waiting = f"The oldest change that is missing has waited {standing.lag_seconds:,} s."
-    is_current = standing.is_done and not standing.replica_lag_seconds
+    add_rates(project, instance, table, table_status)
+    waiting = f"The oldest change that is missing has waited {table_status.lag_seconds:,} s."
+    is_current = table_status.is_done and not table_status.replica_lag_seconds
     figures = ("phase", "lag_seconds", "rows_per_second", "bytes_per_second")
     return dg.AssetCheckEvaluation(
         asset_key=project.keys.import_key(table),
         check_name=FRESHNESS,
-        passed=_is_fresh(project, table, standing),
-        description=standing.problem or ("Nothing is waiting." if is_current else waiting),
-        metadata={figure: getattr(standing, figure) for figure in figures},
+        passed=_is_fresh(project, table, table_status),
+        description=table_status.problem or ("Nothing is waiting." if is_current else waiting),
+        metadata={figure: getattr(table_status, figure) for figure in figures},
         severity=dg.AssetCheckSeverity.ERROR,
     )

@@ -15,13 +15,13 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.outcome import Failed, Outcome
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.cdc import follow
+from migration_assets.orchestration.events import Event
+from migration_assets.orchestration.failed_checks import FailedChecks
+from migration_assets.orchestration.history import DagsterCheckHistory
 from migration_assets.orchestration.pools import op_pool
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import Event
-from migration_assets.orchestration.record.history import DagsterCheckHistory
-from migration_assets.orchestration.record.state_store import DagsterStateStore
-from migration_assets.orchestration.record.verdicts import Verdicts
 from migration_assets.orchestration.snapshot import describe_known, rediscover
+from migration_assets.orchestration.state_store import DagsterStateStore
 from migration_assets.orchestration.steps import Operation, step
 from migration_assets.plan.scope import Scope, StateStore, choose_tables
 from migration_assets.verify.runner import verify
@@ -38,6 +38,8 @@ _DESCRIPTIONS = {
 
 
 class Selection(dg.Config):
+    """A job's run configuration: which tables and partitions it covers."""
+
     tables: list[str] = Field(default=[], description="Names or patterns. Empty for all tables.")
     partitions: list[str] = Field(default=[], description="Empty for all partitions.")
     reload: bool = Field(default=False, description=RELOAD)
@@ -50,11 +52,12 @@ class Selection(dg.Config):
 
 
 def run_config(job: str, selection: Selection) -> dg.RunConfig:
-    """With or without its migration's name in front."""
+    """Builds a job's run configuration. The name may start with its migration's."""
     return dg.RunConfig(ops={job.rpartition("_")[2] + OP_NAME_SUFFIX: selection})
 
 
 def build_job(project: Project, name: str) -> dg.JobDefinition:
+    """Builds the job `refresh`, `verify`, `prune` or `restore`."""
     own_name, description = project.named(name), _DESCRIPTIONS[name]
 
     @dg.op(name=own_name + OP_NAME_SUFFIX, description=description, out={}, pool=op_pool(project))
@@ -79,12 +82,14 @@ def build_job(project: Project, name: str) -> dg.JobDefinition:
 
 
 def build_jobs(project: Project) -> dict[str, dg.JobDefinition]:
+    """Builds all of a migration's jobs, by name."""
     return {name: build_job(project, name) for name in _DESCRIPTIONS}
 
 
 def locate_selection(
     project: Project, selection: Selection, migration: Migration
 ) -> tuple[Catalogue, Scope]:
+    """Describes the source's tables, and works out what the selection covers."""
     if selection.due:
         due = {_exact_name(text): keys for text, keys in selection.due.items()}
         scope = Scope(frozenset(due), keys={name: keys for name, keys in due.items() if keys})
@@ -97,7 +102,7 @@ def locate_selection(
 def follow_whole(
     project: Project, selection: Selection, scope: Scope, state_store: DagsterStateStore
 ) -> None:
-    """From now on the sensor keeps these tables complete."""
+    """Has the sensor keep the selected tables complete from now on."""
     whole_file = [entry.name for entry in project.settings.tables]
     state_store.follow(
         project.id, map(exact_pattern, scope.tables) if selection.tables else whole_file
@@ -124,10 +129,10 @@ def _refresh(
         if not selection.partitions:
             follow_whole(project, selection, scope, project.state_store(instance))
     everything = selection.reload or (is_by_hand and not project.settings.resume)
-    refresh_options = RefreshOptions(everything, strict=is_by_hand, reload=selection.reload)
-    verdicts = Verdicts(project, instance, scope.tables)
-    return verdicts.upheld_through(
-        refresh(migration, catalogue, scope, state_store, refresh_options)
+    options = RefreshOptions(everything, strict=is_by_hand, reload=selection.reload)
+    failed_checks = FailedChecks(project, instance, scope.tables)
+    return failed_checks.preserved_through(
+        refresh(migration, catalogue, scope, state_store, options)
     )
 
 

@@ -26,38 +26,46 @@ _FEW_TABLES = 20
 
 
 def plain(name: str) -> str:
+    """Spells a name in the characters that Dagster allows, with a hash if any was replaced."""
     safe = re.sub(r"\W", "_", name, flags=re.ASCII)
     return name if safe == name else f"{safe}_{short_hash(name)[:6]}"
 
 
 @dataclass(frozen=True)
 class Keys:
+    """The asset keys, groups and op names of one migration's tables."""
+
     settings: MigrationSettings
 
     def source_key(self, table: TableName) -> dg.AssetKey:
+        """Returns the key of the asset that stands for the source table."""
         return self._key(self.settings.dagster.source_key, "source", table)
 
     def export_key(self, table: TableName) -> dg.AssetKey:
+        """Returns the key of the table's staged files."""
         return self._key(self.settings.dagster.export_key, "export", table)
 
     def import_key(self, table: TableName) -> dg.AssetKey:
+        """Returns the key of the table's rows on the target."""
         return self._key(self.settings.dagster.import_key, "import", table)
 
     def all_keys(self, table: TableName) -> list[dg.AssetKey]:
+        """Lists the keys of all the table's assets."""
         imported = [self.import_key(table)] if self.settings.imports else []
         return [self.source_key(table), self.export_key(table), *imported]
 
     def group(self, stage: str, table: TableName, *, among: int) -> str:
-        """The UI opens a single group, and folds several into boxes that count their assets."""
+        """Names an asset's group. Many tables get several groups, which the UI folds into boxes."""
         default = "{database}" if among <= _FEW_TABLES else "{stage}/{database}"
         return self._filled(self.settings.dagster.group_name or default, stage, table)
 
     def table_id(self, table: TableName) -> str:
-        """The name of its op and of its partitions. The hash tells a_b.c from a.b_c."""
+        """Names the table's op and its partitions. The hash tells a_b.c from a.b_c."""
         unique = short_hash(*self.export_key(table).path)[:6]
         return f"{plain(table.database)}_{plain(table.table)}_{unique}"
 
     def refuse_clashes(self, tables: Iterable[TableName]) -> None:
+        """Raises if the key templates give two assets one key."""
         owners: dict[dg.AssetKey, TableName] = {}
         for table in tables:
             for key in self.all_keys(table):

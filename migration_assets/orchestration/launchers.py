@@ -17,11 +17,14 @@ Check = Callable[[dg.DagsterRun], CheckRunHealthResult]
 
 
 class CeleryLauncher(CeleryRunLauncher):  # type: ignore[misc]
+    """The Celery launcher, which also notices a worker whose machine has gone."""
+
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
+        """Judges a run by its heartbeat, if it has one."""
         return _health(self._instance, run, super().check_run_worker_health)
 
     def terminate(self, run_id: str) -> bool:
-        """Unless it is marked first, a stopped run ends as failed, and may be retried."""
+        """Marks a run as cancelling and stops it. Unmarked, it would fail and be retried."""
         run = self._instance.get_run_by_id(run_id)
         if not run or run.is_finished or not run.job_code_origin:
             return False
@@ -30,7 +33,10 @@ class CeleryLauncher(CeleryRunLauncher):  # type: ignore[misc]
 
 
 class KubernetesLauncher(K8sRunLauncher):  # type: ignore[misc]
+    """The Kubernetes launcher, which leaves a command's own runs alone while they work."""
+
     def check_run_worker_health(self, run: dg.DagsterRun) -> CheckRunHealthResult:
+        """Judges a run by its heartbeat, if it has one."""
         return _health(self._instance, run, super().check_run_worker_health)
 
 

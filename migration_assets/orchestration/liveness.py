@@ -18,6 +18,7 @@ from migration_assets.orchestration.keys import Keys
 
 @contextmanager
 def repeating(chore: Callable[[], object], seconds: float) -> Iterator[None]:
+    """Does a chore in a thread every so many seconds, for the length of the block."""
     stopped = threading.Event()
 
     def repeat() -> None:
@@ -58,6 +59,7 @@ _STATUSES = [
 
 
 def run_tags(project_id: str, tables: Collection[TableName]) -> dict[str, str]:
+    """Returns the tags that say which migration and tables a run works on."""
     pages, length = [list[TableName]()], 0
     for table in sorted(tables):
         if (length := length + (own := len(json.dumps([table])))) > _LONGEST_TAG:
@@ -69,11 +71,14 @@ def run_tags(project_id: str, tables: Collection[TableName]) -> dict[str, str]:
 
 
 def beat_tags(instance: dg.DagsterInstance, run_id: str) -> dict[str, str]:
+    """Returns the tags of one heartbeat."""
     return {_HEARTBEAT_TAG: str(_storage_time(instance)), _BEATER_TAG: run_id}
 
 
 @contextmanager
 def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> Iterator[None]:
+    """Tags a run, and sends its heartbeat for the length of the block."""
+
     def beat() -> None:
         instance.add_run_tags(run_id, beat_tags(instance, run_id))
 
@@ -89,11 +94,12 @@ def beating(instance: dg.DagsterInstance, run_id: str, tags: dict[str, str]) -> 
 
 
 def has_heartbeat(run: dg.DagsterRun) -> bool:
-    """A retry inherits the tags of the run that died."""
+    """Returns whether the run has sent a heartbeat. A retry inherits the dead run's tags."""
     return _HEARTBEAT_TAG in run.tags and run.tags.get(_BEATER_TAG, run.run_id) == run.run_id
 
 
 def is_alive(instance: dg.DagsterInstance, record: dg.RunRecord) -> bool:
+    """Returns whether a run is queued, has sent a heartbeat lately, or may still be starting."""
     run = record.dagster_run
     if run.status is dg.DagsterRunStatus.QUEUED:
         return True
@@ -104,7 +110,7 @@ def is_alive(instance: dg.DagsterInstance, record: dg.RunRecord) -> bool:
 
 
 def reap_dead_runs(instance: dg.DagsterInstance) -> list[dg.DagsterRun]:
-    """Of any migration, since they may share a pool. Returns the runs that are alive."""
+    """Fails the silent runs of any migration, frees their slots, and returns the live runs."""
     alive = []
     for record in instance.get_run_records(dg.RunsFilter(statuses=_STATUSES)):
         run = record.dagster_run
@@ -122,7 +128,7 @@ def busy_tables(
     known: Collection[TableName],
     keys: Keys,
 ) -> set[TableName]:
-    """Also marks runs that have fallen silent as failed."""
+    """Returns the tables that live runs are working on, after failing the silent runs."""
     busy: set[TableName] = set()
     stages = keys.export_key, keys.import_key
     by_asset = {key(table): table for table in known for key in stages}

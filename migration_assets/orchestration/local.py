@@ -12,43 +12,13 @@ from filelock import FileLock
 from sqlalchemy.exc import OperationalError
 
 from migration_assets.model.errors import CancelledError, MigrationError, UsageError
+from migration_assets.orchestration.event_log import keep_connections_open, quick_set_up
 from migration_assets.orchestration.jobs import Selection, build_job, run_config
 from migration_assets.orchestration.liveness import (
     PROJECT_TAG,
-    beat_tags,
-    reap_dead_runs,
-    repeating,
 )
-from migration_assets.orchestration.pools import op_pool
+from migration_assets.orchestration.pools import freeing_pool_slots
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.sqlite_log import keep_connections_open, quick_set_up
-
-_POLL_SECONDS = 1
-
-
-@contextmanager
-def clearing_the_way(project: Project, instance: dg.DagsterInstance, run_id: str) -> Iterator[None]:
-    pools = {project.settings.dagster.source_pool, project.settings.dagster.target_pool} - {""}
-    storage, announced = instance.event_log_storage, set[str]()
-
-    def look(pool: str) -> None:
-        steps = storage.get_concurrency_info(pool).pending_steps
-        if not any(step.run_id == run_id and not step.assigned_timestamp for step in steps):
-            return
-        # Dagster waits for this pool before our step begins. The step speaks for the other.
-        if pool == op_pool(project):
-            instance.add_run_tags(run_id, beat_tags(instance, run_id))
-            if pool not in announced:
-                announced.add(pool)
-                project.listener.on_warning(f"Waiting for a slot in the pool {pool}.")
-        reap_dead_runs(instance)
-        for run in instance.get_runs(dg.RunsFilter(run_ids=[step.run_id for step in steps])):
-            if run.is_finished:
-                storage.free_concurrency_slots_for_run(run.run_id)
-
-    with repeating(lambda: list(map(look, pools)), _POLL_SECONDS):
-        yield
-
 
 # Capturing this process's output would take the terminal away from the progress bars.
 _NO_CAPTURE = {
@@ -61,6 +31,7 @@ _NO_CAPTURE = {
 
 @contextmanager
 def open_instance(project: Project) -> Iterator[dg.DagsterInstance]:
+    """Opens the migration's Dagster instance, creating it on first use."""
     project.make_home()
     warnings.filterwarnings("ignore", module="dagster")
     # Two first runs would both try to create the database's tables.
@@ -91,11 +62,11 @@ def _load(home: Path) -> dg.DagsterInstance:
 
 
 def run_job(project: Project, name: str, selection: Selection) -> bool:
-    """Whether it succeeded. The project's listener hears the details."""
+    """Runs a job and returns whether it succeeded. The project's listener hears the details."""
     config = run_config(name, selection).to_config_dict()  # type: ignore[no-untyped-call]
     config["loggers"] = {"console": {"config": {"log_level": "CRITICAL"}}}
     run_id = str(uuid.uuid4())
-    with open_instance(project) as instance, clearing_the_way(project, instance, run_id):
+    with open_instance(project) as instance, freeing_pool_slots(project, instance, run_id):
         tags = {PROJECT_TAG: project.id}
         result = build_job(project, name).execute_in_process(
             config, instance=instance, raise_on_error=False, run_id=run_id, tags=tags
@@ -110,6 +81,7 @@ def run_job(project: Project, name: str, selection: Selection) -> bool:
 
 
 def has_daemon(instance: dg.DagsterInstance) -> bool:
+    """Returns whether a daemon is running the instance's sensors."""
     from dagster._daemon.controller import get_daemon_statuses
 
     return bool(get_daemon_statuses(instance, ["SENSOR"], ignore_errors=True)["SENSOR"].healthy)

@@ -11,9 +11,9 @@ from http.client import HTTPException
 import dagster as dg
 
 from migration_assets.model.secrets import redact
+from migration_assets.orchestration.events import Event
 from migration_assets.orchestration.liveness import PROJECT_TAG
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import Event
 
 _NOTIFIED_TAG = ".dagster/migration_notified"
 _TIMEOUT_SECONDS = 10
@@ -24,7 +24,7 @@ _MOST_CHARACTERS = 2000
 def notifying(
     project: Project, context: dg.OpExecutionContext, events: Iterator[Event]
 ) -> Iterator[Event]:
-    """From inside the run, so that a command with no daemon notifies too."""
+    """Passes a step's events on, and tells the webhook if it fails. Needs no daemon."""
     failed: list[dg.AssetCheckEvaluation] = []
     try:
         for event in events:
@@ -41,6 +41,8 @@ def notifying(
 def failure_sensor(
     project: Project, jobs: set[str], assets: set[dg.AssetKey]
 ) -> dg.SensorDefinition:
+    """Builds the sensor that tells the webhook of runs that could not tell it themselves."""
+
     @dg.run_failure_sensor(
         name=project.named("notify_of_failures"),
         description="Tells the webhook of runs that died, or that could not reach it themselves.",
@@ -53,8 +55,8 @@ def failure_sensor(
         if _NOTIFIED_TAG in run.tags:
             return
         # A run carries our tags only once it has begun its work.
-        looks_ours = run.job_name in jobs or not assets.isdisjoint(run.asset_selection or ())
-        if run.tags.get(PROJECT_TAG, looks_ours and project.id) == project.id:
+        seems_ours = run.job_name in jobs or not assets.isdisjoint(run.asset_selection or ())
+        if run.tags.get(PROJECT_TAG, seems_ours and project.id) == project.id:
             reason = "\n".join(map(_reason, context.get_step_failure_events()))
             _post(project, context.log, reason or context.failure_event.message or "", [], run)
 
@@ -64,7 +66,7 @@ def failure_sensor(
 def notify_of_new_failures(
     project: Project, context: dg.SensorEvaluationContext, checks: Sequence[dg.AssetCheckEvaluation]
 ) -> None:
-    """Of checks that the sensor evaluates, before they are stored. Only as they turn red."""
+    """Tells the webhook of the sensor's checks that turn red. Call it before storing them."""
     if project.settings.notify.webhook and (failed := list(filter(_is_error, checks))):
         storage = context.instance.event_log_storage
         last = storage.get_latest_asset_check_execution_by_key([c.asset_check_key for c in failed])
@@ -92,7 +94,7 @@ def _post(
     checks: Sequence[dg.AssetCheckEvaluation],
     run: dg.DagsterRun | None,
 ) -> bool:
-    """Whether it arrived."""
+    """Posts a failure to the webhook, and returns whether it arrived."""
     if not (webhook := project.settings.notify.webhook):
         return False
     reason, what = redact(reason)[:_MOST_CHARACTERS], "check" if checks else "run"

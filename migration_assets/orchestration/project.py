@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     import dagster as dg
 
     from migration_assets.orchestration.keys import Keys
-    from migration_assets.orchestration.record.state_store import DagsterStateStore
+    from migration_assets.orchestration.state_store import DagsterStateStore
 
 # The state that a folder's migrations share, inside that folder.
 FOLDER_STATE = "migrations.state"
@@ -38,31 +38,35 @@ class Listener:
     """Hears what a run in this process reports, once Dagster has recorded it."""
 
     def on_outcomes(self, outcomes: Sequence[Outcome]) -> None:
-        pass
+        """Receives what has finished."""
 
     def on_stop(self, error: MigrationError) -> None:
-        """The run as a whole cannot go on."""
+        """Receives the error that ends the whole run."""
 
     def on_warning(self, message: str) -> None:
-        """Of the run itself, not of a table."""
+        """Receives a warning about the run itself, not about a table."""
 
 
 def chosen_home() -> Path | None:
+    """Returns the folder that DAGSTER_HOME names, if it is set."""
     home = os.environ.get("DAGSTER_HOME")
     return Path(home).expanduser().resolve() if home else None
 
 
 @dataclass(frozen=True)
 class Project:
+    """One migration: its files, its settings and the folder that holds its state."""
+
     files: tuple[Path, ...]
     settings: MigrationSettings
     home: Path
     listener: Listener = field(default_factory=Listener)
     # Whether its definitions stand beside others, so that its jobs need its name.
-    has_company: bool = False
+    is_embedded: bool = False
 
     @classmethod
     def load(cls, *files: Path) -> "Project":
+        """Reads a migration's files, and finds its state folder."""
         for folder in filter(Path.is_dir, files):
             raise UsageError(f"{folder} is a folder. Name one of the files in it.")
         settings = read_settings(files)
@@ -73,7 +77,7 @@ class Project:
         return cls(files, settings, chosen_home() or (shared if shared.is_dir() else own))
 
     def dated(self, bizdate: str, scheduled_at: str = "") -> "Project":
-        """As one run sees it: with what its scheduling parameters count from."""
+        """Returns the project with the date that one run's scheduling parameters count from."""
         given = {"bizdate": bizdate, "scheduled_at": scheduled_at}
         schedule = self.settings.schedule.model_copy(update={k: v for k, v in given.items() if v})
         schedule.scheduled_times()  # refuses a bad date
@@ -94,8 +98,8 @@ class Project:
         return self.settings.dagster.name or re.sub(r"\W", "_", self.files[0].stem, flags=re.ASCII)
 
     def named(self, what: str) -> str:
-        """One of its jobs, sensors or schedules."""
-        return f"{self.name}_{what}" if self.has_company or self.settings.dagster.name else what
+        """Returns the name of one of the migration's jobs, sensors or schedules."""
+        return f"{self.name}_{what}" if self.is_embedded or self.settings.dagster.name else what
 
     # These two import Dagster late, so that a bad file is refused without that wait.
     @property
@@ -105,16 +109,18 @@ class Project:
         return Keys(self.settings)
 
     def state_store(self, instance: "dg.DagsterInstance") -> "DagsterStateStore":
-        from migration_assets.orchestration.record.state_store import DagsterStateStore
+        """Returns the migration's progress in this instance."""
+        from migration_assets.orchestration.state_store import DagsterStateStore
 
         return DagsterStateStore(instance, self.keys)
 
     @property
     def stamps(self) -> list[int]:
-        """They change when a file does."""
+        """The files' modification times."""
         return [file.stat().st_mtime_ns for file in self.files if file.exists()]
 
     def syncs_rows(self, table: TableName) -> bool:
+        """Returns whether a table is under `sync: rows`."""
         entry = self.settings.entry_for(table)
         return entry is not None and entry.syncs_rows
 
@@ -123,6 +129,7 @@ class Project:
         return self.home / SNAPSHOT_FILES.replace("*", self.id)
 
     def make_home(self) -> None:
+        """Creates the state folder and its dagster.yaml, if they are missing."""
         try:
             self.snapshot_file.parent.mkdir(parents=True, exist_ok=True)
             instance_file = self.home / "dagster.yaml"

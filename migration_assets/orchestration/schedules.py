@@ -12,38 +12,14 @@ from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot
 from migration_assets.plan.poll import Piece, Share, pack
 
-
-def spread_by_table(project: Project, schedule: dg.ScheduleDefinition) -> dg.ScheduleDefinition:
-    """The same schedule, as several runs. Tables that share a target stay in one."""
-    if not (deployment := project.settings.deployment):
-        return schedule
-
-    def requests(_: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
-        groups: dict[TableName, Share] = {}
-        for name in read_snapshot(project).names:
-            groups.setdefault(project.settings.target_of(name), {})[name] = []
-        shares = pack([Piece(group, len(group)) for group in groups.values()], deployment.runs)
-        # With no list of tables to go by, one run takes them all.
-        for number, share in enumerate(shares or [{}]):
-            due = {exact_pattern(table): keys for table, keys in sorted(share.items())}
-            yield dg.RunRequest(str(number), run_config(schedule.job_name, Selection(due=due)))
-
-    return dg.ScheduleDefinition(
-        name=schedule.name,
-        job=schedule.job,
-        cron_schedule=schedule.cron_schedule,
-        execution_timezone=schedule.execution_timezone,
-        execution_fn=requests,
-        description=schedule.description,
-        default_status=schedule.default_status,
-    )
-
-
 _DAILY = "30 0 * * *"
 
 
 def load_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleDefinition]:
-    """A file that selects by date but has no `cron` gets a daily one, to switch on in the UI."""
+    """Builds the schedule of `schedule.cron`.
+
+    A file that selects by date but has no `cron` gets a daily one, to switch on in the UI.
+    """
     settings, status = project.settings.schedule, dg.DefaultScheduleStatus
     is_dated = any("$" in text for t in project.settings.tables for text in t.partitions or ())
     if not (settings.cron or is_dated):
@@ -70,16 +46,34 @@ def load_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleD
 
 
 def verify_schedules(project: Project, job: dg.JobDefinition) -> list[dg.ScheduleDefinition]:
+    """Builds the schedule of `refresh.verify_cron`, if that is set."""
     if not (cron := project.settings.refresh.verify_cron):
         return []
+
+    def requests(_: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest]:
+        for number, tables in enumerate(_split_by_table(project)):
+            due = {exact_pattern(table): keys for table, keys in sorted(tables.items())}
+            yield dg.RunRequest(str(number), run_config(job.name, Selection(due=due)))
+
     try:
         schedule = dg.ScheduleDefinition(
             name=project.named("verify_everything"),
             job=job,
             cron_schedule=cron,
+            execution_fn=requests if project.settings.deployment else None,
             description="Compares every value again. The sensor repairs what this finds.",
             default_status=dg.DefaultScheduleStatus.RUNNING,
         )
     except dg.DagsterInvalidDefinitionError:
         raise UsageError(f"refresh.verify_cron must be five fields, such as '{_DAILY}'.") from None
-    return [spread_by_table(project, schedule)]
+    return [schedule]
+
+
+def _split_by_table(project: Project) -> list[Share]:
+    """Splits the tables among a deployment's runs. Tables with one target stay together."""
+    groups: dict[TableName, Share] = {}
+    for name in read_snapshot(project).names:
+        groups.setdefault(project.settings.target_of(name), {})[name] = []
+    runs = project.settings.deployment.runs if project.settings.deployment else 1
+    # With no list of tables to go by, one run takes them all.
+    return pack([Piece(group, len(group)) for group in groups.values()], runs) or [{}]

@@ -1,4 +1,4 @@
-"""Keeps fresh what has been loaded."""
+"""The sensor that polls both sides, and keeps fresh what has been loaded."""
 
 import time
 from contextlib import suppress
@@ -13,8 +13,8 @@ from migration_assets.load.objects import due_objects
 from migration_assets.migration import Migration
 from migration_assets.model.errors import MigrationError, SealedError
 from migration_assets.model.table import TableName
-from migration_assets.orchestration import cdc as following
-from migration_assets.orchestration.freshness import freshness_news
+from migration_assets.orchestration import cdc
+from migration_assets.orchestration.freshness import due_freshness_checks
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.liveness import busy_tables, run_tags
 from migration_assets.orchestration.notifying import notify_of_new_failures
@@ -30,18 +30,20 @@ _TIMERS = TypeAdapter(Timers)
 
 
 @dataclass
-class _Findings:
+class _Poll:
     due: Due
     # The rest of what is due, a run each.
     shares: list[Share]
     # Tables under `sync: rows`, for a run of their own that stays with them.
-    hot: set[TableName] = field(default_factory=set)
+    streamed: set[TableName] = field(default_factory=set)
     checks: list[dg.AssetCheckEvaluation] = field(default_factory=list)
 
 
 def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefinition:
+    """Builds the sensor, which requests runs of `job` for what is due."""
+
     @dg.sensor(
-        name=project.named(following.SENSOR_NAME),
+        name=project.named(cdc.SENSOR_NAME),
         job=job,
         description="Compares both sides' metadata with the record, and refreshes what is stale.",
         minimum_interval_seconds=int(project.settings.poll_every),
@@ -52,34 +54,31 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         with suppress(ValidationError):
             timers = _TIMERS.validate_json(context.cursor or "{}")
         try:
-            findings = _look(project, context.instance, timers)
+            poll = _poll(project, context.instance, timers)
         except SealedError as error:
             return dg.SensorResult(skip_reason=str(error))
         except MigrationError as error:
             raise dg.Failure(str(error)) from None
-        notify_of_new_failures(project, context, findings.checks)
-        due = findings.due
+        notify_of_new_failures(project, context, poll.checks)
+        due = poll.due
         cursor = _TIMERS.dump_json(due.timers).decode()
         requests = []
-        hot = {table: list[str]() for table in findings.hot}
-        for share in (*findings.shares, hot):
+        streamed = {table: list[str]() for table in poll.streamed}
+        for share in (*poll.shares, streamed):
             if keys := {exact_pattern(table): share[table] for table in sorted(share)}:
-                config = run_config(job.name, Selection(due=keys, follow=share is hot))
+                config = run_config(job.name, Selection(due=keys, follow=share is streamed))
                 requests.append(dg.RunRequest(run_config=config, tags=run_tags(project.id, share)))
         skip = None if requests else "Nothing is due."
-        return dg.SensorResult(requests or None, skip, cursor, asset_events=[*findings.checks])
+        return dg.SensorResult(requests or None, skip, cursor, asset_events=[*poll.checks])
 
     return keep_fresh
 
 
-def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Findings:
-    migration, state_store = (
-        Migration(project.settings),
-        project.state_store(instance),
-    )
+def _poll(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Poll:
+    migration, state_store = Migration(project.settings), project.state_store(instance)
     seals = Seals(migration)
     seals.refuse_whole()
-    # Read first: a run that ends during the look would otherwise leave a stale picture behind.
+    # Read first: a run that ends during the poll would otherwise leave a stale picture behind.
     busy = busy_tables(instance, project.id, read_snapshot(project).names, project.keys)
     catalogue = rediscover(project, migration, strict=False)
     busy = {*busy, *seals.on_sources(catalogue.names)}
@@ -98,9 +97,11 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
         state_store.register(table, partitions.values())
     Scope(frozenset(catalogue.names)).narrow(found, state_store)
     interval = project.settings.refresh.min_interval
-    followed -= following.unwanted_tables(project, found)
-    now, hot = int(time.time()), following.hot_tables(found)
-    watch = Watch(records, followed.__contains__, busy, timers, interval, now, hot.__contains__)
+    followed -= cdc.unwanted_tables(project, found)
+    now, streamed = int(time.time()), cdc.cdc_tables(found)
+    watch = Watch(
+        records, followed.__contains__, busy, timers, interval, now, streamed.__contains__
+    )
     others = due_objects(migration, catalogue, found, records, watch.is_followed)
     departed = [departure.table for departure in due_departures(migration, catalogue, state_store)]
     due = watch.due(found, [*others, *departed])
@@ -112,8 +113,8 @@ def _look(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Fi
     statuses = statuses_of(found, Scope(frozenset(watched.values())), records, {})
     add_replica_lag(migration, catalogue, statuses)
     pairs = [(watched[own.table], own) for own in statuses if own.table in watched]
-    # If one is due, all share its run, and so its reading of the log.
-    hot &= followed - busy
-    hot = set() if hot.isdisjoint({*due.whole, *due.keys}) else hot
-    shares = share_out(migration, catalogue, found, watch, due, without=hot)
-    return _Findings(due, shares, hot, freshness_news(project, instance, pairs))
+    # If one is due, all go in its run, so that the log is read once.
+    streamed &= followed - busy
+    streamed = set() if streamed.isdisjoint({*due.whole, *due.keys}) else streamed
+    shares = share_out(migration, catalogue, found, watch, due, without=streamed)
+    return _Poll(due, shares, streamed, due_freshness_checks(project, instance, pairs))

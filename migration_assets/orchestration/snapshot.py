@@ -20,31 +20,10 @@ from migration_assets.plan.planner import target_name
 from migration_assets.staging.bucket import Bucket
 
 
-def load_snapshot(project: Project) -> bytes:
-    """Empty if there is none to be had. A worker's own copy may lack another's discoveries."""
-    with suppress(OSError, MigrationError):
-        if project.settings.deployment:
-            return Bucket(project.settings.staging).get(_key(project)) or b""
-        return project.snapshot_file.read_bytes()
-    return b""
-
-
-def save_snapshot(project: Project, body: bytes) -> None:
-    if project.settings.deployment:
-        Bucket(project.settings.staging).put(_key(project), body)
-    # `up` watches the file.
-    project.snapshot_file.parent.mkdir(parents=True, exist_ok=True)
-    draft = project.snapshot_file.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
-    draft.write_bytes(body)
-    draft.replace(project.snapshot_file)
-
-
-def _key(project: Project) -> str:
-    return f"catalogues/{project.id}.json"
-
-
 @dataclass(frozen=True)
 class ColumnEntry:
+    """A copied column, as the UI shows it."""
+
     name: str
     type: str
     comment: str
@@ -53,6 +32,8 @@ class ColumnEntry:
 
 @dataclass(frozen=True)
 class TableEntry:
+    """What is needed to build a table's assets."""
+
     name: TableName
     target: TableName
     engine: str
@@ -63,6 +44,8 @@ class TableEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class CatalogueSnapshot:
+    """The stored list of a migration's tables."""
+
     format: Literal[1] = 1
     # Of the settings that decided what is listed.
     selection: str = ""
@@ -79,15 +62,19 @@ _ADAPTER = TypeAdapter(CatalogueSnapshot)
 
 
 def read_snapshot(project: Project) -> CatalogueSnapshot:
-    """It can always be made again, so one that is lost or damaged counts as empty."""
-    try:
-        return _ADAPTER.validate_json(load_snapshot(project))
-    except ValidationError:
-        return CatalogueSnapshot()
+    """Returns the stored list of tables, or an empty one if that is lost or damaged."""
+    with suppress(OSError, MigrationError, ValidationError):
+        # A worker's own copy may lack what another worker discovered.
+        if project.settings.deployment:
+            return _ADAPTER.validate_json(
+                Bucket(project.settings.staging).get(_key(project)) or b""
+            )
+        return _ADAPTER.validate_json(project.snapshot_file.read_bytes())
+    return CatalogueSnapshot()
 
 
 def current_snapshot(project: Project) -> CatalogueSnapshot:
-    """Asks the source only if the configuration has changed, and does without it if it is down."""
+    """Returns the list of tables, asking the source only if the configuration has changed."""
     known = read_snapshot(project)
     if known.selection != _selection(project):
         try:
@@ -102,6 +89,7 @@ def current_snapshot(project: Project) -> CatalogueSnapshot:
 
 
 def rediscover(project: Project, migration: Migration, *, strict: bool) -> Catalogue:
+    """Lists the source's tables again, and stores the list."""
     catalogue = discover(project.settings, migration.source, strict=strict)
     project.keys.refuse_clashes(catalogue.tables)
     _store(project, _snapshot_of(project, migration, catalogue))
@@ -117,16 +105,9 @@ def _snapshot_of(project: Project, migration: Migration, catalogue: Catalogue) -
                 for c in table.stored_columns
                 if entry.copies(c.name)
             )
-            target = target_name(migration, table)
+            target, engine = target_name(migration, table), str(table.engine)
             tables.append(
-                TableEntry(
-                    table.name,
-                    target,
-                    str(table.engine),
-                    table.partition_by,
-                    table.comment,
-                    columns,
-                )
+                TableEntry(table.name, target, engine, table.partition_by, table.comment, columns)
             )
     others = sorted({*catalogue.objects, *catalogue.problems} - catalogue.tables.keys())
     return CatalogueSnapshot(
@@ -135,16 +116,27 @@ def _snapshot_of(project: Project, migration: Migration, catalogue: Catalogue) -
 
 
 def _store(project: Project, snapshot: CatalogueSnapshot) -> None:
-    # With a disk that cannot be written, the source is asked each time.
+    if snapshot == read_snapshot(project):
+        return
+    body, file = _ADAPTER.dump_json(snapshot), project.snapshot_file
+    if project.settings.deployment:
+        Bucket(project.settings.staging).put(_key(project), body)
+    # `up` watches the file. If it cannot be written, the source is asked each time.
     with suppress(OSError):
-        if snapshot != read_snapshot(project):
-            save_snapshot(project, _ADAPTER.dump_json(snapshot))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draft = file.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        draft.write_bytes(body)
+        draft.replace(file)
+
+
+def _key(project: Project) -> str:
+    return f"catalogues/{project.id}.json"
 
 
 def describe_known(
     project: Project, migration: Migration, tables: frozenset[TableName]
 ) -> Catalogue:
-    """These tables and those that share their targets, without listing the source again."""
+    """Describes these tables and those with the same targets, without listing the source again."""
     known = read_snapshot(project)
     if known.selection != _selection(project) or not tables <= set(known.names):
         return rediscover(project, migration, strict=False)

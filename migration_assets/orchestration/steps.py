@@ -9,11 +9,11 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
+from migration_assets.orchestration.events import Event, events_of
 from migration_assets.orchestration.liveness import beating, run_tags
 from migration_assets.orchestration.notifying import notifying
 from migration_assets.orchestration.pools import target_slot
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import Event, events_of
 from migration_assets.plan.scope import Scope, StateStore
 from migration_assets.plan.seals import locate_unsealed
 
@@ -23,13 +23,27 @@ Operation = Callable[[Migration, Catalogue, Scope, StateStore], Iterator[list[Ou
 _SHOWN_FAULTS = 5
 
 
-def execute(
+def step(
     context: dg.OpExecutionContext,
     project: Project,
     locate: Locate,
     operation: Operation,
     *,
-    verifies: bool = False,
+    verifies: bool,
+) -> Iterator[Event]:
+    """Runs an operation as a Dagster step: in its pools, with a heartbeat and the webhook."""
+    with target_slot(project, context):
+        events = _execute(context, project, locate, operation, verifies=verifies)
+        yield from notifying(project, context, events)
+
+
+def _execute(
+    context: dg.OpExecutionContext,
+    project: Project,
+    locate: Locate,
+    operation: Operation,
+    *,
+    verifies: bool,
 ) -> Iterator[Event]:
     """Reports everything that finishes, and only then fails if anything did."""
     migration, faults = Migration(project.settings), list[str]()
@@ -46,7 +60,7 @@ def execute(
             ):
                 yield from events_of(context, project, outcomes)
                 project.listener.on_outcomes(outcomes)
-                faults += faults_in(_judged(context, outcomes), verifies=verifies)
+                faults += _faults_in(_judged(context, outcomes), verifies=verifies)
     except MigrationError as error:
         project.listener.on_stop(error)
         faults.insert(0, str(error))
@@ -58,14 +72,14 @@ def execute(
 
 
 def _judged(context: dg.OpExecutionContext, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
-    """A schedule finds a hot table moving, and that is no fault."""
+    """Leaves out changes in flight under a schedule, which always finds a CDC table moving."""
     if "dagster/schedule_name" not in context.run_tags:
         return outcomes
     return [o for o in outcomes if not (isinstance(o, Verified) and o.verdict == "in flight")]
 
 
-def faults_in(outcomes: Sequence[Outcome], *, verifies: bool) -> list[str]:
-    """Rows that only the target has are kept by a run, but they are a difference to `verify`."""
+def _faults_in(outcomes: Sequence[Outcome], *, verifies: bool) -> list[str]:
+    """Lists what fails the step. Rows that only the target has fail `verify` alone."""
     faults = []
     for outcome in outcomes:
         if isinstance(outcome, Failed):
@@ -78,16 +92,3 @@ def faults_in(outcomes: Sequence[Outcome], *, verifies: bool) -> list[str]:
         elif isinstance(outcome, Notice) and outcome.is_difference and verifies:
             faults.append(f"{outcome.table}: {outcome.message}")
     return faults
-
-
-def step(
-    context: dg.OpExecutionContext,
-    project: Project,
-    locate: Locate,
-    operation: Operation,
-    *,
-    verifies: bool,
-) -> Iterator[Event]:
-    with target_slot(project, context):
-        events = execute(context, project, locate, operation, verifies=verifies)
-        yield from notifying(project, context, events)

@@ -1,4 +1,4 @@
-"""Dagster's UI and daemon for a migration or a folder of them, on loopback."""
+"""Serves Dagster's UI and daemon for a migration or a folder of them, on loopback."""
 
 import json
 import os
@@ -26,7 +26,7 @@ _CHATTER = re.compile(rb" - dagster - (DEBUG|INFO) - ")
 
 
 def serve(paths: Sequence[Path], home: Path, port: int, on_ready: Callable[[str], None]) -> None:
-    """Until interrupted. Reloads the definitions when a file or its list of tables changes."""
+    """Serves until interrupted, reloading the definitions when a file or its tables change."""
     _check_port(port)
     environment = {
         **os.environ,
@@ -69,18 +69,18 @@ def _relay(messages: Iterable[bytes], ending: threading.Event) -> None:
 
 
 def _watch(
-    look: Callable[[], object],
+    read_stamps: Callable[[], object],
     dagster: subprocess.Popen[bytes],
     url: str,
     on_ready: Callable[[str], None],
 ) -> None:
-    loaded, is_ready = look(), False
+    loaded, is_ready = read_stamps(), False
     while dagster.poll() is None:
         time.sleep(_POLL_SECONDS)
         if not is_ready and _ask(url, "{ version }"):
             is_ready = True
             on_ready(url)
-        stamps = look()
+        stamps = read_stamps()
         if (
             is_ready
             and stamps != loaded

@@ -34,7 +34,7 @@ _FORMATS: dict[str, Callable[[Report], str]] = {
 
 
 def check_destination(path: Path) -> None:
-    """Before the work, so that a slip of the pen costs no time in a write freeze."""
+    """Raises if the report could not be written, before a write freeze is spent on it."""
     if path.suffix.lower() not in _FORMATS:
         raise UsageError(f"--output {path}: the name must end in one of {', '.join(_FORMATS)}.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
@@ -42,6 +42,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_report(report: Report, path: Path) -> None:
+    """Writes the report in the format that the file's suffix names."""
     try:
         path.write_text(_FORMATS[path.suffix.lower()](report), encoding="utf-8", newline="")
     except OSError as error:

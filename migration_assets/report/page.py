@@ -13,6 +13,7 @@ _SHADES = 4
 
 
 def as_html(report: Report) -> str:
+    """Renders the report as a page."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,

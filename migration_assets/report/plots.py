@@ -28,7 +28,7 @@ _UNITS |= {30 * 86400: "30 d", 365 * 86400: "1 y"}
 
 
 def plots(loads: Sequence[Load]) -> dict[str, str]:
-    """Data URLs by name. One that would be empty is left out."""
+    """Draws the plots that have data, and returns them as data URLs by name."""
     if not loads:
         return {}
     frame = pd.DataFrame(map(vars, loads))
@@ -48,7 +48,7 @@ def plots(loads: Sequence[Load]) -> dict[str, str]:
 
 
 def rates(frame: pd.DataFrame) -> pd.Series:
-    """Rows a second from each moment to the next, with each load spread over its duration."""
+    """Computes rows a second over time, with each load spread over its duration."""
     edges = pd.date_range(frame["start"].min(), frame["end"].max(), periods=_STEPS + 1)
     length = (frame["end"] - frame["start"]).dt.total_seconds().clip(lower=1e-6)
     arrived = [

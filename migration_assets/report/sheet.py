@@ -22,6 +22,7 @@ _FORMULA = r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])"  # noqa: RUF001
 
 
 def as_csv(report: Report) -> str:
+    """Renders the report as CSV in which no cell can run as a formula."""
     frame = pd.DataFrame(list(_lines(report)), columns=_COLUMNS, dtype=object)
     frame["verdict"] = report.verdict
     for name in frame.columns.difference(_COUNTS):

@@ -23,7 +23,7 @@ from migration_assets.sandbox.server import LOOPBACK, Server, free_port
 _STARTUP_GRANTS = ("GRANT SYSTEM LISTEN ON *.*", "GRANT SELECT ON system.numbers")
 
 
-def users_settings(password: str, grants: Mapping[str, Sequence[str]]) -> dict[str, Any]:
+def _users_settings(password: str, grants: Mapping[str, Sequence[str]]) -> dict[str, Any]:
     users = {name: _user(password, statements, "default") for name, statements in grants.items()}
     # chdb logs in as `default` without a password, and whatever its grants, that user can read
     # any file with file(). So it is allowed one session, which chdb itself holds for good.
@@ -44,7 +44,7 @@ def _user(password: str, grants: Sequence[str], profile: str) -> dict[str, Any]:
     }
 
 
-def write_xml(path: Path, settings: Mapping[str, Any]) -> None:
+def _write_xml(path: Path, settings: Mapping[str, Any]) -> None:
     """A mapping becomes nested elements, and a list repeats its element."""
     root = Element("clickhouse")
     _fill(root, settings)
@@ -78,6 +78,7 @@ class TlsFront(ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
     def close(self) -> None:
+        """Stops listening."""
         self.shutdown()
         self.server_close()
 
@@ -103,11 +104,11 @@ class _Relay(BaseRequestHandler):
 
 
 class ClickHouseServer(Server):
-    """Keeps its data in `folder`, and finds it again on the same ports after a restart.
+    """A ClickHouse server that keeps its data in `folder`, and its ports across restarts.
 
-    `user` may do everything. `users` maps further names to their GRANT statements; all share
-    one password. `tls` is a PEM file with a key and its certificate chain: given one, the server
-    also answers on `https_port` and `secure_tcp_port`.
+    `user` may do everything. `users` maps further names to their GRANT statements, and all have one
+    password. `tls` is a PEM file with a key and its certificate chain: given one, the server also
+    answers on `https_port` and `secure_tcp_port`.
     """
 
     user = "migrator"
@@ -156,11 +157,11 @@ class ClickHouseServer(Server):
 
     def start(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        users = users_settings(self.password, self._grants)
+        users = _users_settings(self.password, self._grants)
         for user, databases in self._row_policies.items():
             users["users"][user]["databases"] = databases
-        write_xml(self.folder / "users.xml", users)
-        write_xml(self.folder / "config.xml", self._settings())
+        _write_xml(self.folder / "users.xml", users)
+        _write_xml(self.folder / "config.xml", self._settings())
         self._spawn(
             "chdb",
             [],
@@ -180,17 +181,19 @@ class ClickHouseServer(Server):
             self._tls_fronts.pop().close()
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        """Runs a query, and returns its rows."""
         return [tuple(row) for row in self._client.query(sql).result_rows]
 
     def execute(self, sql: str) -> None:
+        """Runs a statement."""
         self._client.command(sql)
 
     def dump(self, sql: str) -> bytes:
-        """The server's own output: tab-separated, unless the query names a format."""
+        """Returns a query's raw output: tab-separated, unless it names a format."""
         return self._client.raw_query(sql)
 
     def config(self) -> dict[str, Any]:
-        """The `source:` or `target:` section of a migration file."""
+        """Returns the `source:` or `target:` section of a migration file."""
         return {
             "type": "clickhouse",
             "host": self.host,

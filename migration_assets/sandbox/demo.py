@@ -1,9 +1,9 @@
-"""Whole migrations, ready to run on local servers, and an application that writes to them."""
+"""Sets up whole migrations on local servers, and an application that writes to them."""
 
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -11,20 +11,52 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from unittest.mock import patch
 
+import yaml
+
 from migration_assets.sandbox import sample_data, sample_mysql
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.sandbox.migration_file import write_migration_file
 from migration_assets.sandbox.s3 import S3Server
 from migration_assets.sandbox.server import LOCAL_ONLY, running
 
 if TYPE_CHECKING:
     from migration_assets.sandbox.mariadb import MariaDbServer
 
+_SECRET_KEYS = ("password", "access_key", "secret_key")
+
+
+def write_migration_file(
+    path: Path,
+    *,
+    source: "ClickHouseServer | MariaDbServer",
+    staging: S3Server,
+    target: ClickHouseServer,
+    tables: Sequence[object],
+    directory: str = "migration",
+) -> dict[str, str]:
+    """Writes a file without secrets, and returns the environment variables that it refers to."""
+    sections = {
+        "source": source.config(),
+        "staging": staging.config(directory),
+        "target": target.config(),
+    }
+    variables = {}
+    for name, section in sections.items():
+        for key in section.keys() & _SECRET_KEYS:
+            owner = "mysql" if section.get("type") == "mysql" else name
+            variable = f"SANDBOX_{owner}_{key}".upper()
+            variables[variable] = section[key]
+            section[key] = "{{ env." + variable + " }}"
+    path.write_text(yaml.safe_dump({**sections, "tables": list(tables)}, sort_keys=False))
+    return variables
+
+
 _SECONDS_BETWEEN_WRITES = 3
 
 
 @dataclass(frozen=True)
 class Demo:
+    """The demo's running sources, and the migration files that lead to them."""
+
     files: list[Path]
     # The environment that the files need.
     variables: dict[str, str]
@@ -32,13 +64,14 @@ class Demo:
     mysql: "MariaDbServer | None"
 
     def write(self) -> None:
-        """A few seconds' worth of the shop's business."""
+        """Writes a few seconds' worth of the shop's business."""
         self.source.execute(sample_data.ACTIVITY)
         if self.mysql:
             self.mysql.execute(*sample_mysql.ACTIVITY)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Keeps writing in a thread for the length of the block."""
         stop = threading.Event()
 
         def write_on() -> None:
@@ -57,7 +90,7 @@ class Demo:
 
 @contextmanager
 def demo_migrations(folder: Path) -> Iterator[Demo]:
-    """Filled sources and an empty target, kept in `folder`, with a file there for each source.
+    """Runs filled sources and an empty target in `folder`, with a file there for each source.
 
     Meanwhile, the secrets that the files refer to are in `os.environ`.
     """

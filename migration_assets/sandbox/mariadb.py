@@ -38,7 +38,7 @@ _OPTIONS = (
 
 
 class MariaDbServer(Server):
-    """Keeps its data in `folder`. `user` has the grants that a migration needs; `admin` has all."""
+    """A MariaDB server in `folder`. `user` has the grants that a migration needs, `admin` all."""
 
     user, admin = "reader", "admin"
     program: ClassVar[str] = "mariadbd"
@@ -53,6 +53,7 @@ class MariaDbServer(Server):
 
     @classmethod
     def is_installed(cls) -> bool:
+        """Returns whether the server's program can be found."""
         return shutil.which(cls.program, path=cls._search_path) is not None
 
     def start(self) -> None:
@@ -83,7 +84,7 @@ class MariaDbServer(Server):
 
     @contextmanager
     def session(self) -> Iterator["pymysql.cursors.Cursor"]:
-        """As `admin`, in UTC."""
+        """Opens a session as `admin`, in UTC."""
         with pymysql.connect(
             host=self.host,
             port=self.port,
@@ -98,18 +99,19 @@ class MariaDbServer(Server):
             yield connection.cursor()
 
     def rows(self, sql: str) -> list[tuple[Any, ...]]:
+        """Runs a query, and returns its rows."""
         with self.session() as cursor:
             cursor.execute(sql)
             return list(cursor.fetchall())
 
     def execute(self, *statements: str) -> None:
-        """All in one session."""
+        """Runs statements in one session."""
         with self.session() as cursor:
             for sql in statements:
                 cursor.execute(sql)
 
     def config(self) -> dict[str, Any]:
-        """The `source:` section of a migration file."""
+        """Returns the `source:` section of a migration file."""
         return {
             "type": "mysql",
             "host": self.host,
@@ -139,6 +141,8 @@ class MariaDbServer(Server):
 
 
 class MySqlServer(MariaDbServer):
+    """MySQL itself, where `make servers` could install it."""
+
     program = "mysqld"
     _search_path = str(MYSQL_FOLDER)
     _own_options = ("--mysqlx=OFF",)

@@ -38,6 +38,7 @@ class S3Server(Server):
         self.client().create_bucket(Bucket=self.bucket)
 
     def client(self) -> "S3Client":
+        """Returns a boto3 client with the server's keys."""
         return self._client
 
     @cached_property
@@ -52,7 +53,7 @@ class S3Server(Server):
         )
 
     def config(self, directory: str = "migration") -> dict[str, Any]:
-        """The `staging:` section of a migration file."""
+        """Returns the `staging:` section of a migration file."""
         return {
             "url": f"{self.endpoint}/{self.bucket}/{directory}",
             "access_key": self.access_key,

@@ -32,6 +32,7 @@ _handed_out: set[int] = set()
 
 
 def free_port() -> int:
+    """Returns a loopback port that is free, and that this process has not handed out."""
     while True:
         port = secrets.choice(_CANDIDATES)
         if port not in _handed_out and _can_bind(port):
@@ -40,6 +41,7 @@ def free_port() -> int:
 
 
 def is_listening(port: int) -> bool:
+    """Returns whether a loopback port accepts connections."""
     with socket.socket() as probe:
         return probe.connect_ex((LOOPBACK, port)) == 0
 
@@ -57,6 +59,8 @@ _START_SECONDS = 120
 
 
 class Server(ABC):
+    """A local server in a child process. As a context manager, it runs for the block."""
+
     host = LOOPBACK
     _process: subprocess.Popen[bytes] | None = None
 
@@ -66,13 +70,14 @@ class Server(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Returns once the server answers."""
+        """Starts the server, and returns once it answers."""
 
     def stop(self) -> None:
         """Ends the server, if it runs. None has anything to save on the way out."""
         self.kill()
 
     def kill(self) -> None:
+        """Kills the server's process, if it runs."""
         if self._process is not None:
             with self._process as process:
                 process.kill()
@@ -83,7 +88,7 @@ class Server(ABC):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        self.kill()
 
     def _spawn(
         self,

@@ -15,7 +15,7 @@ _JAVA_OPTIONS = ("-Xmx128m", "-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 
 
 class ZooKeeperServer(Server):
-    """Keeps its data in `folder`."""
+    """A ZooKeeper server that keeps its data in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.resolve()

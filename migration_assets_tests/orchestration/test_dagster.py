@@ -9,10 +9,10 @@ import pytest
 from migration_assets.clickhouse.node import Node
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.build import build_definitions
+from migration_assets.orchestration.events import as_text
 from migration_assets.orchestration.liveness import run_tags
 from migration_assets.orchestration.pools import is_awaited
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.events import as_text
 from migration_assets.sandbox.server import free_port
 from migration_assets_tests.waiting import wait_for
 

@@ -18,6 +18,7 @@ SELECT sleepEachRow(1) FROM system.numbers SETTINGS max_block_size = 1, log_quer
 
 
 def serve() -> None:
+    """Serves HTTP and the native protocol until the process is killed."""
     chdb = import_module("chdb._chdb")
 
     result = chdb.query(_SCRIPT, "TabSeparated", path=str(Path("data").resolve()))

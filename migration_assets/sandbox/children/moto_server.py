@@ -17,7 +17,7 @@ from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 from moto.core.models import DEFAULT_ACCOUNT_ID
 from moto.core.utils import utcnow
-from werkzeug import Request
+from werkzeug import Request, Response
 
 from migration_assets.sandbox.children.lifeline import exit_with_parent
 
@@ -28,22 +28,25 @@ _AUTHORIZATION = re.compile(
 
 
 class Account(NamedTuple):
+    """The secrets that go with an access key."""
+
     secret_key: str
     session_token: str = ""
     has_expired: bool = False
 
 
 def service_of(request: Request) -> str:
-    lock = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
-    return lock["service"] if lock else "s3"
+    """Returns the AWS service that a request is signed for."""
+    header = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+    return header["service"] if header else "s3"
 
 
 def refusal(request: Request, account_of: Callable[[str], Account | None]) -> str | None:
-    """S3's error code for this request, if it deserves one."""
-    lock = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
-    if lock is None:
+    """Returns S3's error code for this request, if it deserves one."""
+    header = _AUTHORIZATION.fullmatch(request.headers.get("Authorization", ""))
+    if header is None:
         return "AccessDenied"
-    account = account_of(lock["access_key"])
+    account = account_of(header["access_key"])
     if account is None or request.headers.get("X-Amz-Security-Token", "") != account.session_token:
         return "InvalidAccessKeyId"
     if account.has_expired:
@@ -52,20 +55,21 @@ def refusal(request: Request, account_of: Callable[[str], Account | None]) -> st
         method=request.method,
         url=f"http://{request.host}{quote(request.path)}",
         params=dict(parse_qsl(request.query_string.decode(), keep_blank_values=True)),
-        headers={name: request.headers.get(name, "") for name in lock["headers"].split(";")},
+        headers={name: request.headers.get(name, "") for name in header["headers"].split(";")},
         # Only S3's clients put the body's hash in a header.
-        data=request.get_data() if lock["service"] == "sts" else None,
+        data=request.get_data() if header["service"] == "sts" else None,
     )
     signed.context["timestamp"] = request.headers.get("X-Amz-Date", "")
-    credentials = Credentials(lock["access_key"], account.secret_key)
-    signer = S3SigV4Auth(credentials, lock["service"], lock["region"])
+    credentials = Credentials(header["access_key"], account.secret_key)
+    signer = S3SigV4Auth(credentials, header["service"], header["region"])
     text = signer.string_to_sign(signed, signer.canonical_request(signed))
-    if not hmac.compare_digest(signer.signature(text, signed), lock["signature"]):
+    if not hmac.compare_digest(signer.signature(text, signed), header["signature"]):
         return "SignatureDoesNotMatch"
     return None
 
 
 def account_of(access_key: str) -> Account | None:
+    """Finds the server's own account, or a session that its STS issued."""
     if access_key == os.environ["SANDBOX_ACCESS_KEY"]:
         return Account(os.environ["SANDBOX_SECRET_KEY"])
     from moto.sts.models import sts_backends
@@ -77,14 +81,14 @@ def account_of(access_key: str) -> Account | None:
 
 
 def role_refusal(call: Mapping[str, str]) -> str | None:
-    """There is one role, and its trust policy asks for an external id."""
+    """Returns an error code unless the call names the one role and its external id."""
     trusted = (os.environ["SANDBOX_ROLE_ARN"], os.environ["SANDBOX_EXTERNAL_ID"])
     return None if (call.get("RoleArn"), call.get("ExternalId")) == trusted else "AccessDenied"
 
 
 def serve(port: int) -> None:
+    """Serves S3 and STS on loopback until the process is killed."""
     from moto.moto_server.werkzeug_app import create_backend_app
-    from werkzeug import Request, Response
     from werkzeug.serving import make_server
 
     # These two alone: moto's full server also offers an open admin API and every other service.

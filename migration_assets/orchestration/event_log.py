@@ -1,4 +1,6 @@
-"""Dagster's SQLite event log, with its connections kept open.
+"""Speeds up Dagster's SQLite and PostgreSQL event logs by keeping their connections open.
+
+Dagster logs in again for each statement, which costs many times as much as the statement.
 
 Dagster builds a new engine for each event, which costs several times as much as storing it.
 The files are the same, so the stock storage reads and writes them too.
@@ -7,7 +9,8 @@ The files are the same, so the stock storage reads and writes them too.
 import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import dagster as dg
 import sqlalchemy as db
@@ -19,7 +22,24 @@ from dagster._core.storage.event_log.sqlite.sqlite_event_log import (
 )
 from dagster._core.storage.sqlite import SQLITE_BUSY_TIMEOUT_SECONDS
 
-from migration_assets.orchestration.record.postgres_log import pool_connections
+# For the life of the process, which opens the instance anew at each tick of the sensor.
+_engines: dict[str, db.Engine] = {}
+
+
+def pool_connections(log: Any) -> None:
+    """Gives a PostgreSQL event log a connection pool. Leaves any other log as it is."""
+    if not (url := getattr(log, "postgres_url", None)) or log._engine is _engines.get(url):
+        return
+    if url not in _engines:
+        from dagster_postgres.utils import create_pg_engine
+
+        # The ping lets a run outlive a restart of the server, as it does with no pool.
+        _engines[url] = create_pg_engine(
+            url, log._token_provider, isolation_level="AUTOCOMMIT", pool_size=2, pool_pre_ping=True
+        )
+    log._engine = _engines[url]
+    log.has_table = cache(log.has_table)
+
 
 _OPEN_SHARDS = 4
 _load_scripts_anew = ScriptDirectory.from_config
@@ -27,7 +47,7 @@ _scripts: dict[str | None, ScriptDirectory] = {}
 
 
 def keep_connections_open(instance: dg.DagsterInstance) -> None:
-    """In place, so that it also holds in a run that Dagster launched on a user's own instance."""
+    """Changes an instance's event log in place, so that launched runs gain too."""
     storage = getattr(instance.event_log_storage, "_storage", None)
     log = storage.event_log_storage if storage else instance.event_log_storage
     pool_connections(log)
@@ -37,7 +57,7 @@ def keep_connections_open(instance: dg.DagsterInstance) -> None:
 
 @contextmanager
 def quick_set_up() -> Iterator[None]:
-    """Around the opening of an instance, in a process that is ours alone."""
+    """Speeds up the opening of an instance. It patches alembic for the rest of the process."""
     # Dagster would run all its migration scripts again for each database that it opens.
     ScriptDirectory.from_config = _load_scripts  # type: ignore[method-assign]
     db.event.listen(db.Engine, "connect", _wait_less_for_the_disk)

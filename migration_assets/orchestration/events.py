@@ -29,7 +29,8 @@ from migration_assets.model.table import Column, TableName
 from migration_assets.model.transforms import RejectedRows
 from migration_assets.orchestration.keys import CHECKS, Keys
 from migration_assets.orchestration.project import Project
-from migration_assets.orchestration.record.state_store import (
+from migration_assets.orchestration.snapshot import ColumnEntry
+from migration_assets.orchestration.state_store import (
     DATA_VERSION_TAG,
     export_version,
     import_version,
@@ -40,114 +41,6 @@ Metadata = dict[str, Any]
 SUBSTITUTIONS = "values_changed"
 VERSIONS = "holds_for_versions"
 CONTENT = "holds_for_content"
-
-
-def as_text(text: str) -> str:
-    """The UI reads descriptions as Markdown."""
-    return re.sub(r"[\\`*\[\]<>&#|~!:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
-
-
-def column_schema(columns: Iterable[tuple[str, str, str]]) -> dg.TableSchema:
-    """From each column's name, type and comment."""
-    return dg.TableSchema(
-        [dg.TableColumn(name, kind, as_text(comment) or None) for name, kind, comment in columns]
-    )
-
-
-def column_lineage(
-    upstream: dg.AssetKey, names: Iterable[tuple[str, str]]
-) -> dg.TableColumnLineage:
-    """From each column's name here and upstream."""
-    return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
-
-
-def export_metadata(exported: Exported, keys: Keys) -> Metadata:
-    plan, manifest = exported.plan, exported.manifest
-    names = [(column.target_name, column.source_name) for column in plan.columns]
-    return {
-        **_transfer(manifest, manifest.seconds),
-        "partition": exported.partition.label,
-        "dagster/uri": exported.url,
-        **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
-        "dagster/column_schema": column_schema((*field, "") for field in manifest.fields),
-        "dagster/column_lineage": column_lineage(keys.source_key(plan.name), names),
-    }
-
-
-def import_metadata(imported: Imported, keys: Keys) -> Metadata:
-    plan, rows = imported.plan, imported.comparison.found.rows
-    unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
-    moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
-    if imported.manifest and (written_at := imported.partition.written_at):
-        moved["lag_seconds"] = max(int(time.time()) - max(written_at), 0)
-    return {
-        **moved,
-        **rejected_rows_metadata(imported.rejected_rows),
-        "duration_seconds": round(imported.seconds, 3),
-        "partition": imported.partition.label,
-        "dagster/partition_row_count": rows,
-        "dagster/table_name": str(plan.target.name),
-        **_row_sync(imported),
-        "dagster/column_schema": column_schema(map(_described, plan.target.columns)),
-        "dagster/column_lineage": column_lineage(
-            keys.export_key(plan.name),
-            ((f.name, f.name) for f in plan.fields),
-        ),
-    }
-
-
-def rejected_rows_metadata(sets: Iterable[RejectedRows]) -> Metadata:
-    found: Metadata = {}
-    for rows in sets:
-        found[f"{rows.kind}_rows"] = found.get(f"{rows.kind}_rows", 0) + rows.checksum.rows
-        found.setdefault(f"{rows.kind}_files", []).append(rows.url)
-        found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
-    return found
-
-
-def _row_sync(imported: Imported) -> Metadata:
-    if not (position := imported.partition.position):
-        return {}
-    if not (patch := imported.patch):
-        return {"phase": "full", "position": position}
-    return {
-        "phase": "incremental",
-        "position": position,
-        "superseded_rows": patch.superseded_rows,
-        "deleted_rows": patch.deleted_rows,
-        "lag_seconds": patch.lag_seconds,
-        "dagster/partition_row_count": patch.live_rows,
-    }
-
-
-def sample_metadata(rows: Sequence[RowDifference]) -> Metadata:
-    """A table, whose cells the UI shows as text."""
-    records = []
-    for row in rows:
-        sides = dict(zip(("row", "source", "target"), map(redact, row.side_by_side()), strict=True))
-        summary = {"difference": row.kind, "copies": row.copies, "columns": ", ".join(row.columns)}
-        records.append(dg.TableRecord({**summary, **sides}))
-    return {"rows_that_differ": dg.MetadataValue.table(records)} if records else {}
-
-
-def _described(column: Column) -> tuple[str, str, str]:
-    return column.name, column.type, column.comment
-
-
-def _transfer(manifest: Manifest, seconds: float) -> Metadata:
-    rows, seconds = manifest.checksum.rows, max(seconds, 0.001)
-    return {
-        "rows": rows,
-        "bytes": manifest.bytes,
-        "files": len(manifest.files),
-        "route": manifest.route.value,
-        "duration_seconds": round(seconds, 3),
-        "rows_per_second": round(rows / seconds),
-        "bytes_per_second": round(manifest.bytes / seconds),
-        "source_moved_on": manifest.source_moved,
-        **manifest.substitutions,
-    }
-
 
 Event = dg.AssetMaterialization | dg.AssetCheckEvaluation
 
@@ -172,24 +65,24 @@ class _Check:
 def events_of(
     context: dg.OpExecutionContext, project: Project, outcomes: Sequence[Outcome]
 ) -> Iterator[Event]:
+    """Turns outcomes into materializations and check results, and logs the others."""
     keys = project.keys
     checks: dict[TableName, dict[str, list[_Check]]] = defaultdict(dict)
     for outcome in outcomes:
         match outcome:
             case Exported(plan=plan, partition=partition):
-                version = export_version(outcome)
-                yield _materialization(
+                yield dg.AssetMaterialization(
                     keys.export_key(plan.name),
-                    partition.key,
-                    export_metadata(outcome, keys),
-                    version,
+                    partition=partition.key,
+                    metadata=_export_metadata(outcome, keys),
+                    tags={DATA_VERSION_TAG: export_version(outcome)},
                 )
             case Imported(plan=plan, partition=partition):
-                yield _materialization(
+                yield dg.AssetMaterialization(
                     keys.import_key(plan.name),
-                    partition.key,
-                    import_metadata(outcome, keys),
-                    import_version(outcome),
+                    partition=partition.key,
+                    metadata=_import_metadata(outcome, keys),
+                    tags={DATA_VERSION_TAG: import_version(outcome)},
                 )
                 checks[plan.name][partition.key] = _import_checks(outcome)
             case Verified(plan=plan, partition=partition):
@@ -226,12 +119,6 @@ def _evaluations(
                 )
 
 
-def _materialization(asset: dg.AssetKey, key: str, metadata: Metadata, version: str) -> Event:
-    return dg.AssetMaterialization(
-        asset, partition=key, metadata=metadata, tags={DATA_VERSION_TAG: version}
-    )
-
-
 def _latest_materializations(
     instance: dg.DagsterInstance, asset: dg.AssetKey, keys: list[str]
 ) -> dict[str | None, LatestMaterialization]:
@@ -260,7 +147,7 @@ def _value_checks(
     counts = {
         "source_rows": expected.rows,
         "target_rows": found.rows,
-        **rejected_rows_metadata(rejected_rows),
+        **_rejected_rows_metadata(rejected_rows),
     }
     sums = {"source_checksum": expected.hex, "target_checksum": found.hex}
     return [
@@ -299,7 +186,7 @@ def _verify_checks(verified: Verified) -> list[_Check]:
     rows, checksum = _value_checks(
         verified.comparison, description, severity, verified.rejected_rows
     )
-    checksum.metadata.update(sample_metadata(verified.sample))
+    checksum.metadata.update(_sample_metadata(verified.sample))
     stamps = {VERSIONS: verified.versions, CONTENT: verified.content}
     checksum.metadata.update({name: stamp for name, stamp in stamps.items() if stamp})
     return [_schema_check(verified), rows, checksum]
@@ -310,3 +197,105 @@ def _failed_checks(failed: Failed) -> list[_Check]:
         return _value_checks(failed.comparison, failed.message)
     names = CHECKS if failed.cause == "schema" else ("row_count", "checksum")
     return [_Check(name, False, failed.message) for name in names]
+
+
+def as_text(text: str) -> str:
+    """Escapes text for the UI, which reads descriptions as Markdown."""
+    return re.sub(r"[\\`*\[\]<>&#|~!:@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def column_schema(columns: Iterable[Column | ColumnEntry]) -> dg.TableSchema:
+    """Describes columns for the UI."""
+    return dg.TableSchema(
+        [dg.TableColumn(c.name, c.type, as_text(c.comment) or None) for c in columns]
+    )
+
+
+def _column_lineage(
+    upstream: dg.AssetKey, names: Iterable[tuple[str, str]]
+) -> dg.TableColumnLineage:
+    """Builds lineage from each column's name here and upstream."""
+    return dg.TableColumnLineage({name: [dg.TableColumnDep(upstream, old)] for name, old in names})
+
+
+def _export_metadata(exported: Exported, keys: Keys) -> Metadata:
+    plan, manifest = exported.plan, exported.manifest
+    names = [(column.target_name, column.source_name) for column in plan.columns]
+    return {
+        **_transfer(manifest, manifest.seconds),
+        "partition": exported.partition.label,
+        "dagster/uri": exported.url,
+        **({SUBSTITUTIONS: manifest.substitutions} if manifest.substitutions else {}),
+        "dagster/column_schema": column_schema(Column(*field) for field in manifest.fields),
+        "dagster/column_lineage": _column_lineage(keys.source_key(plan.name), names),
+    }
+
+
+def _import_metadata(imported: Imported, keys: Keys) -> Metadata:
+    plan, rows = imported.plan, imported.comparison.found.rows
+    unmoved = {"rows": rows, "bytes": 0, "files": 0, "route": "none: equal already"}
+    moved = _transfer(imported.manifest, imported.seconds) if imported.manifest else unmoved
+    if imported.manifest and (written_at := imported.partition.written_at):
+        moved["lag_seconds"] = max(int(time.time()) - max(written_at), 0)
+    return {
+        **moved,
+        **_rejected_rows_metadata(imported.rejected_rows),
+        "duration_seconds": round(imported.seconds, 3),
+        "partition": imported.partition.label,
+        "dagster/partition_row_count": rows,
+        "dagster/table_name": str(plan.target.name),
+        **_row_sync(imported),
+        "dagster/column_schema": column_schema(plan.target.columns),
+        "dagster/column_lineage": _column_lineage(
+            keys.export_key(plan.name), ((f.name, f.name) for f in plan.fields)
+        ),
+    }
+
+
+def _rejected_rows_metadata(sets: Iterable[RejectedRows]) -> Metadata:
+    found: Metadata = {}
+    for rows in sets:
+        found[f"{rows.kind}_rows"] = found.get(f"{rows.kind}_rows", 0) + rows.checksum.rows
+        found.setdefault(f"{rows.kind}_files", []).append(rows.url)
+        found.setdefault(f"{rows.kind}_reasons", []).extend(rows.reasons)
+    return found
+
+
+def _row_sync(imported: Imported) -> Metadata:
+    if not (position := imported.partition.position):
+        return {}
+    if not (patch := imported.patch):
+        return {"phase": "full", "position": position}
+    return {
+        "phase": "incremental",
+        "position": position,
+        "superseded_rows": patch.superseded_rows,
+        "deleted_rows": patch.deleted_rows,
+        "lag_seconds": patch.lag_seconds,
+        "dagster/partition_row_count": patch.live_rows,
+    }
+
+
+def _sample_metadata(rows: Sequence[RowDifference]) -> Metadata:
+    """Lists rows that differ in a table, whose cells the UI shows as text."""
+    records = []
+    for row in rows:
+        sides = dict(zip(("row", "source", "target"), map(redact, row.side_by_side()), strict=True))
+        summary = {"difference": row.kind, "copies": row.copies, "columns": ", ".join(row.columns)}
+        records.append(dg.TableRecord({**summary, **sides}))
+    return {"rows_that_differ": dg.MetadataValue.table(records)} if records else {}
+
+
+def _transfer(manifest: Manifest, seconds: float) -> Metadata:
+    rows, seconds = manifest.checksum.rows, max(seconds, 0.001)
+    return {
+        "rows": rows,
+        "bytes": manifest.bytes,
+        "files": len(manifest.files),
+        "route": manifest.route.value,
+        "duration_seconds": round(seconds, 3),
+        "rows_per_second": round(rows / seconds),
+        "bytes_per_second": round(manifest.bytes / seconds),
+        "source_moved_on": manifest.source_moved,
+        **manifest.substitutions,
+    }

@@ -1,4 +1,4 @@
-"""Keeps a failed `verify` from being lost under a batch, whose check covers only its own rows."""
+"""Keeps a failed `verify` visible under CDC, where a batch's check covers only its own rows."""
 
 from collections.abc import Collection, Iterable, Iterator
 
@@ -14,7 +14,9 @@ _MOST_FAILURES = 200
 _MESSAGE = "A check failed while a batch was under way, so the partition will be compared."
 
 
-class Verdicts:
+class FailedChecks:
+    """Watches for checksum checks that fail while a batch of changes is under way."""
+
     def __init__(
         self, project: Project, instance: dg.DagsterInstance, tables: Collection[TableName]
     ) -> None:
@@ -25,15 +27,16 @@ class Verdicts:
         }
         self._known = self._failures()
 
-    def upheld_through(self, batch: Iterable[list[Outcome]]) -> Iterator[list[Outcome]]:
+    def preserved_through(self, batch: Iterable[list[Outcome]]) -> Iterator[list[Outcome]]:
+        """Passes a batch's outcomes on, and then fails again what failed meanwhile."""
         patches: list[Outcome] = []
         for outcomes in batch:
             yield outcomes
             patches += [done for done in outcomes if isinstance(done, Imported) and done.patch]
-        yield self.overruled(patches)
+        yield self.to_fail_again(patches)
 
-    def overruled(self, recorded: Iterable[Outcome]) -> list[Outcome]:
-        """Fails again what was patched, and has failed since the last call."""
+    def to_fail_again(self, recorded: Iterable[Outcome]) -> list[Outcome]:
+        """Returns a failure for each changed partition whose check failed since the last call."""
         before, self._known = self._known, self._failures()
         new = {(table, key) for _, table, key in self._known - before}
         return [

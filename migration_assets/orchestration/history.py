@@ -1,4 +1,4 @@
-"""What a report takes from Dagster's event log."""
+"""Reads earlier checks and loads from Dagster's event log, for a report."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -10,8 +10,8 @@ from migration_assets.cutover.readiness import Stamps
 from migration_assets.cutover.verdict import moment
 from migration_assets.model.report import Load, PartitionReport, Report
 from migration_assets.model.table import TableName
+from migration_assets.orchestration.events import CONTENT, SUBSTITUTIONS, VERSIONS
 from migration_assets.orchestration.keys import Keys
-from migration_assets.orchestration.record.events import CONTENT, SUBSTITUTIONS, VERSIONS
 
 _FIGURES = (
     *("source_rows", "target_rows", "source_checksum", "target_checksum"),
@@ -33,6 +33,7 @@ class DagsterCheckHistory:
     keys: Keys
 
     def stamps(self, table: TableName, keys: Collection[str]) -> dict[str, Stamps]:
+        """Returns the hashes that each partition's last checksum check recorded."""
         check = dg.AssetCheckKey(self.keys.import_key(table), "checksum")
         return {
             key: Stamps(*(found[n].value if n in found else "" for n in (VERSIONS, CONTENT)))
@@ -40,6 +41,7 @@ class DagsterCheckHistory:
         }
 
     def verified_in_full_at(self, table: TableName) -> float | None:
+        """Returns when the table's last full verification began, if it had one."""
         found = self.instance.fetch_observations(self.keys.import_key(table), _LATEST_OBSERVATIONS)
         for record in found.records:
             if (event := record.asset_observation) and _VERIFIED_AT in event.metadata:
@@ -58,6 +60,7 @@ class DagsterCheckHistory:
 def add_history(
     instance: dg.DagsterInstance, keys: Keys, report: Report, names: Mapping[str, TableName]
 ) -> None:
+    """Adds to a report each partition's last check, and each table's latest loads."""
     for table in report.tables:
         name, by_key = names[table.table], {p.partition: p for p in table.partitions}
         _add_checks(instance, keys.import_key(name), by_key)

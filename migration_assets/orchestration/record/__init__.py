@@ -1,1 +1,0 @@
-"""Progress as Dagster stores it: writing events, and reading them back."""
