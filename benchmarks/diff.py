@@ -64,8 +64,8 @@ def _measure(rig: Rig, table: str, rows: int, repeats: int) -> float:
     """Both without a command's start-up, which would flatter the ratio."""
     name, changed = TableName("bench", table), [1, rows // 2, rows - 1]
     migration = Migration(read_yaml(Path(os.environ["MIGRATION_CONFIG"])))
-    memory = DagsterStateStore(dg.DagsterInstance.ephemeral(), Keys(migration.settings))
-    call = (migration, migration.source.describe([name]), Scope(frozenset([name])), memory)
+    state_store = DagsterStateStore(dg.DagsterInstance.ephemeral(), Keys(migration.settings))
+    call = (migration, migration.source.describe([name]), Scope(frozenset([name])), state_store)
     rig.wait_until_idle()
     one_pass = _median_seconds(lambda: list(verify(*call)), repeats)
     rig.target.execute(

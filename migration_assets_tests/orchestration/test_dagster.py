@@ -236,7 +236,7 @@ def test_a_run_waits_for_a_slot_in_both_pools_and_then_frees_them(scenario, full
     with scenario.instance() as instance, ThreadPoolExecutor() as threads:
         storage = instance.event_log_storage
         storage.set_concurrency_slots(full, 1)
-        assert storage.claim_concurrency_slot(full, "another run", "step").is_locked
+        assert storage.claim_concurrency_slot(full, "another run", "step").is_claimed
         assert not is_awaited(project, instance)
 
         def release():
