@@ -15,10 +15,12 @@ from migration_assets.cutover.seal import unseal
 from migration_assets.model.cutover import Check, Seal
 from migration_assets.model.errors import UsageError
 from migration_assets.model.report import Report, State
+from migration_assets.model.table import WRITE_NOTE
 from migration_assets.orchestration.cutover import SignOff
 from migration_assets.orchestration.local import open_instance
 from migration_assets.report.files import check_destination, write_report
 
+_MOST_NOTES = 10
 _HEADINGS = (
     "table",
     "partitions",
@@ -52,7 +54,8 @@ def cut_over(call: Call, *, outputs: Sequence[Path], settle: float, **options: A
     with _signing_off(call, **options) as sign_off:
         result = sign_off.cut_over(settle, console(stderr=call.as_json).print)
     if isinstance(result, Seal):
-        _say(f"Already {result.reason}.", {"sealed_at": result.at}, as_json=call.as_json)
+        message = f"Already {result.reason}. Nothing was compared now; `report` does that."
+        _say(message, {"sealed_at": result.at}, as_json=call.as_json)
         return 0
     verdict = (
         "Not ready, so nothing is sealed. Mend what is listed above, or pass a difference that you "
@@ -169,6 +172,10 @@ def _print(report: Report) -> None:
     lines = [
         f"{n}: not migrated: {why}" for n, why in report.not_migrated.items() if n not in named
     ]
+    notes = [f"{t.table}: {n}" for t in report.tables for n in t.notes if n.startswith(WRITE_NOTE)]
+    lines += notes[:_MOST_NOTES]
+    if more := len(notes[_MOST_NOTES:]):
+        lines.append(f"The report has such notes on {count(more, 'more table')}.")
     lacking: dict[tuple[str, str], list[str]] = {}
     for missed in report.checks_not_made:
         lacking.setdefault((missed.server, missed.grant), []).append(missed.check)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from migration_assets.model.definitions import Item, Kind
 
+# Starts the note on what the source does with a write, such as AUTO_INCREMENT, and the target not.
+WRITE_NOTE = "Writes to the target will go without"
 # Engines whose merges fold rows with one key into a row that stands for all of them.
 _COMBINING = ("Summing", "Aggregating", "Coalescing", "Graphite")
 
