@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import click
 
 from benchmarks.mysql_data import TABLE
-from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.registry import settings_model
 from migration_assets.model.table import TableName
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.s3 import S3Server
@@ -30,7 +30,7 @@ def marking_rates(server: MariaDbServer, rows: int) -> Iterator[tuple[str, float
     }
     server.execute(f"CREATE OR REPLACE TABLE {_COPY} LIKE {TABLE}")
     with S3Server() as staging:
-        settings = MigrationSettings(
+        settings = settings_model()(
             source=server.config(),
             staging=staging.config(),
             target={"type": "clickhouse", "host": staging.host},  # Never contacted.

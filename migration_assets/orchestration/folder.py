@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from migration_assets.config.ini.documents import is_ini
+from migration_assets.config.ini_file import is_ini
 from migration_assets.model.errors import UsageError
 from migration_assets.model.plan import Mode
 from migration_assets.orchestration.project import FOLDER_STATE, Project, chosen_home

@@ -13,7 +13,7 @@ import yaml
 from dagster.components.testing import create_defs_folder_sandbox
 
 from migration_assets import MigrationComponent, build_migration_defs
-from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.registry import settings_model
 from migration_assets.model.errors import UsageError
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "dagster.md").read_text()
@@ -127,7 +127,7 @@ def test_every_sample_in_the_guide_is_valid():
     for sample in samples("yaml"):
         if "MigrationComponent" not in sample:
             text = sample.replace("{{ env.WEBHOOK_URL }}", "https://example/hook")
-            MigrationSettings.model_validate(whole | yaml.safe_load(text))
+            settings_model().model_validate(whole | yaml.safe_load(text))
     assert json.loads(*samples("json"))["format"] == 1
 
 
