@@ -23,7 +23,7 @@ from migration_assets.plan.survey import TargetState
 from migration_assets.sources.base import Source
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.staging.exports import Exports
-from migration_assets.targets.base import PartitionLock
+from migration_assets.targets.base import LiveTable, PartitionLock
 
 
 def loses_most(before: int, after: int) -> bool:
@@ -99,7 +99,7 @@ class TableJob:
     ) -> None:
         self.migration, self.state, self.report = migration, state, report
         self.plan = state.plan
-        self.live = migration.target.open(self.plan)
+        self.live: LiveTable = migration.target.open(self.plan)
         self.commits = CommitRecords(migration.bucket, self.plan.target)
         self.origins = migration.source_facts.names
         self._requests, self._versions = requests, Versions(migration, self.plan)

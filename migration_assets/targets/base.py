@@ -1,18 +1,19 @@
-"""What every target does: create a table; load, check and publish its partitions."""
+"""The interfaces that a target must implement. `capabilities.py` has the optional ones.
 
+A `Target` can be planned for and verified, which is all that an export to files needs. A database
+is a `WritableTarget`: its `LiveTable` gives a `PartitionLock`, whose `Scratch` table is loaded,
+checked and published.
+"""
+
+# ruff: noqa: PLC0414
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.row_sets import RowSet
-from migration_assets.clickhouse.staged_files import StagingSql
-from migration_assets.clickhouse.system_tables import ContentHashes
-from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
-from migration_assets.model.cdc import ChangedKeys, Sums
-from migration_assets.model.checksum import Checksum, ColumnSum
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.cutover import Finding
 from migration_assets.model.definitions import Item
 from migration_assets.model.errors import UsageError
@@ -20,13 +21,32 @@ from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import PartitionState, Parts, ShardPartition
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
-from migration_assets.model.transforms import RejectedRows, TransformedExport
-from migration_assets.targets.seal_tables import SealTables
+
+if TYPE_CHECKING:
+    from migration_assets.targets.capabilities import ChangeApplier as ChangeApplier
+    from migration_assets.targets.capabilities import ObjectHost as ObjectHost
+    from migration_assets.targets.capabilities import Present as Present
+    from migration_assets.targets.capabilities import SealStore
+    from migration_assets.targets.capabilities import Transformer as Transformer
+
+
+def __getattr__(name: str) -> Any:
+    """Serves the callers that do not use `capabilities.py` yet."""
+    if name not in ("ChangeApplier", "ObjectHost", "Present", "SealStore", "Transformer"):
+        raise AttributeError(name)
+    from migration_assets.targets import capabilities
+
+    return getattr(capabilities, name)
+
+
+# The non-empty partitions of a table, on each shard.
+States = dict[ShardPartition, PartitionState]
+Listing = Mapping[ShardPartition, PartitionState]
 
 
 @dataclass(frozen=True)
 class ItemChange:
-    """Sets one item of a definition to `text`, or removes it if that is empty."""
+    """A change that sets one item of a definition to `text`, or removes it if that is empty."""
 
     item: Item
     text: str
@@ -39,11 +59,13 @@ class ItemChange:
 
 @dataclass
 class ColumnChanges:
+    """The changes that schema evolution makes to an existing table."""
+
     renamed: dict[str, str] = field(default_factory=dict)
     added: list[Column] = field(default_factory=list)
     widened: dict[str, str] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
-    # New ones: each column's, and the table's.
+    # New comments: each column's, and the table's.
     comments: dict[str, str] = field(default_factory=dict)
     comment: str | None = None
     # Columns to write into the parts that lack them, which otherwise read the present default.
@@ -51,168 +73,204 @@ class ColumnChanges:
     items: list[ItemChange] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Present:
-    # Each different text that the nodes have.
-    texts: frozenset[str]
-    is_everywhere: bool
-    # It is a queue, or stands for data on another server.
-    is_external: bool = False
+class Capability(ABC):  # noqa: B024  (its subclasses have the abstract methods)
+    """An optional interface, which an object implements itself or lists in its `capabilities`."""
+
+    # What the user is told when a migration needs the capability and the target lacks it.
+    refusal: ClassVar[str] = (
+        "This migration only exports. Give it a target, or the import's file too."
+    )
+
+    @classmethod
+    def optional(cls, owner: object) -> Self | None:
+        """Returns the owner's implementation, or None."""
+        offered = (owner, *getattr(owner, "capabilities", ()))
+        return next((each for each in offered if isinstance(each, cls)), None)
+
+    @classmethod
+    def of(cls, owner: object) -> Self:
+        """Returns the owner's implementation, or raises a UsageError."""
+        if found := cls.optional(owner):
+            return found
+        raise UsageError(cls.refusal)
 
 
-class ObjectHost(ABC):
-    # Whether objects go to every node of a cluster.
-    spans_cluster: bool
-
-    @abstractmethod
-    def find(self, names: Collection[TableName]) -> dict[TableName, Present]:
-        """The CREATE statements of those that exist, of any kind."""
-
-    @abstractmethod
-    def functions(self) -> dict[str, Present]:
-        """What follows AS in each SQL function."""
-
-    @abstractmethod
-    def materialized_views(self) -> dict[TableName, str]: ...
-
-    @abstractmethod
-    def loaded_dictionaries(self, names: Collection[TableName]) -> set[TableName]:
-        """Returns the dictionaries among these names, less those known to hold nothing yet."""
+class TableReader(ABC):
+    """A table on the target, as far as `status` and `verify` read it."""
 
     @abstractmethod
-    def reload_dictionary(self, name: TableName, *, dry_run: bool) -> None:
-        """Has every node read its rows again. A dry run only raises if the grant is missing."""
-
-    @abstractmethod
-    def is_same(self, wanted: str, found: str) -> bool:
-        """Whether two statements differ only in how servers print them."""
-
-    @abstractmethod
-    def create(self, database: str, statements: Sequence[str]) -> None:
-        """Safe to repeat."""
-
-
-class Transformer(ABC):
-    @abstractmethod
-    def result_type(self, name: str, sql: str, inputs: Sequence[Field], table: TableName) -> str:
-        """Raises if the expression cannot run, or could not be checked."""
-
-    @abstractmethod
-    def check(self, plan: TablePlan, probe_key: str) -> None:
-        """Raises if it cannot keep the plan's batch size, or write rows that it sets aside."""
-
-    @abstractmethod
-    def reject(
-        self, plan: TablePlan, lock: "PartitionLock", transformed: TransformedExport, key: str
-    ) -> RejectedRows | None:
-        """Writes the rows that would not load to the file `key`.
-
-        It may stop looking once it has found more than the limit.
-        """
+    def shard_partitions(self, ids: Collection[str] | None = None) -> States:
+        """Lists the non-empty partitions among `ids`, or with None all of them."""
 
     @abstractmethod
     def checksums(
-        self, plan: TablePlan, transformed: TransformedExport
-    ) -> tuple[Checksum, Checksum]:
-        """Of the files' rows that are not rejected: as exported, and as they will be written."""
+        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
+    ) -> dict[ShardPartition, Checksum]:
+        """Computes checksums of these partitions, less the rows that expire by `instant`."""
+
+
+class Target(ABC):
+    """A place that tables go to. It is built without connecting, and is safe across threads."""
+
+    # The capabilities that other objects implement for it.
+    capabilities: Sequence[Capability] = ()
 
     @abstractmethod
-    def landing(
-        self, plan: TablePlan, export: Manifest, instant: int | None
-    ) -> dict[str, Checksum]:
-        """What each target partition should hold of these rows at the instant."""
+    def facts(self) -> ServerFacts:
+        """Returns its identity and version, and the row hashes and routes that it supports."""
 
     @abstractmethod
-    def settle_conflicts(
-        self,
-        plan: TablePlan,
-        lock: "PartitionLock",
-        scratch: "Scratch",
-        ids: Collection[str],
-        prefix: str,
-    ) -> dict[str, RejectedRows]:
-        """Leaves one row of each key in these partitions, and writes the rest under the prefix.
-
-        Under `mode: append` the live rows count too. Those that are to be replaced are written,
-        and stay where they are.
-        """
+    def precheck(self, probe_key: str) -> None:
+        """Tests access, and that the worker's file `probe_key` can be read."""
 
     @abstractmethod
-    def merge(self, plan: TablePlan, merged: "Scratch", pending_append: "PendingAppend") -> None:
-        """Fills a scratch table with the parcel's rows, and the live rows that have other keys."""
+    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
+        """Returns each of these tables that exists, or the reason why it cannot be loaded."""
+
+    @abstractmethod
+    def design(self, wanted: Table, entry: TableSettings) -> Design:
+        """Designs a new table from the source's definition, with the user's overrides applied."""
+
+    @abstractmethod
+    def check(self, plan: TablePlan) -> None:
+        """Raises if a grant is missing, or if the plan cannot be carried out here."""
+
+    @abstractmethod
+    def shard_partitions(self, tables: Collection[Table]) -> dict[TableName, States]:
+        """Lists the non-empty partitions of many tables, cheaply enough for polling."""
+
+    @abstractmethod
+    def open(self, plan: TablePlan) -> Any:
+        """Returns the plan's target table."""
+
+    @abstractmethod
+    def cancel(self) -> None:
+        """Stops the statements that are running."""
+
+    def knows_setting(self, name: str) -> bool:
+        """Returns whether `query_settings` may set this."""
+        return False
+
+    def free_bytes(self) -> int | None:
+        """Returns the free space, or None where no disk bounds it."""
+        return None
+
+    def preflight(self, tables: Collection[Table]) -> list[Finding]:
+        """Finds the replicas of these tables that could not serve the application yet."""
+        return []
+
+    def conversions(self, source: Table) -> tuple[Conversion, ...]:
+        """Returns rules for the types that it holds in another form. The user's come first."""
+        return ()
+
+    def omits(self, source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
+        """Names the source columns that it does not store, because its engine does their job."""
+        return set()
+
+    def differences(self, source: Table, target: Table) -> list[str]:
+        """Says, for `plan`, how the table behaves otherwise here."""
+        return []
+
+    # For the callers that do not use `capabilities.py` yet.
+    def change_applier(self) -> "ChangeApplier":
+        return __getattr__("ChangeApplier").of(self)  # type: ignore[no-any-return]
+
+    def transformer(self) -> "Transformer":
+        return __getattr__("Transformer").of(self)  # type: ignore[no-any-return]
+
+    def objects(self) -> "ObjectHost | None":
+        return __getattr__("ObjectHost").optional(self)  # type: ignore[no-any-return]
+
+    def seal_tables(self) -> "SealStore":
+        return __getattr__("SealStore").of(self)  # type: ignore[no-any-return]
+
+    def content_hashes(self, tables: Collection[Table]) -> Any:
+        return {}
+
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
+        return None
+
+    def parse_sql(self, sql: str) -> None:
+        if not isinstance(self, WritableTarget):
+            raise UsageError("before_sql and after_sql need a target.")
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class PendingAppend(ABC):
-    """Checked rows that are bound to be appended, by this run or by the next."""
+    """A table of checked rows that are bound to be appended, by this run or by the next."""
 
+    name: TableName
+    # The token of the scratch table that it was.
     token: str
 
     @abstractmethod
-    def shard_partitions(self) -> dict[ShardPartition, PartitionState]:
-        """Lists the non-empty slots that it still holds."""
+    def shard_partitions(self) -> States:
+        """Lists the partitions that it still holds."""
 
     @abstractmethod
-    def deliver(self, skipping: Collection[ShardPartition] = ()) -> None: ...
+    def deliver(self, skipping: Collection[ShardPartition] = ()) -> None:
+        """Appends its rows to the live table, atomically in each partition of each shard."""
 
     @abstractmethod
     def arrived(
         self, before: Mapping[ShardPartition, int], manifest: Manifest | None
     ) -> set[ShardPartition]:
-        """The slots that an earlier try delivered, though the parcel still holds their rows.
+        """Finds the partitions that an earlier try delivered, though it still holds their rows.
 
-        `before` is each slot's highest insert number ahead of that try. The manifest has all
+        `before` is each one's highest insert number ahead of that try. The manifest has all
         the partition's rows, so it tells how often each should now be there.
         """
 
     @abstractmethod
-    def drop(self) -> None: ...
+    def drop(self) -> None:
+        """Drops its table."""
 
 
 class Scratch(ABC):
-    """A private table shaped like the live one, in which nothing merges or expires."""
+    """A private table with the live one's columns and keys, in which nothing merges or expires."""
 
+    name: TableName
+    # Identifies it in stored records, even after a rename.
     token: str
 
     @abstractmethod
     def load(self, manifests: Sequence[Manifest]) -> None:
-        """Each one's own files, without those of its base."""
+        """Loads each export's own files, without those of its base."""
 
     @abstractmethod
-    def link_live(self, shard_partitions: Mapping[ShardPartition, PartitionState]) -> None:
-        """Adds the rows of these live slots. Called only for a table that has parts."""
+    def link_live(self, shard_partitions: Collection[ShardPartition]) -> None:
+        """Adds the rows of these live partitions. It is called only for a table that has parts."""
 
     @abstractmethod
-    def load_additions(self, manifest: Manifest, previous: Manifest) -> None:
-        """Loads the rows that the previous export lacks, counting duplicates."""
+    def absorb(self, other: "Scratch") -> None:
+        """Takes the other table's rows, and drops it."""
 
     @abstractmethod
     def checksums(
         self, fields: Sequence[Field], *, final: bool, instant: int | None = None
-    ) -> dict[ShardPartition, Checksum]: ...
+    ) -> dict[ShardPartition, Checksum]:
+        """Computes each partition's checksum. With `final`, the engine's merge rules apply."""
 
     @abstractmethod
-    def shard_partitions(
-        self, ids: Collection[str] | None = None
-    ) -> dict[ShardPartition, PartitionState]:
-        """Lists the non-empty slots. Raises if it no longer shows rows that it has shown."""
+    def shard_partitions(self, ids: Collection[str] | None = None) -> States:
+        """Lists the non-empty partitions. Raises if it no longer shows rows that it has shown."""
 
     @abstractmethod
-    def absorb(self, other: "Scratch") -> None:
-        """Takes the other's rows, and drops it."""
+    def publish(self, staged: Listing, live: Listing) -> None:
+        """Replaces each staged partition atomically, and empties the other live ones.
 
-    @abstractmethod
-    def publish(
-        self,
-        staged: Mapping[ShardPartition, PartitionState],
-        live: Mapping[ShardPartition, PartitionState],
-    ) -> None:
-        """Replaces each staged slot atomically, and empties the other live ones.
-
-        Both are as last seen. Loaders go through `load/publish.py`.
+        Both listings are as last seen. Call it through `load/publish.py`, which reads back.
         """
 
-    @abstractmethod
-    def seal(self) -> PendingAppend: ...
+    def seal(self) -> PendingAppend:
+        return self.mark_pending()  # type: ignore[no-any-return]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
 
 class PartitionLock(ABC):
@@ -221,239 +279,32 @@ class PartitionLock(ABC):
     scratch: Scratch
 
     @abstractmethod
-    def another_scratch(self) -> Scratch: ...
+    def another_scratch(self) -> Scratch:
+        """Creates a further scratch table, which is dropped with the lock."""
 
-    @abstractmethod
     def pending_appends(self) -> list[PendingAppend]:
-        """What earlier claims sealed and did not finish delivering, now ours."""
+        """Takes over the appends that earlier holders of the lock did not finish."""
+        return []
 
 
-class LiveTable(ABC):
+class LiveTable(TableReader):
+    """The table that users see, whose partitions a load replaces."""
+
+    # Whether `parts` can prove a write. Otherwise a scan reads it back.
+    has_part_hashes = False
+    # What to try if a write keeps reading back wrong.
+    read_back_remedy = ""
+
     @abstractmethod
     def lock(self, names: Collection[str] | None) -> AbstractContextManager[PartitionLock]:
-        """Taken before the source is read, so a slow run cannot publish last. None is all."""
+        """Locks these partitions, or with None all.
 
-    @abstractmethod
-    def shard_partitions(
-        self, ids: Collection[str] | None = None
-    ) -> dict[ShardPartition, PartitionState]:
-        """Non-empty slots, from metadata."""
-
-    @abstractmethod
-    def checksums(
-        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
-    ) -> dict[ShardPartition, Checksum]: ...
-
-    @abstractmethod
-    def column_sum(
-        self, ids: Collection[str], column: str, *, instant: int | None
-    ) -> ColumnSum: ...
-
-    @abstractmethod
-    def row_sets(self, ids: Collection[str], *, instant: int | None) -> list[RowSet]:
-        """The rows that `fingerprints` reads, for `diff`."""
-
-    @abstractmethod
-    def staged_rows(self, manifest: Manifest, *, instant: int | None) -> RowSet:
-        """An export's rows, as this server reads them."""
-
-    @abstractmethod
-    def displaced_rows(self, partition: str, sets: Sequence[RejectedRows]) -> RowSet:
-        """Rows that lost a conflict, of which only the digests are read."""
+        Take it before reading the source, so that a slow run cannot publish last.
+        """
 
     @abstractmethod
     def partitions_for(self, manifest: Manifest) -> set[str]:
-        """Where the export's rows would land."""
-
-    @abstractmethod
-    def rows_present(
-        self, manifest: Manifest, ids: Collection[str], *, instant: int | None
-    ) -> tuple[Checksum, Checksum]:
-        """The export's rows, and those of them that these partitions hold among others."""
-
-    @abstractmethod
-    def publisher(self) -> "Publisher":
-        """Returns what checks, reads back and undoes the writes to this table."""
-
-
-class Target(ABC):
-    """Built from the settings, without connecting. Safe across threads."""
-
-    @abstractmethod
-    def facts(self) -> ServerFacts: ...
-
-    @abstractmethod
-    def precheck(self, probe_key: str) -> None:
-        """Tests access, and that the worker's file can be read."""
-
-    @abstractmethod
-    def knows_setting(self, name: str) -> bool: ...
-
-    @abstractmethod
-    def free_bytes(self) -> int | None:
-        """None where storage is not bounded by a disk."""
-
-    @abstractmethod
-    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
-        """Each table that exists, or why it cannot be loaded."""
-
-    @abstractmethod
-    def design(self, wanted: Table, entry: TableSettings) -> Design:
-        """From the source's definition, with its names and the user's overrides applied."""
-
-    @abstractmethod
-    def alter(self, table: Table, changes: ColumnChanges) -> tuple[str, ...]: ...
-
-    @abstractmethod
-    def check(self, plan: TablePlan) -> None:
-        """Raises if a grant is missing, or if the plan cannot be carried out here."""
-
-    @abstractmethod
-    def apply(self, plan: TablePlan) -> None:
-        """Runs the plan's DDL. Safe to repeat."""
-
-    @abstractmethod
-    def shard_partitions(
-        self, tables: Collection[Table]
-    ) -> dict[TableName, dict[ShardPartition, PartitionState]]: ...
-
-    @abstractmethod
-    def open(self, plan: TablePlan) -> LiveTable: ...
-
-    @abstractmethod
-    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
-        """Drops the scratch tables of older runs. With `copies`, also rows kept to restore."""
-
-    @abstractmethod
-    def cancel(self) -> None: ...
-
-    @abstractmethod
-    def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
-        """A server and its way to that folder, for a source that has only files."""
-
-    def change_applier(self) -> "ChangeApplier":
-        raise UsageError("`sync: rows` needs a ClickHouse target.")
-
-    def transformer(self) -> Transformer:
-        raise UsageError(
-            "transform, add_columns, unique_key, on_failed_batch, batch_rows and batch_bytes "
-            "need a ClickHouse target: they rest on SQL that no other is known to run alike."
-        )
-
-    def run_sql(self, sql: str) -> None:
-        """Runs a statement of the user's, and waits for its effect."""
-        raise UsageError("before_sql and after_sql need a target.")
-
-    def parse_sql(self, sql: str) -> None:
-        """Raises if it can tell that the statement is not valid, without running it."""
-        raise UsageError("before_sql and after_sql need a target.")
-
-    def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
-        """Hashes the stored bytes of each partition for which metadata can."""
-        return {}
-
-    def preflight(self, tables: Collection[Table]) -> list[Finding]:
-        """Looks for replicas of these tables that could not serve the application yet."""
-        return []
-
-    def seal_tables(self) -> SealTables:
-        """Returns the place on the target where seals are kept."""
-        raise UsageError("This migration only exports, so it has no target to seal.")
-
-    def objects(self) -> ObjectHost | None:
-        """None if it cannot hold ClickHouse's views and dictionaries."""
-        return None
-
-    def conversions(self, source: Table) -> tuple[Conversion, ...]:
-        """For types that it holds in another form. The user's own rules come first."""
-        return ()
-
-    def omits(self, source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
-        """Source columns whose job its engine does, so that it does not store them."""
-        return set()
-
-    def differences(self, source: Table, target: Table) -> list[str]:
-        """For `plan`: how the table behaves otherwise here."""
-        return []
-
-
-class ChangeApplier(ABC):
-    @abstractmethod
-    def view_statements(self, table: Table) -> tuple[str, ...]:
-        """DDL for the view of its live rows, if that is missing or out of date."""
-
-    @abstractmethod
-    def drop(self, table: Table) -> None:
-        """With its view. Safe to repeat. It seems gone before any shard has lost rows."""
-
-    @abstractmethod
-    def can_rename(self, table: Table) -> bool:
-        """Whether it can change its name in one step, and keep its UUID."""
-
-    @abstractmethod
-    def rename(self, table: Table, name: TableName) -> None:
-        """Drops its view."""
-
-    @abstractmethod
-    def copy(self, plan: TablePlan, scratch: Scratch) -> Table:
-        """Makes the scratch table as the plan's target will be, with the live table's rows."""
-
-    @abstractmethod
-    def exchange(self, plan: TablePlan, scratch: Scratch) -> None:
-        """Puts that copy in the live table's place."""
-
-    @abstractmethod
-    def sums(
-        self, plan: TablePlan, ids: Collection[str], without: ChangedKeys | None = None
-    ) -> dict[ShardPartition, Sums]:
-        """Of the live rows."""
-
-    @abstractmethod
-    def newest_version(self, plan: TablePlan, ids: Collection[str] | None) -> int:
-        """In these partitions, or with None in all. Tombstones count."""
-
-    @abstractmethod
-    def let_inserts_win(self, table: Table) -> None:
-        """Gives rows that are inserted with no version a higher one than any that it holds."""
-
-    @abstractmethod
-    def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
-        """Gives this version to the rows that it will load, and one less to its tombstones."""
-
-    @abstractmethod
-    def supersede(
-        self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
-    ) -> dict[ShardPartition, Sums]:
-        """Adds a tombstone for each live row that has one of these keys, or a loaded row's."""
-
-    @abstractmethod
-    def deleted_rows(self, plan: TablePlan, scratch: Scratch) -> dict[str, int]:
-        """Counts, by partition, the tombstones of a batch whose keys have no new row."""
-
-    @abstractmethod
-    def attach(
-        self, plan: TablePlan, scratch: Scratch, shard_partitions: Collection[ShardPartition]
-    ) -> None:
-        """Adds the scratch table's rows to the live one, atomically in each slot."""
-
-
-class Publisher(ABC):
-    """For one live table."""
-
-    # False where rows are copied and not linked, so that only a scan can read them back.
-    has_part_hashes: bool
-    # What to try if a write keeps reading back wrong.
-    read_back_remedy: str
-
-    @abstractmethod
-    def parts(
-        self, ids: Collection[str], staged: Scratch | PendingAppend | None = None
-    ) -> tuple[Parts, Parts]:
-        """Lists the parts of the live table and of the staged one, if they have hashes."""
-
-    @abstractmethod
-    def has_stable_default(self, column: Column) -> bool:
-        """Returns whether the value that a load gives this column follows from the row alone."""
+        """Returns the partitions in which the export's rows would land."""
 
     @abstractmethod
     def filled_columns(
@@ -464,18 +315,39 @@ class Publisher(ABC):
         With a batch of changes, only the rows that it supersedes are read.
         """
 
-    @abstractmethod
-    def keep_copy(self, ids: Collection[str], until: float) -> tuple[TableName, Checksum]:
-        """Copies live partitions into a new table, which a sweep drops after `until`."""
+    def has_stable_default(self, column: Column) -> bool:
+        """Returns whether the value that a load gives this column follows from the row alone."""
+        return not column.default
+
+    def parts(
+        self, ids: Collection[str], staged: Scratch | PendingAppend | None = None
+    ) -> tuple[Parts, Parts]:
+        """Lists the parts of the live table and of the staged one, if they have hashes."""
+        return {}, {}
+
+    def publisher(self) -> Self:
+        return self
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+class WritableTarget(Target, Capability):
+    """A target that takes rows."""
 
     @abstractmethod
-    def load_copy(self, scratch: Scratch, copy: TableName, columns: Collection[str]) -> None:
-        """Loads these columns of a copy's rows."""
+    def open(self, plan: TablePlan) -> LiveTable:
+        """Returns the plan's target table, for loading."""
 
     @abstractmethod
-    def overlay_live(self, scratch: Scratch, partition: str) -> None:
-        """Under `sync: rows`, adds the live rows, which replace any that have their keys."""
+    def alter(self, table: Table, changes: ColumnChanges) -> tuple[str, ...]:
+        """Returns the DDL for these changes, without running it."""
 
     @abstractmethod
-    def drop_copy(self, copy: TableName) -> None:
-        """Drops a copy ahead of its time."""
+    def apply(self, plan: TablePlan) -> None:
+        """Runs the plan's DDL. It is idempotent."""
+
+    @abstractmethod
+    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
+        """Drops the scratch tables of older runs. With `copies`, also rows kept to restore."""

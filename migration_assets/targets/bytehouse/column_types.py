@@ -33,7 +33,7 @@ _REMEDIES = {
 
 
 def conversion_for(data_type: str) -> Conversion | None:
-    """The source converts, since only it knows these types."""
+    """Returns the rule for a type that is held in another form. The source applies it."""
     if state := _BITMAP_STATE.fullmatch(data_type):
         # A small ClickHouse bitmap lists its members in the order of their arrival.
         return Conversion(data_type, "arraySort(bitmapToArray($value))", f"Array({state[1]})")
@@ -45,7 +45,7 @@ def conversion_for(data_type: str) -> Conversion | None:
 
 
 def declared(column: Column) -> Column:
-    """The column as ByteHouse will have it."""
+    """Returns the column as ByteHouse will have it."""
     state = _BITMAP_STATE.fullmatch(column.native_type)
     if state and state[1].startswith("U") and column.type.startswith("Array(UInt"):
         return replace(column, type=BITMAP_MEMBERS, declared_type=BITMAP)
@@ -55,11 +55,12 @@ def declared(column: Column) -> Column:
 
 
 def in_dialect(column: Column) -> Column:
+    """Returns the column with its type as ByteHouse spells it."""
     return replace(column, type=column.declared_type or column.type)
 
 
 def refuse_types_not_held(table: TableName, columns: Iterable[tuple[str, str]]) -> None:
-    """Of names and types. Reports them all at once."""
+    """Raises one error for all the (name, type) pairs that ByteHouse cannot hold."""
     found = [
         f"{name} {kind} (try `encode: {_REMEDIES.get(part.name, 'toString($value)')}`)"
         for name, kind in columns
@@ -73,9 +74,16 @@ def refuse_types_not_held(table: TableName, columns: Iterable[tuple[str, str]]) 
 
 
 def parts_of(data_type: DataType) -> Iterator[DataType]:
+    """Yields a type and every type inside it."""
     yield data_type
     for child in data_type.children:
         yield from parts_of(child)
+
+
+def without_wrappers(data_type: str) -> DataType:
+    """Returns the type of the values that are not NULL, however they are stored."""
+    kind = underlying(parse_type(data_type))
+    return underlying(kind.children[0]) if kind.name == "Nullable" else kind
 
 
 def _as_held(data_type: DataType) -> DataType:

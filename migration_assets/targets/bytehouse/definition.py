@@ -1,4 +1,4 @@
-"""Between a CnchMergeTree table's CREATE statement and its model.
+"""Converts between a CnchMergeTree table's CREATE statement and its model.
 
 The model names an engine by its behaviour: a table with no unique key is a MergeTree.
 """
@@ -34,16 +34,18 @@ _CLAUSES = (
 
 
 def with_unique_key(table: Table, key: str, version: Sequence[str]) -> Table:
+    """Returns the table with a unique key, and with the version column if there is one."""
     engine = Engine(f"Unique{ENGINE}", tuple(version))
     return replace(table, engine=engine, elements=(f"{_UNIQUE_KEY} {key}",))
 
 
 def unique_key(table: Table) -> str:
-    """Empty if it has none."""
+    """Returns the table's unique key, or an empty string."""
     return "".join(table.elements).removeprefix(_UNIQUE_KEY).strip()
 
 
 def create_sql(table: Table) -> str:
+    """Returns the table's CREATE statement."""
     columns = ",\n    ".join(column_sql(in_dialect(column)) for column in table.columns)
     clauses = {
         "PARTITION BY": table.partition_by,
@@ -64,8 +66,8 @@ def create_sql(table: Table) -> str:
     )
 
 
-def storage_clauses(statement: str) -> dict[str, str]:
-    """The engine is under "", which is absent for a view."""
+def _storage_clauses(statement: str) -> dict[str, str]:
+    """Splits what follows the columns. The engine is under "", which is absent for a view."""
     top = [token for token in tokens(statement) if token.depth == 0]
     for word, sign in pairwise(top):
         if (word.text, sign.text) == ("ENGINE", "="):
@@ -74,14 +76,15 @@ def storage_clauses(statement: str) -> dict[str, str]:
 
 
 def comment_of(statement: str) -> str:
-    return unquote(storage_clauses(statement).get("COMMENT", ""))
+    """Returns the table comment in a CREATE statement."""
+    return unquote(_storage_clauses(statement).get("COMMENT", ""))
 
 
 def parse_table(
     name: TableName, statement: str, columns: Sequence[Column], uuid: str, time_zone: str
 ) -> Table | str:
-    """The table, or why it cannot be loaded. Only the statement knows the columns' order."""
-    clauses = storage_clauses(statement)
+    """Returns the table, or why it cannot be loaded. The statement gives the columns' order."""
+    clauses = _storage_clauses(statement)
     engine = parse_engine(clauses.get("", "view"))
     if engine.name != ENGINE or tokens(statement)[1].text != "TABLE":
         return f"{name} is not a {ENGINE} table on the target. Choose another name with `to`."

@@ -1,33 +1,42 @@
-"""The DDL for a table that the tenant lacks, or whose source has been altered."""
+"""Designs a table for the tenant: what each of ClickHouse's engines, keys and TTLs becomes."""
 
 import re
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from migration_assets.clickhouse.definition import ttl_rules
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import (
+    columns_in,
     first_brackets,
     key_items,
     same_expressions,
     split_list,
+    unquote,
 )
 from migration_assets.clickhouse.types import parse_type
 from migration_assets.clickhouse.types.parser import INTEGER_BITS, to_count, underlying
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.plan import Design
-from migration_assets.model.table import Column, Table
+from migration_assets.model.table import Column, Engine, Table
 from migration_assets.targets.base import ColumnChanges
 from migration_assets.targets.bytehouse.column_types import (
     declared,
     in_dialect,
     refuse_types_not_held,
+    without_wrappers,
 )
-from migration_assets.targets.bytehouse.definition import LACKS, PLAIN, create_sql, with_unique_key
-from migration_assets.targets.bytehouse.engines import argument, counterpart
-from migration_assets.targets.bytehouse.expressions import UnusableError, type_of
-from migration_assets.targets.clickhouse.design import alter_statements
+from migration_assets.targets.bytehouse.definition import (
+    ENGINE,
+    LACKS,
+    PLAIN,
+    create_sql,
+    unique_key,
+    with_unique_key,
+)
+from migration_assets.targets.bytehouse.tenant import UnusableError, type_of
+from migration_assets.targets.clickhouse_family.ddl import alter_statements
 
 _VERSION_TYPES = {
     *(name for name, bits in INTEGER_BITS.items() if bits <= 64),
@@ -52,14 +61,100 @@ _PERIODS = {
 }
 
 
+@dataclass(frozen=True)
+class _Counterpart:
+    """What one of ClickHouse's engines becomes."""
+
+    is_unique: bool = False
+    # Positions among the engine's arguments.
+    version: int | None = None
+    marker: int | None = None
+    # The marker's value in a row that deletes.
+    deleting: int = 0
+    # What is lost in a table with no unique key.
+    difference: str = ""
+
+
+_KEEPS_ALL = "Rows inserted later with an existing key are kept beside the old ones."
+_COUNTERPARTS = {
+    "ReplacingMergeTree": _Counterpart(True, 0, 1, 1, _KEEPS_ALL),
+    "CollapsingMergeTree": _Counterpart(True, None, 0, -1, _KEEPS_ALL),
+    "VersionedCollapsingMergeTree": _Counterpart(True, 1, 0, -1, _KEEPS_ALL),
+    "SummingMergeTree": _Counterpart(
+        difference="ByteHouse does not sum rows as it merges: query with sum() and GROUP BY."
+    ),
+    "AggregatingMergeTree": _Counterpart(
+        difference="ByteHouse does not aggregate rows as it merges: query with GROUP BY, or "
+        "define a materialized view."
+    ),
+    "CoalescingMergeTree": _Counterpart(
+        difference="ByteHouse does not coalesce rows as it merges: query with GROUP BY."
+    ),
+    "GraphiteMergeTree": _Counterpart(difference="ByteHouse does not roll old rows up."),
+    "Join": _Counterpart(difference="It is an ordinary table here: joinGet() cannot read it."),
+    "EmbeddedRocksDB": _Counterpart(difference=_KEEPS_ALL),
+}
+
+
+def _counterpart(engine: Engine) -> _Counterpart:
+    if engine.name == ENGINE and engine.arguments:
+        return _Counterpart(is_unique=True, version=0)
+    return _COUNTERPARTS.get(engine.name, _Counterpart())
+
+
+def _argument(engine: Engine, position: int | None) -> str:
+    return "" if position is None else "".join(engine.arguments[position : position + 1])
+
+
+def replaced_marker(source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
+    """Names the sign or is_deleted column, if a unique table's `_delete_flag_` does its job."""
+    name = unquote(_argument(source.engine, _counterpart(source.engine).marker))
+    if not name:
+        return set()
+    if existing:
+        is_stored = existing.column(entry.rename.get(name, name))
+        return {name} if unique_key(existing) and not is_stored else set()
+    clauses = (source.partition_by, source.order_by, source.ttl)
+    overrides = (entry.partition_by, entry.order_by, entry.primary_key, entry.ttl)
+    uses = [*clauses, *map(str, overrides), *(column.default for column in source.columns)]
+    return set() if entry.engine or columns_in(", ".join(uses), [name]) else {name}
+
+
+def differences(source: Table, target: Table) -> list[str]:
+    """Says how the table behaves otherwise on ByteHouse."""
+    becomes, notes = _counterpart(source.engine), []
+    if key := unique_key(target):
+        notes.append(f"An INSERT replaces the row of its partition that has the same {key}.")
+        if marker := _argument(source.engine, becomes.marker):
+            notes.append(
+                f"To delete a row, insert it with _delete_flag_ = 1, not {marker} = "
+                f"{becomes.deleting}. Rows that the source has deleted are not copied."
+            )
+    elif becomes.difference:
+        notes.append(becomes.difference)
+    if any(rule.removes_rows for rule in ttl_rules(source.ttl)) or target.ttl:
+        effect = f"A partition goes whole, at {target.ttl}" if target.ttl else "No row expires here"
+        notes.append(f"ByteHouse has no TTL for single rows. {effect}.")
+    if blanked := [column.name for column in source.columns if column.ttl]:
+        notes.append(f"ByteHouse has no TTL for columns, so {', '.join(blanked)} never expires.")
+    has_times = any("DateTime" in column.type for column in target.columns)
+    if has_times and source.time_zone != target.time_zone:
+        notes.append(
+            f"The tenant's time zone is {target.time_zone} and the source's is {source.time_zone}. "
+            "Every instant is kept, but today() and columns that name no zone follow the tenant's."
+        )
+    return notes
+
+
 class Designer:
-    """For one table."""
+    """The DDL for one table."""
 
     def __init__(self, tenant: Node, wanted: Table) -> None:
         self._tenant, self._wanted = tenant, wanted
         self._notes: list[str] = []
 
     def design(self, entry: TableSettings) -> Design:
+        """Returns the table to create, its DDL, and notes on what was left out."""
         wanted = self._wanted
         refuse_types_not_held(wanted.name, ((c.name, c.type) for c in wanted.stored_columns))
         keys = {
@@ -85,13 +180,13 @@ class Designer:
             has_wide_dates=False,
             lacks=LACKS,
         )
-        if counterpart(wanted.engine).is_unique:
+        if _counterpart(wanted.engine).is_unique:
             table = with_unique_key(table, self._unique_key(table.order_by), self._version())
         database = f"CREATE DATABASE IF NOT EXISTS {identifier(table.name.database)}"
         return Design(table, (database, create_sql(table)), tuple(self._notes))
 
     def alter(self, changes: ColumnChanges) -> tuple[str, ...]:
-        """Here `wanted` is the table as it exists."""
+        """Returns the DDL for these changes. Here `wanted` is the table as it exists."""
         added = [column for column in changes.added if column.is_stored]
         types = [*((column.name, column.type) for column in added), *changes.widened.items()]
         refuse_types_not_held(self._wanted.name, types)
@@ -167,7 +262,7 @@ class Designer:
 
     def _version(self) -> list[str]:
         engine = self._wanted.engine
-        version = argument(engine, counterpart(engine).version)
+        version = _argument(engine, _counterpart(engine).version)
         if version and parse_type(kind := self._type_of(version)).name not in _VERSION_TYPES:
             self._notes.append(
                 f"A version cannot be {kind}, so the latest insert wins whatever its {version}."
@@ -176,7 +271,7 @@ class Designer:
         return [version] if version else []
 
     def _partition_ttl(self, *, is_chosen: bool) -> str:
-        """The moment when a partition's last row is due, if its key tells."""
+        """Returns the moment when a partition's last row is due, if its key tells."""
         table = self._wanted
         rules = [rule for rule in ttl_rules(table.ttl) if rule.removes_rows]
         for rule in rules:
@@ -200,8 +295,7 @@ class Designer:
 
 
 def _as_count(item: str, data_type: str) -> str:
-    kind = parse_type(data_type)
-    time = underlying(kind.children[0]) if kind.name == "Nullable" else kind
+    time = without_wrappers(data_type)
     return to_count(item, time) if time.name in ("DateTime", "DateTime64") else item
 
 

@@ -55,7 +55,7 @@ BITMAP_ANSWER = (
     ([1, 3, 2**40],),
 )
 
-# By the name of a type: an example of it, the text of a value, and ClickHouse's digest of that.
+# By the name of a type: an example of it, the text of a value, and ClickHouse's row hash of that.
 SAMPLES: dict[str, tuple[str, str, int]] = {
     "Int8": ("Int8", "-2", 3399187585220786570),
     "UInt64": ("UInt64", "18446744073709551615", 14600443904207254319),
@@ -96,17 +96,15 @@ SAMPLES: dict[str, tuple[str, str, int]] = {
 _LINES = FileFormat("TSV", "txt", "none")
 
 
-class _DiffersError(MigrationError):
-    pass
-
-
 def expect(found: object, expected: object) -> None:
+    """Raises unless the two are equal."""
     if found != expected:
-        raise _DiffersError(f"Expected {expected}, and found {found}")
+        raise MigrationError(f"Expected {expected}, and found {found}")
 
 
 @contextmanager
 def assuming(tenant: Node, assumption: str) -> Iterator[None]:
+    """Reports a failure inside it as a tenant on which the assumption does not hold."""
     try:
         yield
     except (AccessError, CancelledError, TransientError):
@@ -119,16 +117,19 @@ def assuming(tenant: Node, assumption: str) -> Iterator[None]:
 
 
 def probe_engine(tenant: Node) -> None:
+    """Tests the hashes, partition ids and system tables that every migration relies on."""
     for assumption, answer in ANSWERS.items():
         probe_answer(tenant, assumption, *answer)
 
 
 def probe_answer(tenant: Node, assumption: str, sql: str, expected: tuple[object, ...]) -> None:
+    """Tests an assumption by the first row of a query."""
     with assuming(tenant, assumption):
         expect(tuple(tenant.rows(sql)[0]), expected)
 
 
 def probe_staging(tenant: Node, staging: StagingSql, key: str) -> None:
+    """Tests that the tenant can read the worker's file."""
     try:
         sql = f"SELECT count() FROM {staging.files([key], _LINES, 'line String')}"
         expect(tenant.rows(sql)[0][0], 1)
@@ -142,22 +143,24 @@ def probe_staging(tenant: Node, staging: StagingSql, key: str) -> None:
 
 
 def sampled_types(types: Iterable[str]) -> set[str]:
+    """Returns the names in `SAMPLES` that occur in these types."""
     return {part.name for kind in types for part in parts_of(parse_type(kind))} & SAMPLES.keys()
 
 
 def probe_type(tenant: Node, name: str, route: Route) -> None:
-    """A value goes to its staged form and back, and must then hash as it does on ClickHouse."""
+    """Tests that a value hashes as on ClickHouse after a trip to its staged form and back."""
     file_format = FORMATS[route].name
     with assuming(tenant, f"{name} values convert and hash as they do on ClickHouse"):
-        [(digest,)] = tenant.rows(sample_sql(name, file_format), format_settings(file_format))
-        expect(digest, SAMPLES[name][2])
+        [(row_hash,)] = tenant.rows(sample_sql(name, file_format), format_settings(file_format))
+        expect(row_hash, SAMPLES[name][2])
 
 
 def sample_sql(name: str, file_format: str) -> str:
+    """Returns the query for that test."""
     kind, text, _ = SAMPLES[name]
     wire = wire_column(kind, file_format)
     value = text if name == "Map" else literal(text)  # no text casts to a map
     sample = f"SELECT materialize(CAST({value}, {literal(kind)})) AS _sample"
     staged = f"SELECT {wire.encode.replace('$value', '_sample')} AS _staged FROM ({sample})"
-    digest = portable.row_hash([(wire.decode.replace("$value", "_staged"), kind, kind)])
-    return f"SELECT {digest} FROM ({staged})"
+    row_hash = portable.row_hash([(wire.decode.replace("$value", "_staged"), kind, kind)])
+    return f"SELECT {row_hash} FROM ({staged})"

@@ -10,6 +10,7 @@ from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.table import Column, Table, TableName
+from migration_assets.targets.base import States
 from migration_assets.targets.bytehouse.definition import comment_of, parse_table
 
 # The catalogue looks up to this many tables by name. Beyond that, it reads every table.
@@ -17,10 +18,11 @@ _NAMES_A_QUERY = 10
 _RECOUNT_SECONDS = 600
 
 # By table UUID: its totals when it was last counted, when that was, and what was found.
-_counted: dict[str, tuple[list[Row], float, dict[ShardPartition, PartitionState]]] = {}
+_counted: dict[str, tuple[list[Row], float, States]] = {}
 
 
 def read_tables(tenant: Node, names: Collection[TableName]) -> dict[TableName, Table | str]:
+    """Returns each of these tables that exists, or the reason why it cannot be loaded."""
     listed = _by_name(tenant, "cnch_tables", "name", "definition, toString(uuid)", names)
     details = "name, type, default_kind, default_expression, comment"
     columns = _by_name(tenant, "cnch_columns", "table", details, listed)
@@ -33,6 +35,7 @@ def read_tables(tenant: Node, names: Collection[TableName]) -> dict[TableName, T
 
 
 def read_scratch_tables(tenant: Node, databases: Collection[str]) -> list[Row]:
+    """Lists each scratch table's database, name and comment, with the clock in microseconds."""
     return [
         (database, name, comment_of(statement), now)
         for database in sorted(databases)
@@ -43,11 +46,10 @@ def read_scratch_tables(tenant: Node, databases: Collection[str]) -> list[Row]:
     ]
 
 
-def count_partitions(
-    tenant: Node, name: TableName, ids: Collection[str] | None = None
-) -> dict[ShardPartition, PartitionState]:
-    """From the table itself: the system tables lag, and still count a unique table's deleted rows.
+def count_partitions(tenant: Node, name: TableName, ids: Collection[str] | None = None) -> States:
+    """Lists a table's non-empty partitions by counting its rows.
 
+    The system tables lag, and still count a unique table's deleted rows.
     A part is named partition_first_last_level_edit. An insert takes a new highest number, while
     merges and edits keep the first and last.
     """
@@ -66,10 +68,8 @@ def count_partitions(
     return {ShardPartition(key, 0): _state(found) for key, found in parts.items()}
 
 
-def watch_partitions(
-    tenant: Node, tables: Collection[Table]
-) -> dict[TableName, dict[ShardPartition, PartitionState]]:
-    """Spares a polling sensor the count of a table whose totals have not moved of late."""
+def watch_partitions(tenant: Node, tables: Collection[Table]) -> dict[TableName, States]:
+    """Lists partitions for polling, and skips the count of a table whose totals have not moved."""
     details = "partition_id, total_rows_count, total_parts_size, last_update_time"
     listed = _by_name(tenant, "cnch_parts_info", "table", details, [t.name for t in tables])
     found = {}

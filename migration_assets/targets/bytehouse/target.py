@@ -12,41 +12,45 @@ from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Route
-from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, Target
-from migration_assets.targets.bytehouse import engines, probes
-from migration_assets.targets.bytehouse.claims import ByteHousePartitionLocks, create_database
+from migration_assets.targets.base import ColumnChanges, LiveTable, States, WritableTarget
+from migration_assets.targets.bytehouse import probes
 from migration_assets.targets.bytehouse.column_types import (
     BITMAP,
     conversion_for,
     refuse_types_not_held,
 )
 from migration_assets.targets.bytehouse.definition import comment_of, create_sql
-from migration_assets.targets.bytehouse.design import Designer
-from migration_assets.targets.bytehouse.placement import ByteHousePlacement
+from migration_assets.targets.bytehouse.design import Designer, differences, replaced_marker
+from migration_assets.targets.bytehouse.live import ByteHousePlacement
+from migration_assets.targets.bytehouse.locks import ByteHousePartitionLocks
 from migration_assets.targets.bytehouse.system_tables import read_tables, watch_partitions
 from migration_assets.targets.bytehouse.tenant import TENANT_PINNED, CnchStaging, Tenant
-from migration_assets.targets.clickhouse.live import ClickHouseTable
-from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
+from migration_assets.targets.capabilities import FileReader, SqlHooks
+from migration_assets.targets.clickhouse_family.ddl import create_database
+from migration_assets.targets.clickhouse_family.live import FamilyTable
+from migration_assets.targets.clickhouse_family.seals import SEAL_PREFIX, SealTables
 
 # Native files and parts hold ClickHouse's own encodings, which have moved on since the fork.
 _ROUTES = (Route.PARQUET, Route.JSON)
 
 
-class ByteHouseTarget(Target):
+class ByteHouseTarget(WritableTarget, SqlHooks, FileReader):
+    """A ByteHouse tenant. No statement is known to parse another there, so hooks go unparsed."""
+
     def __init__(self, own: ByteHouseSettings, settings: MigrationSettings) -> None:
         self._settings = own
         self._tenant = Tenant(own)
         self._staging = CnchStaging(settings.staging.seen_from(own.staging), self._tenant)
         self._locks = ByteHousePartitionLocks(self._tenant, own.scratch_database)
         self._probed: set[tuple[str, Route]] = set()
+        self.capabilities = (SealTables(self._tenant, self._seal_tables, create_sql),)
 
     def facts(self) -> ServerFacts:
         tenant = self._tenant
-        digests = tuple(s for s in ROW_HASHES if s not in (native.SCHEME, mysql_quick.SCHEME))
-        return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), digests, _ROUTES)
+        schemes = tuple(s for s in ROW_HASHES if s not in (native.SCHEME, mysql_quick.SCHEME))
+        return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), schemes, _ROUTES)
 
     def precheck(self, probe_key: str) -> None:
         for name in self._settings.query_settings:
@@ -61,18 +65,15 @@ class ByteHouseTarget(Target):
     def knows_setting(self, name: str) -> bool:
         return self._tenant.knows_setting(name)
 
-    def free_bytes(self) -> None:
-        return None
-
     def conversions(self, source: Table) -> tuple[Conversion, ...]:
         types = dict.fromkeys(column.type for column in source.stored_columns)
         return tuple(filter(None, map(conversion_for, types)))
 
     def omits(self, source: Table, entry: TableSettings, existing: Table | None) -> set[str]:
-        return engines.replaced_marker(source, entry, existing)
+        return replaced_marker(source, entry, existing)
 
     def differences(self, source: Table, target: Table) -> list[str]:
-        return engines.differences(source, target)
+        return differences(source, target)
 
     def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
         return read_tables(self._tenant, names)
@@ -103,38 +104,30 @@ class ByteHouseTarget(Target):
             else:
                 self._tenant.execute(statement, {"mutations_sync": 1})
 
-    def shard_partitions(
-        self, tables: Collection[Table]
-    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
+    def shard_partitions(self, tables: Collection[Table]) -> dict[TableName, States]:
         return watch_partitions(self._tenant, tables)
 
     def open(self, plan: TablePlan) -> LiveTable:
-        return ClickHouseTable(ByteHousePlacement(plan, self._tenant, self._staging), self._locks)
+        return FamilyTable(ByteHousePlacement(plan, self._tenant, self._staging), self._locks)
 
     def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
         self._locks.sweep([self._tenant], [table.stored_in for table in tables], copies=copies)
 
-    def seal_tables(self) -> SealTables:
-        def find() -> dict[TableName, str]:
-            rows = self._tenant.rows(
-                "SELECT database, name, definition FROM system.cnch_tables "
-                f"WHERE startsWith(name, {literal(SEAL_PREFIX)})"
-            )
-            return {TableName(database, name): comment_of(text) for database, name, text in rows}
-
-        return SealTables(self._tenant, find, create_sql)
-
     def file_reader(self, staging: StagingSettings) -> tuple[Node, CnchStaging]:
         return self._tenant, CnchStaging(staging.seen_from(self._settings.staging), self._tenant)
-
-    def parse_sql(self, sql: str) -> None:
-        """No statement is known to parse another there without running it."""
 
     def run_sql(self, sql: str) -> None:
         self._tenant.execute(sql, {"mutations_sync": 1}, heavy=True)
 
     def cancel(self) -> None:
         self._tenant.cancel()
+
+    def _seal_tables(self) -> dict[TableName, str]:
+        rows = self._tenant.rows(
+            "SELECT database, name, definition FROM system.cnch_tables "
+            f"WHERE startsWith(name, {literal(SEAL_PREFIX)})"
+        )
+        return {TableName(database, name): comment_of(text) for database, name, text in rows}
 
 
 def _check_not_pinned(query_settings: dict[str, str]) -> None:

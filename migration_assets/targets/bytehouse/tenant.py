@@ -6,11 +6,19 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from migration_assets.clickhouse.node import Node, QuerySettings, Row
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql_text import columns_in
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.staging import StagingSettings
-from migration_assets.model.errors import MigrationError, TransientError, UsageError
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+    UsageError,
+)
+from migration_assets.model.table import Column
 
 # A tenant may default to the ANSI or MySQL dialect, in which types and NULLs behave otherwise.
 TENANT_PINNED: QuerySettings = {"dialect_type": "CLICKHOUSE", "enable_query_cache": 0}
@@ -21,6 +29,8 @@ _LOCK_IS_HELD = re.compile(r"(unable|failed) to acquired? .{0,20}lock", re.IGNOR
 
 
 class Tenant(Node):
+    """The gateway of a ByteHouse tenant, which speaks ClickHouse's native protocol."""
+
     def __init__(self, settings: ByteHouseSettings) -> None:
         connection = settings.connection
         super().__init__(
@@ -65,7 +75,7 @@ class Tenant(Node):
 
 
 class CnchStaging(StagingSql):
-    """Keys go as settings that are not logged, since the query history keeps a statement's text."""
+    """The tenant's way to staged files. Keys go as unlogged settings, since statements are kept."""
 
     def __init__(self, settings: StagingSettings, tenant: Tenant) -> None:
         super().__init__(settings)
@@ -88,10 +98,38 @@ class CnchStaging(StagingSql):
         return []
 
     def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
-        """One call a file: a missing file is an error, whereas a pattern would read as no rows."""
+        """Makes one call a file: a missing file is an error, and a pattern would read no rows."""
         layout = [*map(literal, (structure, file_format.name, file_format.compression))]
         rest = ", ".join([*layout, *self._key_arguments])
         calls = [f"CnchS3({literal(self.url(key))}, {rest})" for key in keys]
         if len(calls) == 1:
             return calls[0]
         return f"({' UNION ALL '.join(f'SELECT * FROM {call}' for call in calls)})"
+
+
+class UnusableError(MigrationError):
+    """An expression uses a function or a column that the tenant lacks."""
+
+
+def type_of(tenant: Node, expression: str, columns: Sequence[Column]) -> str:
+    """Asks the tenant for the type of an expression over these columns."""
+    types = {column.name: column.type for column in columns}
+    used = sorted(columns_in(expression, types))
+    if used and expression in (used[0], identifier(used[0])):
+        return types[used[0]]
+    blanks = (
+        f", materialize(defaultValueOfTypeName({literal(types[name])})) AS {identifier(name)}"
+        for name in used
+    )
+    # Over no rows nothing is evaluated, so the expression may divide by a column.
+    sql = (
+        f"SELECT toTypeName(groupArray(tuple({expression}\n))) "
+        f"FROM (SELECT 0 AS _none{''.join(blanks)} FROM numbers(0))"
+    )
+    try:
+        [(wrapped,)] = tenant.rows(sql)
+    except (AccessError, CancelledError, TransientError):
+        raise
+    except MigrationError as error:
+        raise UnusableError(str(error)) from None
+    return str(wrapped).removeprefix("Array(Tuple(").removesuffix("))")

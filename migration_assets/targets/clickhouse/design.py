@@ -1,12 +1,11 @@
-"""The DDL for a table that the target lacks, or whose source has been altered."""
+"""Designs a table that the target lacks, and runs its DDL on each node."""
 
 import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
-from migration_assets.clickhouse.definition import column_sql, create_sql, ttl_rules
-from migration_assets.clickhouse.definition_items import element_sql
+from migration_assets.clickhouse.definition import create_sql, ttl_rules
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import key_items, unquote
@@ -14,42 +13,38 @@ from migration_assets.clickhouse.topology import Shard
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.cdc import ROW_ID
-from migration_assets.model.definitions import ELEMENT_KINDS, Kind
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Design
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, ItemChange
 
 # Stands for the two arguments that differ from node to node, since DDL goes to each in turn.
 _REPLICA_ARGUMENTS = "/<shard>', '<replica>'"
-# Otherwise parts keep the expiry times of the old TTL, and are dropped by those.
-_RECOMPUTE_TTL = " SETTINGS materialize_ttl_after_modify = 1"
 _NOTHING_TO_REMOVE = re.compile(r"doesn't have [^,]*, cannot remove")
 
 
 def execute_ddl(statement: str, shard: int, node: Node) -> None:
     """Runs a statement that replication, or an interrupted run, may have applied already."""
+    replica = literal(f"{node.address.host}_{node.address.port}")
+    own = statement.replace(_REPLICA_ARGUMENTS, f"/{shard + 1}', {replica}", 1)
     try:
-        node.execute(for_node(statement, shard, node), {"mutations_sync": 1})
+        node.execute(own, {"mutations_sync": 1})
     except MigrationError as error:
         # REMOVE has no IF EXISTS.
         if not _NOTHING_TO_REMOVE.search(str(error)):
             raise
 
 
-def for_node(statement: str, shard: int, node: Node) -> str:
-    replica = literal(f"{node.address.host}_{node.address.port}")
-    return statement.replace(_REPLICA_ARGUMENTS, f"/{shard + 1}', {replica}", 1)
-
-
 class Designer:
+    """The rules that fit a source's definition to the target's cluster, disks and version."""
+
     def __init__(
         self, node: Node, settings: ClickHouseTargetSettings, shards: Callable[[str], list[Shard]]
     ) -> None:
         self._node, self._settings, self._shards = node, settings, shards
 
     def design(self, wanted: Table, entry: TableSettings) -> Design:
+        """Returns the table to create, its DDL, and notes on what was left out."""
         notes: list[str] = []
         table = self._without_foreign_storage(wanted, entry, notes)
         table = self._without_unknown_settings(table, entry, notes)
@@ -88,7 +83,7 @@ class Designer:
         return Design(table, tuple(statements), tuple(notes))
 
     def _replicated_engine(self, table: Table) -> str:
-        """The path is new: under the source's, the target would join production as a replica."""
+        """Gives it a new path: under the source's, it would join production as a replica."""
         token = short_hash(self._node.identity, *table.stored_in)
         arguments = [f"'/clickhouse/migrated/{token}{_REPLICA_ARGUMENTS}", *table.engine.arguments]
         return f"Replicated{table.engine.name}({', '.join(arguments)})"
@@ -96,7 +91,7 @@ class Designer:
     def _without_foreign_storage(
         self, table: Table, entry: TableSettings, notes: list[str]
     ) -> Table:
-        """A disk setting could point the target at the source's own bucket."""
+        """Drops disks and policies. A disk setting could point at the source's own bucket."""
         settings = dict(table.settings)
         policy = unquote(settings.get("storage_policy", "default"))
         if "disk" in settings.keys() - entry.table_settings.keys():
@@ -143,76 +138,6 @@ class Designer:
             return set()
 
 
-def alter_statements(table: Table, changes: ColumnChanges) -> tuple[str, ...]:
-    statements = []
-    # The local table goes last, because it is the one that `describe` reads.
-    for name in dict.fromkeys((table.name, table.stored_in)):
-        alter = f"ALTER TABLE {identifier(*name)}"
-        statements += [
-            f"{alter} RENAME COLUMN IF EXISTS {identifier(old)} TO {identifier(new)}"
-            for old, new in changes.renamed.items()
-        ]
-        statements += [
-            f"{alter} MODIFY COLUMN {identifier(column)} {wider}"
-            for column, wider in changes.widened.items()
-        ]
-        for column in changes.added:
-            shown = column if name == table.stored_in else replace(column, ttl="", settings="")
-            statements.append(f"{alter} ADD COLUMN IF NOT EXISTS {column_sql(shown)}")
-        statements += [f"{alter} DROP COLUMN IF EXISTS {identifier(c)}" for c in changes.dropped]
-        statements += [
-            f"{alter} COMMENT COLUMN {identifier(column)} {literal(text)}"
-            for column, text in changes.comments.items()
-        ]
-        if changes.comment is not None:
-            statements.append(f"{alter} MODIFY COMMENT {literal(changes.comment)}")
-        if changes.materialized and name == table.stored_in:
-            # Before 24.2, MATERIALIZE COLUMN would overwrite stored values with the default.
-            values = ", ".join(f"{c} = {c}" for c in map(identifier, changes.materialized))
-            statements.append(f"{alter} UPDATE {values} WHERE 1")
-        for change in changes.items:
-            if name == table.stored_in or change.item.kind not in (Kind.TTL, *ELEMENT_KINDS):
-                is_ttl = change.item.kind is Kind.TTL and change.text and not table.lacks
-                statements.append(f"{alter} {_command(change)}{_RECOMPUTE_TTL if is_ttl else ''}")
-    return tuple(statements)
-
-
-def _command(change: ItemChange) -> str:
-    (kind, name), text, old, new = change.item, change.text, change.old, change.new
-    quoted = identifier(name)
-    if kind in ELEMENT_KINDS:
-        element = element_sql(change.item, text).removeprefix(kind.upper())
-        keyword = kind.upper()
-        return (
-            f"ADD {keyword} IF NOT EXISTS{element}"
-            if text
-            else f"DROP {keyword} IF EXISTS {quoted}"
-        )
-    if kind is Kind.COMMENT:
-        return f"{f'COMMENT COLUMN {quoted}' if name else 'MODIFY COMMENT'} {literal(text)}"
-    if kind is Kind.COLUMN_ORDER:
-        return ", ".join(
-            f"MODIFY COLUMN {identifier(column.name)} {column.declared_type or column.type} "
-            + (f"AFTER {identifier(previous)}" if previous else "FIRST")
-            for column, previous in change.moves
-        )
-    if not old and not new:
-        return f"MODIFY TTL {text}" if text else "REMOVE TTL"
-    if not new:
-        return f"DROP COLUMN IF EXISTS {quoted}"
-    if not old:
-        return f"ADD COLUMN IF NOT EXISTS {column_sql(new)}"
-    if not text:
-        removed = old.default_kind if kind is Kind.DEFAULT else kind.upper()
-        return f"MODIFY COLUMN {quoted} REMOVE {removed}"
-    clause = {
-        Kind.COLUMN: f"{new.type} {new.default_kind} {new.default}",
-        Kind.TIME_ZONE: new.type,
-        Kind.TTL: f"{new.type} TTL {text}",
-    }.get(kind, f"{new.declared_type or new.type} {text}")
-    return f"MODIFY COLUMN {quoted} {clause}"
-
-
 def _local_name(table: Table) -> TableName:
     if table.stored_in != table.name:
         return table.stored_in
@@ -220,7 +145,7 @@ def _local_name(table: Table) -> TableName:
 
 
 def _sharding_key(table: Table) -> str:
-    """Rows that merge with each other must meet on one shard."""
+    """Keeps the source's key, unless that would part rows that merge with each other."""
     is_random = table.shard_by.startswith("rand")
     if table.shard_by and not (is_random and rows_must_meet(table)):
         return table.shard_by
@@ -228,9 +153,11 @@ def _sharding_key(table: Table) -> str:
 
 
 def rows_must_meet(table: Table) -> bool:
+    """Returns whether rows with one sorting key must be on one shard, so that they merge."""
     return table.engine.merges_rows and not table.column(ROW_ID)
 
 
 def sorting_key_hash(table: Table) -> str:
+    """Returns a sharding key that keeps such rows together."""
     items = [item.removesuffix(" DESC") for item in key_items(table.order_by)]
     return f"cityHash64(tuple({', '.join(items) or 0}))"

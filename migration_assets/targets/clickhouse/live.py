@@ -1,114 +1,85 @@
-"""Reads of the table that users see."""
+"""Reads a table's partitions and parts from system tables, and spreads rows over its shards."""
 
 from collections.abc import Collection, Sequence
-from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import accumulate
 
-from migration_assets.clickhouse.checksum import read_sum, row_hash_sql
-from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.sql_text import key_items
-from migration_assets.clickhouse.topology import on_each
-from migration_assets.clickhouse.transforms import TRANSFORM_SETTINGS, rejected_row_count
-from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
-from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import WHOLE_TABLE, PartitionState, ShardPartition
-from migration_assets.model.transforms import RejectedRows
-from migration_assets.targets.base import LiveTable, PartitionLock
-from migration_assets.targets.clickhouse.claims import PartitionLocks
-from migration_assets.targets.clickhouse.parcel import rows_among
-from migration_assets.targets.clickhouse.placement import Placement, StagedRows
-from migration_assets.targets.clickhouse.publisher import ClickHousePublisher
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.system_tables import read_partitions, read_parts
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.partition import PartitionState, Parts, ShardPartition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.base import PendingAppend, Scratch, States
+from migration_assets.targets.clickhouse.design import rows_must_meet, sorting_key_hash
+from migration_assets.targets.clickhouse_family.live import FamilyTable
+from migration_assets.targets.clickhouse_family.locks import PartitionLocks
+from migration_assets.targets.clickhouse_family.placement import Placement, StagedRows
 
 
-class ClickHouseTable(LiveTable):
-    def __init__(self, placement: Placement, locks: PartitionLocks) -> None:
-        self._placement, self._locks = placement, locks
-        self._name = placement.table.stored_in
-        self._publisher = ClickHousePublisher(placement, locks)
-
-    def publisher(self) -> ClickHousePublisher:
-        return self._publisher
-
-    def lock(self, names: Collection[str] | None) -> AbstractContextManager[PartitionLock]:
-        return self._locks.take(self._placement, names)
-
-    def shard_partitions(
-        self, ids: Collection[str] | None = None
-    ) -> dict[ShardPartition, PartitionState]:
-        return self._placement.shard_partitions(self._name, ids)
-
-    def checksums(
-        self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None
-    ) -> dict[ShardPartition, Checksum]:
-        reading = self._placement.reading(self._name, fields, final=True, instant=instant)
-        return self._placement.checksums(reading, ids)
-
-    def column_sum(self, ids: Collection[str], column: str, *, instant: int | None) -> ColumnSum:
-        placement = self._placement
-        rows = placement.reading(self._name, placement.plan.written, final=True, instant=instant)
-        shares = on_each(placement.nodes, lambda _, node: read_sum(node, rows, ids, column))
-        return sum(shares, ColumnSum())
-
-    def row_sets(self, ids: Collection[str], *, instant: int | None) -> list[RowSet]:
-        placement = self._placement
-        live = placement.reading(self._name, placement.plan.written, final=True, instant=instant)
-        return [rows for node in placement.nodes for rows in table_rows(node, live, ids)]
-
-    def staged_rows(self, manifest: Manifest, *, instant: int | None) -> RowSet:
-        rows = StagedRows(self._placement, [manifest])
-        staged = unexpired(self._placement.plan.as_written, rows.values, instant)
-        return RowSet(
-            node=self._placement.nodes[0],
-            scheme=manifest.scheme,
-            values=staged.values,
-            settings=rows.settings,
-            ids=frozenset([manifest.partition]),
-            clauses=lambda _: f"FROM {rows.sql} WHERE {' AND '.join(staged.conditions) or 1}",
-            label=manifest.partition,
-        )
-
-    def displaced_rows(self, partition: str, sets: Sequence[RejectedRows]) -> RowSet:
-        return RowSet(
-            node=self._placement.nodes[0],
-            scheme=self._placement.plan.scheme,
-            values={},
-            hash_column="digest",
-            settings=TRANSFORM_SETTINGS,
-            ids=frozenset([partition]),
-            clauses=lambda _: f"FROM {rejected_row_count(self._placement.staging, sets)} WHERE 1",
-            label=partition,
-        )
-
-    def partitions_for(self, manifest: Manifest) -> set[str]:
-        key = ", ".join(key_items(self._placement.table.partition_by))
-        if not key:
-            return {WHOLE_TABLE}
-        rows = StagedRows(self._placement, [manifest])
-        sql = f"SELECT DISTINCT partitionId({rows.evaluate(key)}) FROM {rows.sql}"
-        return {row[0] for row in self._placement.nodes[0].rows(sql, rows.settings, heavy=True)}
-
-    def rows_present(
-        self, manifest: Manifest, ids: Collection[str], *, instant: int | None
-    ) -> tuple[Checksum, Checksum]:
-        if not manifest.checksum.rows:
-            return EMPTY, EMPTY
-        placement = self._placement
-        rows = StagedRows(placement, [manifest])
-        staged = unexpired(placement.plan.as_written, rows.values, instant)
-        live = placement.reading(self._name, manifest.fields, final=True, instant=instant)
-
-        def look(shard: int, node: Node) -> tuple[Checksum, Checksum]:
-            where = " AND ".join([placement.shard_condition(shard, rows), *staged.conditions])
-            digest = row_hash_sql(manifest.scheme, staged.values)
-            return rows_among(
-                node,
-                f"{digest} AS _digest FROM {rows.sql} WHERE {where}",
-                live,
-                ids,
-                rows.settings,
-                rows.displaced,
+def read_partition_states(
+    nodes: Sequence[Node], tables: Collection[Table], ids: Collection[str] | None = None
+) -> dict[TableName, States]:
+    """Lists the non-empty partitions of tables that have one shard on each of these nodes."""
+    listings = on_each(nodes, lambda _, node: read_partitions(node, tables, ids))
+    return {
+        table.name: {
+            ShardPartition(key, shard): PartitionState(
+                found.partition.rows,
+                found.edits if table.merges_change_rows else found.partition.version,
+                found.blocks,
+                found.is_mutated,
             )
+            for shard, listing in enumerate(listings)
+            for key, found in listing[table.stored_in].items()
+        }
+        for table in tables
+    }
 
-        shares = on_each(placement.nodes, look)
-        return total(share[0] for share in shares), total(share[1] for share in shares)
+
+class ClickHousePlacement(Placement):
+    """A table whose loads go to each shard's first replica. Replication does the rest."""
+
+    wide_date_remedy = "Upgrade it to 26.7."
+    read_back_remedy = "If the target's address leads to several replicas, give the address of one."
+
+    def __init__(self, plan: TablePlan, shards: Sequence[Shard], staging: StagingSql) -> None:
+        super().__init__(plan, [shard.replicas[0] for shard in shards], staging)
+        self._bounds = [0, *accumulate(shard.weight for shard in shards)]
+
+    def shard_partitions(self, name: TableName, ids: Collection[str] | None = None) -> States:
+        table = replace(self.table, stored_in=name)
+        return read_partition_states(self.nodes, [table], ids)[table.name]
+
+    def shard_condition(self, shard: int, rows: StagedRows) -> str:
+        """Applies Distributed's rule: the key as an unsigned number, modulo the total weight."""
+        if len(self.nodes) == 1:
+            return "1"
+        key, bounds = self.table.shard_by, self._bounds
+        if not key or key.startswith("rand"):
+            # Each shard picks its rows by itself, so a random key must become a repeatable one.
+            key = sorting_key_hash(self.table) if rows_must_meet(self.table) else ""
+        number = f"reinterpretAsUInt64({rows.evaluate(key)})" if key else rows.row_hash
+        return f"{number} % {bounds[-1]} BETWEEN {bounds[shard]} AND {bounds[shard + 1] - 1}"
+
+
+class ClickHouseTable(FamilyTable):
+    """A live table that takes parts by linking them, so that their hashes prove a write."""
+
+    def __init__(self, placement: Placement, locks: PartitionLocks) -> None:
+        super().__init__(placement, locks)
+        self.has_part_hashes = placement.table.engine.has_parts
+
+    def parts(
+        self, ids: Collection[str], staged: Scratch | PendingAppend | None = None
+    ) -> tuple[Parts, Parts]:
+        live: Parts = {}
+        theirs: Parts = {}
+        if self.has_part_hashes and ids:
+            names = [self._name, staged.name] if staged else [self._name]
+            listings = on_each(self._nodes, lambda _, node: read_parts(node, names, ids))
+            for shard, listing in enumerate(listings):
+                for (table, key), parts in listing.items():
+                    (live if table == self._name else theirs)[ShardPartition(key, shard)] = parts
+        return live, theirs

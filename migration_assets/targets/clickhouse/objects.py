@@ -1,23 +1,20 @@
 """Views, dictionaries and functions, on every node."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import TypeVar
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.object_text import (
-    LOCAL_ENGINES,
-    essence,
-    read_functions,
-    spelling,
-)
+from migration_assets.clickhouse.object_text import LOCAL_ENGINES, essence, read_functions, spelling
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.system_tables import Entry, among, read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.errors import AccessError
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import ObjectHost, Present
+from migration_assets.targets.capabilities import ObjectHost, Present
+from migration_assets.targets.clickhouse_family.ddl import create_database
 
 K = TypeVar("K")
 
@@ -31,10 +28,15 @@ _FORMATS_QUERIES = (23, 11)
 
 
 class ClickHouseObjects(ObjectHost):
-    def __init__(self, shards: Sequence[Shard], *, spans_cluster: bool) -> None:
-        self.spans_cluster = spans_cluster
-        everywhere = [node for shard in shards for node in shard.replicas]
-        self._nodes = everywhere if spans_cluster else everywhere[:1]
+    """The objects on every node of the target's cluster, or on its one server."""
+
+    def __init__(self, shards: Callable[[str], list[Shard]], cluster: str) -> None:
+        self._shards, self._cluster, self.spans_cluster = shards, cluster, bool(cluster)
+
+    @cached_property
+    def _nodes(self) -> list[Node]:
+        everywhere = [node for shard in self._shards(self._cluster) for node in shard.replicas]
+        return everywhere if self.spans_cluster else everywhere[:1]
 
     def find(self, names: Collection[TableName]) -> dict[TableName, Present]:
         listings = on_each(self._nodes, lambda _, node: read_entries(node, names))
@@ -86,14 +88,9 @@ class ClickHouseObjects(ObjectHost):
 
     def create(self, database: str, statements: Sequence[str]) -> None:
         for node in self._nodes:
-            if not _has_database(node, database):
-                node.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(database)}")
+            create_database(node, database)
             for statement in statements:
                 node.execute(statement, _SETTINGS)
-
-
-def _has_database(node: Node, database: str) -> bool:
-    return bool(node.rows(f"SELECT 1 FROM system.databases WHERE name = {literal(database)}"))
 
 
 def _is_external(entry: Entry) -> bool:

@@ -1,15 +1,23 @@
-"""Finds the rows of an export that would not load: by predicate, and the rest by bisection."""
+"""Finds and files the rows that would not load: by predicate, and the rest by bisection."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from typing import Literal
 
 from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.node import Row
+from migration_assets.clickhouse.node import Node, QuerySettings, Row
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.sql_text import columns_in, tokens
-from migration_assets.clickhouse.transforms import SOURCE_HASH, TransformedRows
+from migration_assets.clickhouse.staged_files import StagingSql
+from migration_assets.clickhouse.transforms import (
+    REJECTED_ROWS_FORMAT,
+    SOURCE_HASH,
+    TRANSFORM_SETTINGS,
+    TransformedRows,
+)
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
     AccessError,
     BadExportError,
@@ -18,13 +26,17 @@ from migration_assets.model.errors import (
     TransientError,
 )
 from migration_assets.model.transforms import OnFailedBatch, RejectedRows, TransformedExport
-from migration_assets.targets.clickhouse.parcel import SPILL_SETTINGS, drop_table
-from migration_assets.targets.clickhouse.placement import Placement, StagedRows, quoted_value
-from migration_assets.targets.clickhouse.scratch import LOAD_SETTINGS, ClickHouseScratch
-from migration_assets.targets.clickhouse.set_aside import read_back, write_rows
+from migration_assets.targets.base import PartitionLock
+from migration_assets.targets.clickhouse_family.ddl import drop_table
+from migration_assets.targets.clickhouse_family.placement import (
+    SPILL_SETTINGS,
+    Placement,
+    StagedRows,
+)
+from migration_assets.targets.clickhouse_family.scratch import FamilyScratch
 
 # Each costs some tens of statements.
-MOST_BISECTED = 10_000
+_MOST_BISECTED = 10_000
 _DEFAULT_BATCH_ROWS = 65_536
 _NO_FAULT_OF_THE_ROWS = re.compile(
     r"ran out of memory|\((NOT_ENOUGH_SPACE|UNKNOWN_TABLE|TABLE_IS_DROPPED|LOGICAL_ERROR"
@@ -33,10 +45,67 @@ _NO_FAULT_OF_THE_ROWS = re.compile(
 )
 # What follows quotes the statement, which may hold a secret of the user's.
 _CONTEXT = re.compile(r"(?is)[:,.]? *(while executing|while converting|Expression:).*")
+_REASONS_SHOWN = 10
+_FILE_SETTINGS: QuerySettings = {
+    **SPILL_SETTINGS,
+    "s3_truncate_on_insert": 1,
+    "output_format_json_named_tuples_as_objects": 1,
+    "output_format_json_quote_denormals": 1,
+    "output_format_json_quote_decimals": 1,
+    "output_format_json_quote_64bit_integers": 1,
+    "output_format_json_escape_forward_slashes": 0,
+    "date_time_output_format": "iso",
+}
+
+
+def write_rows(
+    node: Node,
+    staging: StagingSql,
+    key: str,
+    columns: Mapping[str, tuple[str, str]],
+    rows: str,
+    settings: QuerySettings,
+) -> None:
+    """Writes rows that are not loaded to a staged file, one JSON object a line.
+
+    `rows` has a `_reason` and a `_digest`. `columns` gives each column's SQL and type.
+    """
+    members = ", ".join(f"{identifier(name)} {kind}" for name, (_, kind) in columns.items())
+    file = staging.files(
+        [key], REJECTED_ROWS_FORMAT, f"reason String, digest UInt64, row Tuple({members})"
+    )
+    row = ", ".join(sql for sql, _ in columns.values())
+    node.execute(
+        f"INSERT INTO FUNCTION {file} SELECT _reason, _digest, tuple({row}) FROM {rows}",
+        {**settings, **_FILE_SETTINGS},
+        heavy=True,
+    )
+
+
+def read_back(
+    placement: Placement, keys: list[str], kind: Literal["rejected", "conflicting"]
+) -> RejectedRows:
+    """Reads such files, since checks must count what they hold and not what was meant for them."""
+    node = placement.nodes[0]
+    files = placement.staging.files(keys, REJECTED_ROWS_FORMAT, "reason String, digest UInt64")
+    settings = {**TRANSFORM_SETTINGS, **SPILL_SETTINGS}
+    [sums] = node.rows(f"SELECT count(), sum(digest) FROM {files}", settings, heavy=True)
+    reasons = node.rows(
+        f"SELECT toValidUTF8(reason), count() AS n FROM {files} GROUP BY reason "
+        f"ORDER BY n DESC, reason LIMIT {_REASONS_SHOWN}",
+        settings,
+        heavy=True,
+    )
+    return RejectedRows(
+        kind=kind,
+        checksum=Checksum(*sums),
+        files=tuple(keys),
+        reasons=tuple(text if n == 1 else f"{text} ({n:,} rows)" for text, n in reasons),
+    )
 
 
 def fault_in_rows(attempt: Callable[[], object]) -> str:
-    """What the server has against the rows; empty if the attempt succeeds."""
+    """Runs the attempt. Returns what the server has against the rows, or an empty string."""
     try:
         attempt()
     except (AccessError, CancelledError, TransientError):
@@ -51,6 +120,8 @@ def fault_in_rows(attempt: Callable[[], object]) -> str:
 
 
 class Rejecter:
+    """The search for the rows of one export that the target table would not take."""
+
     def __init__(self, placement: Placement, transformed: TransformedExport) -> None:
         self._placement, self._transformed, self._node = placement, transformed, placement.nodes[0]
         self._staged = StagedRows(placement, [transformed])
@@ -59,23 +130,24 @@ class Rejecter:
         self._isolates = transformed.transforms.on_failed_batch is OnFailedBatch.ISOLATE
         self._limit = transformed.transforms.reject_limit.rows_of(transformed.export.rows_in_files)
 
-    def reject(self, spare: Callable[[], ClickHouseScratch], key: str) -> RejectedRows | None:
-        """Only an insert shows all that the table has against a row, so the rows get a trial."""
-        exported, tables = self.rows.exported, [spare()]
+    def reject(self, lock: PartitionLock, key: str) -> RejectedRows | None:
+        """Writes those rows to the file `key`. Only a trial insert shows all of them."""
+        exported, tables = self.rows.exported, [FamilyScratch.of(lock.another_scratch())]
         try:
             if not fault_in_rows(partial(self._insert, tables[0], exported)):
                 may_be_flagged = self._isolates and self._reason() != "''"
                 return self._write(key, self._flagged(exported)) if may_be_flagged else None
             # A damaged file is no bad row.
-            self.read_export()
-            tables.append(spare())
+            self.check_export()
+            tables.append(FamilyScratch.of(lock.another_scratch()))
             return self._write(key, self._bisect(*tables))
         finally:
             for table in tables:
                 with suppress(MigrationError):
                     table.drop()
 
-    def read_export(self) -> None:
+    def check_export(self) -> None:
+        """Raises if the files cannot be read even without transforms."""
         sql = f"SELECT sum({SOURCE_HASH}) FROM {self.rows.exported}"
         if fault := fault_in_rows(lambda: self._read(sql)):
             raise BadExportError(f"The staged files did not load. {fault}")
@@ -83,8 +155,8 @@ class Rejecter:
     def blame(self, rows: str) -> str:
         """Names the first expression that fails on these rows; empty if none does."""
         for name, _, _ in self._transformed.transforms.computed:
-            digest = row_hash_sql(self._transformed.scheme, {name: self.rows.values[name]})
-            sql = f"SELECT sum({digest}) FROM {self.rows.through(rows)}"
+            row_hash = row_hash_sql(self._transformed.scheme, {name: self.rows.values[name]})
+            sql = f"SELECT sum({row_hash}) FROM {self.rows.through(rows)}"
             if fault := fault_in_rows(partial(self._read, sql)):
                 return f"Column {name}: {fault}"
         return ""
@@ -92,30 +164,22 @@ class Rejecter:
     def _read(self, sql: str) -> list[Row]:
         return self._node.rows(sql, self._settings, heavy=True)
 
-    def _insert(self, trial: ClickHouseScratch, rows: str) -> None:
-        if self._isolates:
-            rows = f"(SELECT * FROM {self._judged(rows)} WHERE _reason = '')"
-        else:
-            rows = f"(SELECT * FROM {self._judged(rows)} WHERE NOT throwIf(_reason != ''))"
+    def _insert(self, trial: FamilyScratch, rows: str) -> None:
+        test = "_reason = ''" if self._isolates else "NOT throwIf(_reason != '')"
         converted = self._staged.converted
-        self._node.execute(
-            f"INSERT INTO {identifier(*trial.name)} ({', '.join(map(identifier, converted))}) "
-            f"SELECT {', '.join(converted.values())} FROM {rows}",
-            {**self._settings, **LOAD_SETTINGS},
-            heavy=True,
-            displacing=trial.token,
-        )
+        passing = f"(SELECT * FROM {self._judged(rows)} WHERE {test})"
+        select = f"SELECT {', '.join(converted.values())} FROM {passing}"
+        trial.insert(self._node, converted, select, self._settings)
 
     def _is_known(self, sql: str) -> bool:
         used = columns_in(sql, [column.name for column in self._placement.table.columns])
         return bool(used) and used <= self._staged.converted.keys()
 
     def _reason(self) -> str:
-        """SQL that says what a predicate has against a row, or gives an empty string."""
+        """Returns SQL that says what a predicate has against a row, or gives an empty string."""
         staged, branches = self._staged, []
-        for name, value, kind, test, _ in staged.conversion_errors():
-            lead = literal(f"Column {name} is {kind}, which cannot hold the value ")
-            branches += [test, f"concat({lead}, {quoted_value(value)})"]
+        for test, problem, value, _ in staged.conversion_errors():
+            branches += [test, f"concat({literal(problem)}, {value})"]
         for element in self._placement.table.elements:
             words = tokens(element)
             if [word.text for word in words[:3:2]] == ["CONSTRAINT", "CHECK"]:
@@ -135,7 +199,7 @@ class Rejecter:
     def _carried(self) -> str:
         return ", ".join([*self.rows.inputs.values(), SOURCE_HASH])
 
-    def _bisect(self, trial: ClickHouseScratch, work: ClickHouseScratch) -> str:
+    def _bisect(self, trial: FamilyScratch, work: FamilyScratch) -> str:
         """Returns SQL for the rejected rows. A unit is a batch, or all copies of one row."""
         table = self._number(work)
 
@@ -181,9 +245,9 @@ class Rejecter:
         reason = reason or (found[0][0] if found else "")
         return reason and f"Its batch failed. {reason}"
 
-    def _number(self, work: ClickHouseScratch) -> str:
-        """Copies the rows once, in the order of their digests, so a try reads only its range."""
-        table, exported = identifier(*work.name), self.rows.exported
+    def _number(self, work: FamilyScratch) -> str:
+        """Copies the rows once, in the order of their hashes, so a try reads only its range."""
+        table, exported = work.sql_name, self.rows.exported
         order = f"OVER (ORDER BY {SOURCE_HASH})"
         unit = f"dense_rank() {order} - 1"
         if not self._isolates:
@@ -212,17 +276,18 @@ class Rejecter:
         return min(batch.rows or fitting, fitting)
 
     def _write(self, key: str, rows: str) -> RejectedRows | None:
-        staging = self._placement.staging
         rows = f"(SELECT *, {SOURCE_HASH} AS _digest FROM {rows})"
         if not self._read(f"SELECT 1 FROM {rows} LIMIT 1"):
             return None
-        write_rows(self._node, staging, key, self.rows.columns, rows, self._settings)
-        return read_back(self._node, staging, [key], "rejected")
+        write_rows(
+            self._node, self._placement.staging, key, self.rows.columns, rows, self._settings
+        )
+        return read_back(self._placement, [key], "rejected")
 
 
 def _refuse_too_many(failures: int) -> None:
-    if failures > MOST_BISECTED:
+    if failures > _MOST_BISECTED:
         raise MigrationError(
-            f"More than {MOST_BISECTED:,} rows or batches make the server throw, which is as many "
+            f"More than {_MOST_BISECTED:,} rows or batches make the server throw, which is as many "
             "as bisection looks for. Make the expression total, as toUInt32OrNull is."
         )

@@ -1,14 +1,13 @@
 """The target interface, over each table's shards."""
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
 from migration_assets.clickhouse.digests import ROW_HASHES
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
-from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node, Row
+from migration_assets.clickhouse.quoting import identifier, literal, literals
 from migration_assets.clickhouse.replicas import check_replicas
 from migration_assets.clickhouse.staged_files import (
     StagingSql,
@@ -32,35 +31,47 @@ from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route
-from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, Target
-from migration_assets.targets.clickhouse.claims import PartitionLocks
-from migration_assets.targets.clickhouse.design import Designer, alter_statements, execute_ddl
-from migration_assets.targets.clickhouse.live import ClickHouseTable
+from migration_assets.targets.base import ColumnChanges, LiveTable, States, WritableTarget
+from migration_assets.targets.capabilities import ContentHasher, FileReader, SqlHooks
+from migration_assets.targets.clickhouse.cdc import ClickHouseChangeApplier
+from migration_assets.targets.clickhouse.design import Designer, execute_ddl
+from migration_assets.targets.clickhouse.live import (
+    ClickHousePlacement,
+    ClickHouseTable,
+    read_partition_states,
+)
 from migration_assets.targets.clickhouse.objects import ClickHouseObjects
-from migration_assets.targets.clickhouse.patcher import ClickHouseChangeApplier
-from migration_assets.targets.clickhouse.placement import Placement, read_partition_states
-from migration_assets.targets.clickhouse.shaper import ClickHouseTransformer
-from migration_assets.targets.seal_tables import SEAL_PREFIX, SealTables
+from migration_assets.targets.clickhouse.scratch import ClickHouseScratch
+from migration_assets.targets.clickhouse.transforms import ClickHouseTransformer
+from migration_assets.targets.clickhouse_family.ddl import alter_statements, create_database
+from migration_assets.targets.clickhouse_family.locks import PartitionLocks
+from migration_assets.targets.clickhouse_family.seals import SEAL_PREFIX, SealTables
 
 _LIVE_GRANTS = "SELECT, INSERT, ALTER DELETE"
 _SCRATCH_GRANTS = f"CREATE TABLE, DROP TABLE, {_LIVE_GRANTS}"
 
 
-class ClickHouseTarget(Target):
-    """Loads go to each shard's first replica, and replication does the rest."""
+class ClickHouseTarget(WritableTarget, SqlHooks, ContentHasher, FileReader):
+    """A ClickHouse server or cluster."""
 
     def __init__(self, own: ClickHouseTargetSettings, settings: MigrationSettings) -> None:
         self._settings = own
         self._topology = Topology("target", own)
         self._staging = StagingSql(settings.staging.seen_from(own.staging))
         self._entry = self._topology.entry.replicas[0]
-        self._locks = PartitionLocks(self._entry)
+        self._locks = PartitionLocks(self._entry, ClickHouseScratch, _read_scratch_tables)
         self._designer = Designer(self._entry, own, self.shards)
+        self.capabilities = (
+            ClickHouseChangeApplier(self._place, self.shards),
+            ClickHouseTransformer(self._entry, self._place),
+            ClickHouseObjects(self.shards, own.cluster),
+            SealTables(self._entry, self._seal_tables, lambda t: create_sql(t, str(t.engine))),
+        )
 
     def shards(self, cluster: str) -> list[Shard]:
+        """Returns a cluster's shards, or with no cluster the first one that is configured."""
         return self._topology.shards(cluster) if cluster else [self._topology.entry]
 
     def facts(self) -> ServerFacts:
@@ -114,7 +125,8 @@ class ClickHouseTarget(Target):
         table = plan.target
         if plan.mode is Mode.APPEND and not table.engine.has_parts:
             raise MigrationError(f"`mode: append` needs a MergeTree table, not {table.engine}.")
-        if table.uuid and not table.engine.replicated and self._has_replicas(table):
+        has_replicas = any(len(shard.replicas) > 1 for shard in self.shards(table.cluster))
+        if table.uuid and not table.engine.replicated and has_replicas:
             raise MigrationError(
                 f"{table.stored_in} is not Replicated, so the other replicas would get no rows."
             )
@@ -136,33 +148,21 @@ class ClickHouseTarget(Target):
             for node in shard.replicas
         ]
         for statement in plan.statements:
-            # `describe` looks at the first node, so an interrupted change still shows as due.
+            # `describe` reads the first node, so an interrupted change still shows as due.
             for number, node in reversed(nodes):
-                if not self._is_needless(statement, plan.target, node):
+                if statement.startswith("CREATE DATABASE"):
+                    create_database(node, plan.target.name.database)
+                else:
                     execute_ddl(statement, number, node)
 
-    def shard_partitions(
-        self, tables: Collection[Table]
-    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
-        by_cluster = defaultdict(list)
-        for table in tables:
-            by_cluster[table.cluster].append(table)
-        return {
-            name: shard_partitions
-            for cluster, members in by_cluster.items()
-            for name, shard_partitions in read_partition_states(
-                self._loaders(cluster), members
-            ).items()
-        }
+    def shard_partitions(self, tables: Collection[Table]) -> dict[TableName, States]:
+        found: dict[TableName, States] = {}
+        for nodes, members in self._by_cluster(tables):
+            found |= read_partition_states(nodes, members)
+        return found
 
     def open(self, plan: TablePlan) -> LiveTable:
         return ClickHouseTable(self._place(plan), self._locks)
-
-    def change_applier(self) -> ClickHouseChangeApplier:
-        return ClickHouseChangeApplier(self._place, self.shards)
-
-    def transformer(self) -> ClickHouseTransformer:
-        return ClickHouseTransformer(self._entry, self._place)
 
     def run_sql(self, sql: str) -> None:
         waiting = {"mutations_sync": 2, "alter_sync": 2, "distributed_foreground_insert": 1}
@@ -172,9 +172,8 @@ class ClickHouseTarget(Target):
         self._entry.execute(f"EXPLAIN AST {sql}")
 
     def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
-        for cluster in {table.cluster for table in tables}:
-            members = [table.stored_in for table in tables if table.cluster == cluster]
-            self._locks.sweep(self._loaders(cluster), members, copies=copies)
+        for nodes, members in self._by_cluster(tables):
+            self._locks.sweep(nodes, [table.stored_in for table in members], copies=copies)
 
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
         return read_content_hashes({t.name: self._loaders(t.cluster) for t in tables}, tables)
@@ -188,41 +187,28 @@ class ClickHouseTarget(Target):
         ]
         return [*check_replicas(holdings), *check_hidden_rows(holdings)]
 
-    def seal_tables(self) -> SealTables:
-        def find() -> dict[TableName, str]:
-            rows = self._entry.rows(
-                f"SELECT database, name, comment FROM system.tables WHERE {IN_LOCAL_DATABASES} "
-                f"AND startsWith(name, {literal(SEAL_PREFIX)})"
-            )
-            return {TableName(database, name): comment for database, name, comment in rows}
-
-        return SealTables(self._entry, find, lambda table: create_sql(table, str(table.engine)))
-
-    def objects(self) -> ClickHouseObjects:
-        cluster = self._settings.cluster
-        return ClickHouseObjects(self.shards(cluster), spans_cluster=bool(cluster))
-
     def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
         return self._entry, StagingSql(staging.seen_from(self._settings.staging))
 
     def cancel(self) -> None:
         self._topology.cancel()
 
-    def _place(self, plan: TablePlan) -> Placement:
-        return Placement(plan, self.shards(plan.target.cluster), self._staging)
+    def _place(self, plan: TablePlan) -> ClickHousePlacement:
+        return ClickHousePlacement(plan, self.shards(plan.target.cluster), self._staging)
 
     def _loaders(self, cluster: str) -> list[Node]:
         return [shard.replicas[0] for shard in self.shards(cluster)]
 
-    def _has_replicas(self, table: Table) -> bool:
-        return any(len(shard.replicas) > 1 for shard in self.shards(table.cluster))
+    def _by_cluster(self, tables: Collection[Table]) -> Iterator[tuple[list[Node], list[Table]]]:
+        for cluster in dict.fromkeys(table.cluster for table in tables):
+            yield self._loaders(cluster), [table for table in tables if table.cluster == cluster]
 
-    def _is_needless(self, statement: str, table: Table, node: Node) -> bool:
-        """CREATE DATABASE wants its grant even when the database exists."""
-        if not statement.startswith("CREATE DATABASE"):
-            return False
-        name = literal(table.name.database)
-        return bool(node.rows(f"SELECT 1 FROM system.databases WHERE name = {name}"))
+    def _seal_tables(self) -> dict[TableName, str]:
+        rows = self._entry.rows(
+            f"SELECT database, name, comment FROM system.tables WHERE {IN_LOCAL_DATABASES} "
+            f"AND startsWith(name, {literal(SEAL_PREFIX)})"
+        )
+        return {TableName(database, name): comment for database, name, comment in rows}
 
     def _describe_distributed(self, entry: Entry) -> Table | str | None:
         cluster, local, shard_by = distributed_arguments(parse_engine(entry.engine_full))
@@ -247,3 +233,10 @@ class ClickHouseTarget(Target):
                 if own is not listings[0][local]
             ),
         )
+
+
+def _read_scratch_tables(node: Node, databases: Collection[str]) -> list[Row]:
+    return node.rows(
+        "SELECT database, name, comment, toUnixTimestamp64Micro(now64(6)) FROM system.tables "
+        f"WHERE database IN {literals(databases)} AND startsWith(name, {literal(SCRATCH_PREFIX)})"
+    )

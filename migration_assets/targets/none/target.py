@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NoReturn
 
 from migration_assets.clickhouse.digests import ROW_HASHES
 from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of, exported_as
@@ -19,15 +18,11 @@ from migration_assets.model.partition import PartitionState, ShardPartition
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.vendor_layout import VendorFolder, in_url, state_of
-from migration_assets.targets.base import LiveTable, Target
-
-
-def _refuse(*_: object, **__: object) -> NoReturn:
-    raise UsageError("This migration only exports. Give it a target, or the import's file too.")
+from migration_assets.targets.base import TableReader, Target
 
 
 class NoTarget(Target):
-    alter = apply = file_reader = _refuse
+    """The exported files, in the place of a database."""
 
     def __init__(self, _: NoTargetSettings, settings: MigrationSettings) -> None:
         source = settings.source
@@ -45,12 +40,6 @@ class NoTarget(Target):
 
     def precheck(self, probe_key: str) -> None:
         """The worker and the source have shown their access already."""
-
-    def knows_setting(self, name: str) -> bool:
-        return False
-
-    def free_bytes(self) -> None:
-        return None
 
     def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]:
         return {}
@@ -74,20 +63,14 @@ class NoTarget(Target):
             for table in tables
         }
 
-    def open(self, plan: TablePlan) -> LiveTable:
+    def open(self, plan: TablePlan) -> TableReader:
         return _ExportedTable(self, plan)
-
-    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
-        """It makes no scratch tables."""
 
     def cancel(self) -> None:
         self.topology.cancel()
 
 
-class _ExportedTable(LiveTable):
-    lock = column_sum = partitions_for = rows_present = _refuse
-    row_sets = staged_rows = displaced_rows = publisher = _refuse
-
+class _ExportedTable(TableReader):
     def __init__(self, target: NoTarget, plan: TablePlan) -> None:
         self._target, self._plan = target, plan
 

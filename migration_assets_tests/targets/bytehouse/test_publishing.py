@@ -3,8 +3,8 @@
 import pytest
 
 from migration_assets.model.errors import UnreachableError
-from migration_assets.targets.bytehouse.parcel import ByteHousePendingAppend
-from migration_assets.targets.bytehouse.partition_values import PartitionValues
+from migration_assets.targets.bytehouse.live import PartitionValues
+from migration_assets.targets.bytehouse.scratch import ByteHousePendingAppend
 
 TABLE = "CREATE TABLE $db.t (k UInt8) ENGINE = {}MergeTree ORDER BY k"
 

@@ -9,7 +9,7 @@ from migration_assets.config.yaml_file import read_yaml
 from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
 from migration_assets.model.table import TableName
-from migration_assets.targets.bytehouse.partition_values import PartitionValues
+from migration_assets.targets.bytehouse.live import PartitionValues
 from migration_assets.targets.bytehouse.system_tables import count_partitions
 from migration_assets.targets.bytehouse.tenant import Tenant
 from migration_assets_tests.targets.bytehouse.stand_in import RefusalError

@@ -1,22 +1,57 @@
-"""Tries, in a table of its own, each write whose behaviour on a live tenant is unconfirmed."""
+"""Locks partitions, once a probe has seen the tenant make each kind of write as we assume."""
 
-from contextlib import suppress
+import threading
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.model.errors import MigrationError, SupersededError
 from migration_assets.model.partition import ShardPartition
 from migration_assets.model.table import Column, Table, TableName
+from migration_assets.targets.base import PartitionLock
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql
 from migration_assets.targets.bytehouse.probes import assuming, expect
+from migration_assets.targets.bytehouse.scratch import ByteHouseScratch
 from migration_assets.targets.bytehouse.system_tables import count_partitions, read_scratch_tables
-from migration_assets.targets.clickhouse.parcel import drop_table, rename_table
+from migration_assets.targets.clickhouse_family.ddl import create_database, drop_table, rename_table
+from migration_assets.targets.clickhouse_family.locks import PartitionLocks
+from migration_assets.targets.clickhouse_family.placement import Placement
 
 _COMMENT = "A probe. Safe to drop."
 _FIRST, _SECOND, _THIRD = (ShardPartition(f"{n}-7", 0) for n in (1, 2, 3))
 
 
-def probe_writes(tenant: Node, name: TableName) -> None:
+class ByteHousePartitionLocks(PartitionLocks):
+    """One run's locks on a tenant. The first of them waits for the probe."""
+
+    def __init__(self, tenant: Node, database: str) -> None:
+        super().__init__(tenant, ByteHouseScratch, read_scratch_tables, database)
+        self._tenant = tenant
+        self._probing = threading.Lock()
+        self._is_probed = False
+
+    @contextmanager
+    def take(self, placement: Placement, names: Collection[str] | None) -> Iterator[PartitionLock]:
+        with self._probing:
+            if not self._is_probed:
+                name = self.new_name(_probed(placement.table.name))
+                create_database(self._tenant, name.database)
+                _probe_writes(self._tenant, name)
+                self._is_probed = True
+        with super().take(placement, names) as lock:
+            yield lock
+
+    def sweep(self, nodes: Sequence[Node], tables: Collection[TableName], *, copies: bool) -> None:
+        super().sweep(nodes, [*tables, *map(_probed, tables)], copies=copies)
+
+
+def _probed(table: TableName) -> TableName:
+    """Returns a name of its own for the probe, so that its table is no rival of any lock."""
+    return TableName(table.database, f"{table.table}\0probe")
+
+
+def _probe_writes(tenant: Node, name: TableName) -> None:
     renamed = TableName(name.database, f"{name.table}0")
     table = Table(
         name=name,
@@ -64,10 +99,7 @@ def _probe_partitions(tenant: Node, name: TableName) -> None:
             f"INSERT OVERWRITE TABLE {table} PARTITION ((1, 7), (2, 7)) {rows.format(1)}"
         )
         after = count_partitions(tenant, name)
-        expect(
-            {shard_partition: state.rows for shard_partition, state in after.items()},
-            {_FIRST: 1, _THIRD: 1},
-        )
+        expect({key: state.rows for key, state in after.items()}, {_FIRST: 1, _THIRD: 1})
     with assuming(tenant, "INSERT OVERWRITE can read its own table in a subquery"):
         guard = f"(SELECT throwIf((SELECT count() FROM {table}) > 2, 'More rows')) = 0"
         tenant.execute(

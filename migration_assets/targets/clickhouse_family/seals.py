@@ -1,6 +1,6 @@
 """Keeps each seal on the target too, as the comment of an empty table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter, ValidationError
@@ -12,6 +12,7 @@ from migration_assets.model.cutover import Seal
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import Column, Engine, Table, TableName
+from migration_assets.targets.capabilities import SealStore
 
 SEAL_PREFIX = f"{SCRATCH_PREFIX}seal_"
 
@@ -19,8 +20,8 @@ _ADAPTER = TypeAdapter(Seal)
 
 
 @dataclass(frozen=True)
-class SealTables:
-    """One for each seal in each database that it covers. They need the grants of scratch tables."""
+class SealTables(SealStore):
+    """A table for each seal in each database that it covers, under a scratch table's grants."""
 
     node: Node
     # Lists the tables whose names start with SEAL_PREFIX, with their comments.
@@ -31,7 +32,6 @@ class SealTables:
         return list({seal.id: seal for seal in self._found().values()}.values())
 
     def write(self, seal: Seal) -> None:
-        """Stores the seal in place of any earlier state of it. It is never absent in between."""
         brief = replace(seal, tables=tuple(replace(t, versions={}) for t in seal.tables))
         comment = _ADAPTER.dump_json(brief, by_alias=True).decode()
         databases = {table.target.database for table in seal.tables if table.uuid}
@@ -48,9 +48,9 @@ class SealTables:
             self.node.execute(self.create_sql(table))
         self.remove(seal, sparing=names)
 
-    def remove(self, seal: Seal, sparing: set[TableName] | None = None) -> None:
+    def remove(self, seal: Seal, sparing: Collection[TableName] = ()) -> None:
         for name, found in self._found().items():
-            if found.id == seal.id and name not in (sparing or ()):
+            if found.id == seal.id and name not in sparing:
                 self.node.execute(f"DROP TABLE IF EXISTS {identifier(*name)} SYNC")
 
     def _found(self) -> dict[TableName, Seal]:

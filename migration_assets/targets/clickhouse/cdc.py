@@ -1,0 +1,211 @@
+"""Applies changed rows to a ReplacingMergeTree, and keeps the view of its live rows."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from itertools import product
+
+from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
+from migration_assets.clickhouse.definition import create_sql
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.staged_files import FORMATS
+from migration_assets.clickhouse.system_tables import read_entries
+from migration_assets.clickhouse.topology import Shard, on_each
+from migration_assets.model.cdc import (
+    DIGEST,
+    IS_LIVE,
+    OWN_COLUMNS,
+    SIGN,
+    VERSION,
+    ChangedKeys,
+    Sums,
+    view_of,
+)
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Route
+from migration_assets.model.partition import ShardPartition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.targets.base import Scratch
+from migration_assets.targets.capabilities import ChangeApplier
+from migration_assets.targets.clickhouse.scratch import ClickHouseScratch
+from migration_assets.targets.clickhouse_family.ddl import drop_table, rename_table
+from migration_assets.targets.clickhouse_family.placement import Placement, column_list
+
+_VIEW_COMMENT = "The live rows. migration-assets keeps this view."
+
+
+class ClickHouseChangeApplier(ChangeApplier):
+    """CDC by batches of new row versions and tombstones, which are attached as parts."""
+
+    def __init__(
+        self, place: Callable[[TablePlan], Placement], shards: Callable[[str], list[Shard]]
+    ) -> None:
+        self._place, self._shards = place, shards
+
+    def view_statements(self, table: Table) -> tuple[str, ...]:
+        view = view_of(table.name)
+        shown = [(c.name, c.type) for c in table.stored_columns if c.name not in OWN_COLUMNS]
+        node = self._shards(table.cluster)[0].replicas[0]
+        if _comment(node, view) not in (None, _VIEW_COMMENT):
+            raise MigrationError(
+                f"The view of {table.name} is to be called {view}, but the target has another of "
+                "that name. Rename it, or choose another name with `to`."
+            )
+        found = node.rows(
+            f"SELECT name, type FROM system.columns WHERE database = {literal(view.database)} "
+            f"AND table = {literal(view.table)} ORDER BY position"
+        )
+        if table.uuid and list(map(tuple, found)) == shown:
+            return ()
+        rows = f"{identifier(*table.name)} FINAL WHERE {IS_LIVE}"
+        names = column_list(name for name, _ in shown)
+        create = f"CREATE OR REPLACE VIEW {identifier(*view)} AS (SELECT {names} FROM {rows})"
+        return (f"{create} COMMENT {literal(_VIEW_COMMENT)}",)
+
+    def drop(self, table: Table) -> None:
+        nodes = [node for shard in self._shards(table.cluster) for node in shard.replicas]
+        for node in nodes:
+            _drop_view(node, table)
+        for name, node in product(dict.fromkeys((table.name, table.stored_in)), nodes):
+            drop_table(node, name)
+
+    def can_rename(self, table: Table) -> bool:
+        # A replica would keep the path that its old name leads to. Outside an Atomic database, a
+        # table has only its name for a UUID.
+        return not (table.cluster or table.engine.replicated or table.uuid.startswith("`"))
+
+    def rename(self, table: Table, name: TableName) -> None:
+        node = self._shards("")[0].replicas[0]
+        if name.database != table.name.database:
+            node.execute(f"CREATE DATABASE IF NOT EXISTS {identifier(name.database)}")
+        _drop_view(node, table)
+        rename_table(node, table.name, name)
+
+    def copy(self, plan: TablePlan, scratch: Scratch) -> Table:
+        placement, name, table = self._place(plan), scratch.name, plan.target
+        [node] = placement.nodes
+        create = create_sql(replace(table, stored_in=name), str(table.engine))
+        # REPLACE fails if a newer run has dropped it, and so taken the lock away.
+        node.execute(create.replace("CREATE TABLE IF NOT EXISTS", "REPLACE TABLE", 1))
+        new, old = zip(*plan.origins, strict=True)
+        select = f"SELECT {column_list(old)} FROM {identifier(*table.name)} WHERE _partition_id ="
+        for key in placement.shard_partitions(table.name):
+            ClickHouseScratch.of(scratch).insert(
+                node, new, f"{select} {literal(key.partition)}", {}
+            )
+        return read_entries(node, [name])[name].as_table()
+
+    def exchange(self, plan: TablePlan, scratch: Scratch) -> None:
+        sql = f"EXCHANGE TABLES {identifier(*scratch.name)} AND {identifier(*plan.target.name)}"
+        self._place(plan).nodes[0].execute(sql, displacing=scratch.token)
+
+    def sums(
+        self, plan: TablePlan, ids: Collection[str], without: ChangedKeys | None = None
+    ) -> dict[ShardPartition, Sums]:
+        placement = self._place(plan)
+        live = placement.reading(placement.live, plan.written, final=True)
+        if without:
+            others = f"NOT ({_has_key(placement, without)})"
+            live = replace(live, conditions=(*live.conditions, others))
+        return _sums(placement, live, ids)
+
+    def newest_version(self, plan: TablePlan, ids: Collection[str] | None) -> int:
+        return _newest_version(self._shards(plan.target.cluster), plan.target, ids)
+
+    def let_inserts_win(self, table: Table) -> None:
+        shards = self._shards(table.cluster)
+        newest = _newest_version(shards, table, None)
+        # Among equal versions the engine keeps the last insert, so one number serves them all.
+        default = f"MODIFY COLUMN {VERSION} DEFAULT {newest + 1}"
+        nodes = [node for shard in shards for node in shard.replicas]
+        for name, node in product(dict.fromkeys((table.stored_in, table.name)), nodes):
+            node.execute(f"ALTER TABLE {identifier(*name)} {default}")
+
+    def stamp(self, plan: TablePlan, scratch: Scratch, version: int) -> None:
+        default = f"toUInt64(if({IS_LIVE}, {version}, {version - 1}))"
+        sql = f"ALTER TABLE {identifier(*scratch.name)} MODIFY COLUMN {VERSION} DEFAULT {default}"
+        on_each(self._place(plan).nodes, lambda _, n: n.execute(sql, displacing=scratch.token))
+
+    def supersede(
+        self, plan: TablePlan, scratch: Scratch, ids: Collection[str], keys: ChangedKeys
+    ) -> dict[ShardPartition, Sums]:
+        placement, batch = self._place(plan), ClickHouseScratch.of(scratch)
+        is_changed, types = _has_key(placement, keys), dict(plan.fields)
+        if any("Int" not in types[column] for column in keys.columns):
+            # A collation can bring rows that no listed key names.
+            key = column_list(plan.row_key)
+            is_changed += f" OR ({key}) IN (SELECT {key} FROM {batch.sql_name})"
+        live = placement.reading(placement.live, plan.written, final=True)
+        old = replace(live, conditions=(*live.conditions, is_changed))
+        kept = [name for name in placement.stored_columns if name not in (SIGN, VERSION)]
+        select = f"SELECT {column_list(kept)}, -1 {old.rows_sql(ids)}"
+        on_each(
+            placement.nodes, lambda _, n: batch.insert(n, [*kept, SIGN], select, FINAL_SETTINGS)
+        )
+        loaded = placement.reading(batch.name, plan.written, final=False)
+        sums = _sums(placement, replace(loaded, conditions=(f"{SIGN} < 0",)), ids)
+        batch.expect_more({where: found.written.rows for where, found in sums.items()})
+        return sums
+
+    def deleted_rows(self, plan: TablePlan, scratch: Scratch) -> dict[str, int]:
+        name, key = identifier(*scratch.name), column_list(plan.row_key)
+        sql = (
+            f"SELECT _partition_id, count() FROM {name} WHERE {SIGN} < 0 AND ({key}) NOT IN "
+            f"(SELECT {key} FROM {name} WHERE {IS_LIVE}) GROUP BY _partition_id"
+        )
+        deleted = Counter[str]()
+        for _, (partition, rows) in self._place(plan).scan(sql):
+            deleted[partition] += rows
+        return deleted
+
+    def attach(
+        self, plan: TablePlan, scratch: Scratch, shard_partitions: Collection[ShardPartition]
+    ) -> None:
+        ClickHouseScratch.of(scratch).add_to_live(shard_partitions)
+
+
+def _comment(node: Node, name: TableName) -> str | None:
+    where = f"database = {literal(name.database)} AND name = {literal(name.table)}"
+    found = node.rows(f"SELECT comment FROM system.tables WHERE {where}")
+    return str(found[0][0]) if found else None
+
+
+def _drop_view(node: Node, table: Table) -> None:
+    if _comment(node, view_of(table.name)) == _VIEW_COMMENT:
+        drop_table(node, view_of(table.name))
+
+
+def _newest_version(shards: list[Shard], table: Table, ids: Collection[str] | None) -> int:
+    sql = f"SELECT max({VERSION}) FROM {identifier(*table.stored_in)}"
+    sql += "" if ids is None else f" WHERE _partition_id IN {literals(ids)}"
+    return max(on_each(shards, lambda _, s: int(s.replicas[0].rows(sql, heavy=True)[0][0])))
+
+
+def _has_key(placement: Placement, keys: ChangedKeys) -> str:
+    """Returns a test for these keys. One that its type cannot hold must match no other."""
+    types = {name: dict(placement.plan.fields)[name] for name in keys.columns}
+    structure, values, tests = [], [], ["1"]
+    for number, kind in enumerate(types.values()):
+        field = f"k{number}"
+        structure.append(f"{field} {kind if 'Int' in kind else 'String'}")
+        values.append(f"CAST({field}, {literal(f'Nullable({kind})')})" if "Date" in kind else field)
+        tests += [f"toString({values[-1]}) = {field}"] * ("Date" in kind)
+    file = placement.staging.files([keys.file], FORMATS[Route.PARQUET], ", ".join(structure))
+    known = ", ".join(f"assumeNotNull({value})" for value in values)
+    return f"({column_list(types)}) IN (SELECT {known} FROM {file} WHERE {' AND '.join(tests)})"
+
+
+def _sums(placement: Placement, rows: Reading, ids: Collection[str]) -> dict[ShardPartition, Sums]:
+    """Sums in one scan: the sorting key tells partitions apart, so FINAL may read several."""
+    exported = DIGEST if placement.plan.transforms else rows.row_hash
+    sql = (
+        f"SELECT _partition_id, count(), sum({rows.row_hash}), sum({exported}) "
+        f"{rows.rows_sql(ids)} GROUP BY _partition_id"
+    )
+    return {
+        ShardPartition(key, shard): Sums(Checksum(count, written), Checksum(count, original))
+        for shard, (key, count, written, original) in placement.scan(sql, FINAL_SETTINGS)
+    }
