@@ -31,13 +31,13 @@ _INTERVAL = re.compile(r"INTERVAL '?(\d+)'? ([A-Z]+?)S?'?")
 
 
 def same_sql(left: str, right: str) -> bool:
-    """Whether two expressions, or lists of them, parse alike. Unknown syntax must match as text."""
+    """Returns whether two expressions or lists parse alike. Unknown syntax must match as text."""
     return left == right or canonical(left) == canonical(right)
 
 
 @lru_cache(maxsize=4096)
 def canonical(sql: str) -> str:
-    """The expression with operators as function calls and no spare brackets. It is not SQL."""
+    """Rewrites operators as function calls and drops spare brackets. The result is not SQL."""
     return _expression(tokens(sql))
 
 
@@ -62,7 +62,7 @@ def _is_prefix(parts: Sequence[Token], words: Sequence[str]) -> bool:
 
 
 def _operators(parts: Sequence[Token]) -> list[tuple[str, int, int]]:
-    """Each binary operator outside brackets, with the range of its tokens."""
+    """Lists each binary operator outside brackets, with the range of its tokens."""
     found, index, follows_value = [], 0, False
     while index < len(parts):
         token, pair = parts[index], [part.text.upper() for part in parts[index : index + 2]]

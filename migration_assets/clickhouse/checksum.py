@@ -5,18 +5,18 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from migration_assets.clickhouse.digests import ROW_HASHES, Value
-from migration_assets.clickhouse.digests.states import STATE_HASHES
 from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literals
+from migration_assets.clickhouse.row_hashes.native import STATE_HASHES
+from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES, Value
 from migration_assets.clickhouse.sql_text import columns_in, key_items
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import (
     FLOAT_BITS,
     INTEGER_BITS,
+    non_null,
     scale,
     to_count,
-    underlying,
 )
 from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum
 from migration_assets.model.errors import UsageError
@@ -26,8 +26,8 @@ from migration_assets.model.table import Table
 _SUMMABLE = re.compile(r"(Nullable\()?(U?Int\d+|B?Float\d+|Decimal\(.*?\)|Bool)\)?")
 
 
-def survives_merges(table: Table) -> str:
-    """A condition on the rows that FINAL shows; empty if all of them survive."""
+def _survives_merges(table: Table) -> str:
+    """Builds a test for the rows shown by FINAL that a merge keeps. Empty if it keeps all."""
     if table.engine.name != "SummingMergeTree":
         return ""
     names = [column.name for column in table.stored_columns]
@@ -52,7 +52,7 @@ FINAL_SETTINGS: QuerySettings = {
     "enable_automatic_decision_for_merging_across_partitions_for_final": 0,
     "split_parts_ranges_into_intersecting_and_non_intersecting_final": 0,
 }
-# What a digest makes of a block then stays in the processor's cache.
+# What a row hash makes of a block then stays in the processor's cache.
 _SMALL_BLOCKS: QuerySettings = {"max_block_size": 8192}
 
 
@@ -62,7 +62,7 @@ class Reading:
 
     table: Table
     scheme: str
-    # By target column name, which fixes their order in the digest.
+    # By target column name, which fixes their order in the row hash.
     values: dict[str, Value]
     conditions: tuple[str, ...] = ()
     # After the engine's merge rules.
@@ -78,24 +78,29 @@ class Reading:
     def is_final(self) -> bool:
         return self.final and self.table.engine.merges_rows
 
+    def groups(self, ids: Collection[str]) -> list[list[str]]:
+        """Splits partitions among statements. Merges never cross partitions, nor may FINAL."""
+        return [[key] for key in ids] if self.is_final else [list(ids)]
+
     def rows_sql(self, ids: Collection[str], *, final: bool | None = None) -> str:
-        """The FROM and WHERE clauses."""
+        """Builds the FROM and WHERE clauses for some partitions."""
         conditions = [f"({condition}\n)" for condition in self.conditions]
         if self.table.engine.has_parts:
             conditions.insert(0, f"_partition_id IN {literals(ids)}")
         modifier = " FINAL" if (self.is_final if final is None else final) else ""
-        if modifier and (survives := survives_merges(self.table)):
+        if modifier and (survives := _survives_merges(self.table)):
             conditions.append(f"({survives})")
         name = identifier(*self.table.stored_in)
         return f"FROM {name}{modifier} WHERE {' AND '.join(conditions) or 1}"
 
 
 def row_hash_sql(scheme: str, values: dict[str, Value]) -> str:
+    """Builds a row's hash under a scheme, over the columns in the order of their names."""
     return (ROW_HASHES | STATE_HASHES)[scheme]([values[name] for name in sorted(values)])
 
 
 def read_checksums(node: Node, reading: Reading, ids: Collection[str]) -> dict[str, Checksum]:
-    """Empty partitions are left out."""
+    """Computes the checksum of each of the partitions that has rows."""
     found = {}
     sums = f"count(), sum({reading.row_hash})"
     settings = {**_SMALL_BLOCKS, **reading.settings, **FINAL_SETTINGS}
@@ -111,7 +116,7 @@ def read_checksums(node: Node, reading: Reading, ids: Collection[str]) -> dict[s
 
 
 def _unmatched_cancels(node: Node, reading: Reading, partition: str) -> Checksum:
-    """Cancel rows with no state survive every merge and count in sums, yet FINAL hides them."""
+    """Sums the cancel rows with no state, which survive every merge yet are hidden by FINAL."""
     engine = reading.table.engine
     if not (reading.is_final and reading.counts_cancels and engine.sign):
         return EMPTY
@@ -128,14 +133,15 @@ def _unmatched_cancels(node: Node, reading: Reading, partition: str) -> Checksum
 
 
 def summable(column: str, data_type: str) -> DataType:
-    kind = underlying(parse_type(data_type))
-    kind = underlying(kind.children[0]) if kind.name == "Nullable" else kind
+    """Returns the numeric type of a column in `sum_columns`, or raises if it has none."""
+    kind = non_null(parse_type(data_type))
     if kind.name not in (*INTEGER_BITS, *FLOAT_BITS, "Decimal"):
         raise UsageError(f"sum_columns: {column} is {data_type}. List only numbers.")
     return kind
 
 
 def read_sum(node: Node, reading: Reading, ids: Collection[str], column: str) -> ColumnSum:
+    """Sums a column over some partitions: exactly, unless it holds floats."""
     value, _, stored_type = reading.values[column]
     kind, number = summable(column, stored_type), f"assumeNotNull({value})"
     is_float = kind.name in FLOAT_BITS
@@ -144,11 +150,9 @@ def read_sum(node: Node, reading: Reading, ids: Collection[str], column: str) ->
     magnitude = f"sumIf(abs({term}), isNotNull({value}))" if is_float else "0"
     sums = f"toString(sumIf({term}, isNotNull({value}))), {magnitude}"
     found, digits = ColumnSum(), scale(kind)
-    # Merges never cross partitions, so neither may FINAL.
-    for group in [[key] for key in ids] if reading.is_final else [ids] if ids else []:
+    for group in filter(None, reading.groups(ids)):
         settings = {**reading.settings, **FINAL_SETTINGS}
         [(text, size)] = node.rows(f"SELECT {sums} {reading.rows_sql(group)}", settings, heavy=True)
-        found += ColumnSum(
-            float(text) if is_float else Fraction(int(text), 10**digits), size, digits
-        )
+        amount = float(text) if is_float else Fraction(int(text), 10**digits)
+        found += ColumnSum(amount, size, digits)
     return found

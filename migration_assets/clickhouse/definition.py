@@ -1,4 +1,4 @@
-"""Between a table's CREATE statement and its model."""
+"""Reads a table's CREATE statement into its model, and writes the statement from it."""
 
 import re
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _TTL_CLAUSES = ("DELETE", "TO DISK", "TO VOLUME", "RECOMPRESS", "WHERE", "GROUP 
 
 @dataclass(frozen=True)
 class TtlRule:
+    """One rule of a TTL clause."""
+
     text: str
     expires_at: str
     condition: str
@@ -31,6 +33,7 @@ class TtlRule:
 
 
 def parse_engine(text: str) -> Engine:
+    """Parses an engine, leaving out its replication prefix and Keeper arguments."""
     full_name, inside, _ = first_brackets(text)
     name = re.sub(r"^(Replicated|Shared)(?=\w*MergeTree$)", "", full_name)
     arguments = split_list(inside)
@@ -42,7 +45,10 @@ def parse_engine(text: str) -> Engine:
 def parse_table(
     name: TableName, statement: str, engine_full: str, columns: list[Column], **known: str
 ) -> Table:
-    """`known` holds the comment, uuid, time_zone, partition_key and sorting_key."""
+    """Builds a table's model from what the system tables say about it.
+
+    `known` holds the comment, uuid, time_zone, partition_key and sorting_key.
+    """
     clauses = split_clauses(engine_full, _TABLE_CLAUSES)
     engine = parse_engine(clauses[""])
     if engine.has_parts and "ORDER BY" not in clauses:
@@ -84,6 +90,7 @@ def _with_clauses(column: Column, text: str) -> Column:
 
 
 def ttl_rules(ttl: str) -> list[TtlRule]:
+    """Splits a table's TTL clause into its rules."""
     texts: list[str] = []
     for item in split_list(ttl):
         # GROUP BY and SET have commas of their own.
@@ -103,13 +110,13 @@ def ttl_rules(ttl: str) -> list[TtlRule]:
 
 
 def distributed_arguments(engine: Engine) -> tuple[str, TableName, str]:
-    """The cluster, the table on each shard, and the sharding key."""
+    """Returns a Distributed engine's cluster, its table on each shard, and its sharding key."""
     cluster, database, table = map(unquote, engine.arguments[:3])
     return cluster, TableName(database, table), "".join(engine.arguments[3:4])
 
 
 def shard_key(columns: Sequence[Column]) -> str:
-    """A sharding key must be an integer that is never NULL."""
+    """Builds a sharding key over the columns: an integer that is never NULL."""
     names = ", ".join(identifier(column.name) for column in columns)
     if not columns or (len(columns) == 1 and re.fullmatch(r"U?Int(8|16|32|64)", columns[0].type)):
         return names
@@ -118,6 +125,7 @@ def shard_key(columns: Sequence[Column]) -> str:
 
 
 def column_sql(column: Column) -> str:
+    """Writes a column's declaration."""
     clauses = (
         identifier(column.name),
         column.type,
@@ -132,7 +140,7 @@ def column_sql(column: Column) -> str:
 
 
 def storage_sql(table: Table, engine: str) -> str:
-    """Everything that follows the columns."""
+    """Writes everything that follows the columns in a CREATE statement."""
     settings = ", ".join(f"{key} = {value}" for key, value in table.settings.items())
     values = (table.partition_by, table.primary_key, table.order_by, table.sample_by, table.ttl)
     clauses = zip(_TABLE_CLAUSES, (*values, settings), strict=True)
@@ -141,6 +149,7 @@ def storage_sql(table: Table, engine: str) -> str:
 
 
 def create_sql(table: Table, engine: str) -> str:
+    """Writes the table's idempotent CREATE statement, with the given engine."""
     elements = ",\n    ".join([*map(column_sql, table.columns), *table.elements])
     name = identifier(*table.stored_in)
     return f"CREATE TABLE IF NOT EXISTS {name}\n(\n    {elements}\n)\n{storage_sql(table, engine)}"

@@ -36,7 +36,7 @@ _SECONDS = {
 
 
 def items_of(table: Table) -> dict[Item, str]:
-    """The text of each item that the table has. Columns with no time zone get the server's."""
+    """Returns the text of each of the table's items. Times with no zone get the server's."""
     items = {Item(Kind.TTL): table.ttl, Item(Kind.COMMENT): table.comment}
     copied = (column.name for column in table.stored_columns if column.name not in OWN_COLUMNS)
     items[Item(Kind.COLUMN_ORDER)] = ", ".join(map(identifier, copied))
@@ -57,7 +57,7 @@ def items_of(table: Table) -> dict[Item, str]:
 
 
 def with_item(table: Table, item: Item, text: str, wanted: Table) -> Table:
-    """The table with one item as `wanted` has it, which is `text`."""
+    """Returns the table with one item as `wanted` has it, which is `text`."""
     if item.kind in ELEMENT_KINDS:
         others = [element for element in table.elements if _element(element)[0] != item]
         return replace(table, elements=(*others, *[element_sql(item, text)] * bool(text)))
@@ -87,7 +87,7 @@ def with_item(table: Table, item: Item, text: str, wanted: Table) -> Table:
 
 
 def column_moves(table: Table, order: str) -> list[tuple[Column, str]]:
-    """Each column to move for this order, and the one that it then follows; "" for none."""
+    """Lists each column to move for this order, with the name of any that it then follows."""
     return _reordered(table, order)[1]
 
 
@@ -104,21 +104,23 @@ def _reordered(table: Table, order: str) -> tuple[tuple[Column, ...], list[tuple
 
 
 def column_names(order: str) -> list[str]:
+    """Reads the names from the text of a column order."""
     return list(map(unquote, split_list(order)))
 
 
 def same_order(left: Sequence[str], right: Sequence[str]) -> bool:
-    """Whether the names that both lists have come in the same order."""
+    """Returns whether the names that both lists have come in the same order."""
     common = set(left) & set(right)
     return [name for name in left if name in common] == [name for name in right if name in common]
 
 
 def element_sql(item: Item, text: str) -> str:
+    """Writes the declaration of an index, a projection or a constraint."""
     return f"{item.kind.upper()} {identifier(item.name)} {text}"
 
 
 def with_renamed_columns(table: Table, names: Mapping[str, str]) -> Table:
-    """The table as RENAME COLUMN leaves it, apart from its keys."""
+    """Returns the table as RENAME COLUMN leaves it, apart from its keys."""
     if not names:
         return table
     columns = tuple(
@@ -130,17 +132,15 @@ def with_renamed_columns(table: Table, names: Mapping[str, str]) -> Table:
         )
         for column in table.columns
     )
-    elements = tuple(renamed_element(element, names) for element in table.elements)
+    elements = tuple(rename_columns(element, names) for element in table.elements)
     return replace(table, columns=columns, elements=elements, ttl=rename_columns(table.ttl, names))
 
 
-def renamed_element(element: str, names: Mapping[str, str]) -> str:
-    """An index may be named like its column, and keeps that name."""
-    body = _element(element)[1]
-    return element.removesuffix(body) + rename_columns(body, names)
+renamed_element = rename_columns
 
 
 def same_item(item: Item, left: str, right: str) -> bool:
+    """Returns whether two texts of an item mean the same, however they are spelled."""
     if left == right or item.kind is Kind.COMMENT:
         return left == right
     if item.kind is Kind.COLUMN_ORDER:
@@ -155,7 +155,7 @@ def same_item(item: Item, left: str, right: str) -> bool:
 
 
 def expires_no_sooner(new: str, old: str) -> bool:
-    """Whether the TTL `new` is sure to keep every row or value that `old` keeps."""
+    """Returns whether the TTL `new` is sure to keep every row or value that `old` keeps."""
     earlier = [rule for rule in ttl_rules(old) if rule.removes_rows]
     return all(
         any(_is_no_sooner(rule, other) for other in earlier)
@@ -178,14 +178,14 @@ def _is_no_sooner(new: TtlRule, old: TtlRule) -> bool:
 
 
 def _rule_text(rule: TtlRule) -> str:
-    """DELETE is the default action, and servers do not print it."""
+    """Spells a rule canonically. DELETE is the default action, which servers do not print."""
     if rule.removes_rows and not rule.rolls_up:
         return canonical(f"{rule.expires_at}\nWHERE {rule.condition or 1}")
     return canonical(rule.text)
 
 
 def _element(element: str) -> tuple[Item | None, str]:
-    """The item, and the text after its name. Other elements, such as a unique key, have none."""
+    """Splits an element into its item and the rest. A unique key, for one, is no item."""
     keyword, name = tokens(element)[:2]
     if keyword.text.lower() not in ELEMENT_KINDS:
         return None, element
@@ -193,7 +193,7 @@ def _element(element: str) -> tuple[Item | None, str]:
 
 
 def _storage_clauses(column: Column) -> tuple[str, str]:
-    """Its CODEC clause and its STATISTICS clause."""
+    """Returns the column's CODEC clause and its STATISTICS clause."""
     codec, keyword, statistics = column.storage.partition("STATISTICS")
     return codec.strip(), keyword + statistics
 

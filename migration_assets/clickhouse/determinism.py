@@ -28,6 +28,7 @@ class Syntax:
         return self.children[0].children if self.children else []
 
     def walk(self) -> Iterator["Syntax"]:
+        """Yields this node and all below it."""
         yield self
         for child in self.children:
             yield from child.walk()

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from migration_assets.clickhouse.definition import ttl_rules
-from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.row_hashes.schemes import Value
 from migration_assets.clickhouse.sql_text import columns_in, substitute
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Table
@@ -16,12 +16,14 @@ from migration_assets.model.table import Table
 
 @dataclass(frozen=True)
 class Unexpired:
+    """A row's values after its column TTLs, and the conditions under which the row is kept."""
+
     values: dict[str, Value]
     conditions: tuple[str, ...]
 
 
 def unexpired(plan: TablePlan, values: dict[str, Value], instant: int | None) -> Unexpired:
-    """`values`, by target column name, as they read once everything due by then has expired."""
+    """Rewrites `values`, by target column name, as they read once all that is due has expired."""
     if instant is None:
         return Unexpired(values, ())
     blanked, conditions = dict(values), []
@@ -39,7 +41,7 @@ def unexpired(plan: TablePlan, values: dict[str, Value], instant: int | None) ->
 
 
 def _rules(plan: TablePlan, instant: int) -> Iterator[tuple[str, str]]:
-    """Each column ("" for the row) and when it is due, in the target's column names."""
+    """Yields each column (empty for the row) with a test that it is due, in the target's names."""
     on_target = {column.target_name: column.target_name for column in plan.columns}
     on_source = {column.source_name: column.target_name for column in plan.columns}
     sides = (plan.source, on_source, ()), (plan.target, on_target, plan.definition.foreign_ttls)
@@ -57,7 +59,7 @@ def _rules(plan: TablePlan, instant: int) -> Iterator[tuple[str, str]]:
 
 
 def _in_copied_columns(sql: str, table: Table, copied: dict[str, str]) -> str | None:
-    """None if it depends on a column that the other side lacks."""
+    """Translates to the target's names. None if it uses a column that the other side lacks."""
     if columns_in(sql, {column.name for column in table.columns}) - copied.keys():
         return None
     return substitute(sql, {name: identifier(target) for name, target in copied.items()})

@@ -5,10 +5,11 @@ import queue
 import re
 import threading
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.types import TYPE_SETTINGS
@@ -38,24 +39,30 @@ for _library in ("clickhouse_connect", "clickhouse_driver"):
 
 
 class StatementError(Exception):
-    """The server's error code is None if it gave no answer."""
+    """A driver's failure, with the server's error code, or None if it gave no answer."""
 
     def __init__(self, code: int | None, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
-class Transport(Protocol):
-    def send(
-        self, sql: str, settings: QuerySettings, query_id: str, *, read: bool
-    ) -> list[Row]: ...
+class Transport(ABC):
+    """A way to send statements to one server, from any thread."""
 
-    def close_idle(self) -> None: ...
-
-
-class HttpTransport:
     def __init__(self, address: Address, settings: ClickHouseSettings, *, tls: bool) -> None:
         self._address, self._settings, self._tls = address, settings, tls
+
+    @abstractmethod
+    def send(self, sql: str, settings: QuerySettings, query_id: str, *, read: bool) -> list[Row]:
+        """Runs a statement, and returns its rows if `read`. Raises StatementError."""
+
+    @abstractmethod
+    def close_idle(self) -> None:
+        """Closes the connections that are not in use."""
+
+
+class HttpTransport(Transport):
+    """The HTTP protocol, through clickhouse-connect."""
 
     @cached_property
     def _client(self) -> "Client":
@@ -102,9 +109,11 @@ class HttpTransport:
             self._client.close_connections()
 
 
-class NativeTransport:
+class NativeTransport(Transport):
+    """The native protocol, through a pool of clickhouse-driver's connections."""
+
     def __init__(self, address: Address, settings: ClickHouseSettings, *, tls: bool) -> None:
-        self._address, self._settings, self._tls = address, settings, tls
+        super().__init__(address, settings, tls=tls)
         self._idle: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def _take_client(self) -> Any:
@@ -184,6 +193,7 @@ _MAX_MESSAGE = 900
 
 
 def explain(error: StatementError, server: str) -> MigrationError:
+    """Turns a driver's failure into the error that the user sees, with no secret in it."""
     text = _NOISE.sub("", redact(str(error))).strip().rstrip(".")
     if error.code == 62:
         text = _ECHOED_CALL.sub(r"\1(...)", text)
@@ -262,9 +272,6 @@ PINNED_SETTINGS: QuerySettings = {
     "use_cache_for_count_from_files": 0,
 }
 _DEFAULT_SETTINGS: QuerySettings = {
-    "max_query_size": 64 * 2**20,
-    "max_ast_elements": 5_000_000,
-    "max_expanded_ast_elements": 5_000_000,
     "force_index_by_date": 0,
     "force_primary_key": 0,
     # The servers' own hundreds of tries would hide an outage for half an hour.
@@ -281,11 +288,12 @@ _BANDWIDTH_SETTINGS = (
 
 
 class Node:
+    """One server. Every statement gets the user's limits and the pinned settings."""
+
     def __init__(
         self, role: str, address: Address, settings: ClickHouseSettings, *, native: bool, tls: bool
     ) -> None:
         self.role, self.address = role, address
-        self._label = f"{role} {address}"
         self._settings = settings
         kind = NativeTransport if native else HttpTransport
         self._transport: Transport = kind(address, settings, tls=tls)
@@ -295,12 +303,12 @@ class Node:
         self._cancelled = threading.Event()
 
     def __str__(self) -> str:
-        return self._label
+        return f"{self.role} {self.address}"
 
     def rows(
         self, sql: str, settings: QuerySettings | None = None, *, heavy: bool = False
     ) -> list[Row]:
-        """A heavy statement waits for a place under `limits.concurrency`."""
+        """Runs a query. A heavy one waits for a place under `limits.concurrency`."""
         with self._running_as(None, heavy=heavy) as query_id:
             return self._send(sql, self._usable(settings), query_id, read=True)
 
@@ -312,7 +320,7 @@ class Node:
         heavy: bool = False,
         displacing: str | None = None,
     ) -> None:
-        """Statements with one `displacing` id stop each other, whoever sent them."""
+        """Runs a statement. Those with one `displacing` id stop each other, whoever sent them."""
         if displacing:
             settings = {**(settings or {}), "replace_running_query": 1}
         with self._running_as(displacing, heavy=heavy) as query_id:
@@ -327,7 +335,7 @@ class Node:
         self._transport.close_idle()
 
     def has_grant(self, grant: str) -> bool:
-        """True also where the server is too old to tell."""
+        """Returns whether our user has a grant, or True if the server is too old to tell."""
         if grant in self._granted or self.version < (24, 11):
             return True
         if is_granted := bool(int(self.rows(f"CHECK GRANT {grant}")[0][0])):
@@ -339,6 +347,7 @@ class Node:
         return f"GRANT {grant} TO {identifier(self._settings.user)};"
 
     def knows_setting(self, name: str) -> bool:
+        """Returns whether the server has the setting and lets our user change it."""
         return name in self._changeable
 
     @cached_property
@@ -351,7 +360,7 @@ class Node:
 
     @cached_property
     def identity(self) -> str:
-        """The same however the server is addressed."""
+        """Identifies the server, however it is addressed."""
         _, _, server_uuid, host_name, port = self._about
         return f"{host_name}:{port}" if server_uuid == NO_UUID else str(server_uuid)
 
@@ -406,6 +415,6 @@ class Node:
         try:
             return self._transport.send(sql, settings, query_id, read=read)
         except StatementError as error:
-            failure = explain(error, self._label)
+            failure = explain(error, str(self))
         # Raised out here so that the driver's error, which may hold keys, is not chained to it.
         raise CancelledError("The run was cancelled.") if self._cancelled.is_set() else failure

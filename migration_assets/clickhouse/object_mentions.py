@@ -1,12 +1,12 @@
-"""Where a definition names other tables, and the same text with other names."""
+"""Finds the tables that a definition names, and rewrites it with other names."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import Token, tokens, unquote
+from migration_assets.clickhouse.sql_text import TokenReader, splice, unquote
 from migration_assets.model.table import TableName
 
 # Table functions that reach nothing outside the server. Any other counts as external.
@@ -29,6 +29,8 @@ _DICTIONARY_ELSEWHERE = {"HOST", "PORT", "NAME"}
 
 
 class Role(Enum):
+    """What a definition does with a table that it names."""
+
     READS = auto()
     # Inserts into this table fire the materialized view.
     TRIGGER = auto()
@@ -41,15 +43,15 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Merged:
-    """The arguments of Merge."""
+    """The arguments of the Merge engine or the merge table function."""
 
     database: str
     tables: str
     is_database_pattern: bool = False
 
 
-class Rewriter:
-    """Reads one text. `rename` and `remerge` see everything that it names."""
+class Rewriter(TokenReader):
+    """One pass over a definition, in which `rename` and `remerge` see all that it names."""
 
     def __init__(
         self,
@@ -60,8 +62,8 @@ class Rewriter:
         *,
         is_triggered: bool = False,
     ) -> None:
-        self._sql, self._database, self._rename, self._remerge = sql, database, rename, remerge
-        self._tokens = tokens(sql)
+        super().__init__(sql)
+        self._database, self._rename, self._remerge = database, rename, remerge
         self._trigger = self._main_table(range(len(self._tokens))) if is_triggered else None
         self._edits: list[tuple[int, int, str]] = []
         self._selected: dict[TableName, TableName] = {}
@@ -74,10 +76,8 @@ class Rewriter:
 
     @property
     def text(self) -> str:
-        sql = self._sql
-        for start, end, text in sorted(self._edits, reverse=True):
-            sql = sql[:start] + text + sql[end:]
-        return sql
+        """Returns the text with the new names."""
+        return splice(self._sql, self._edits)
 
     def _scan(self) -> None:
         clauses: dict[int, str] = {}
@@ -104,7 +104,7 @@ class Rewriter:
                 self._call(at, token.name, is_clause=not depth and not clauses)
 
     def _main_table(self, span: range) -> int | None:
-        """The leftmost table of the outermost query, through subqueries and WITH."""
+        """Finds the leftmost table of the outermost query, through subqueries and WITH."""
         starts = [i for i in span if self._word(i) == "FROM" and self._word(i - 1) != "DISTINCT"]
         if not starts:
             return None
@@ -119,10 +119,6 @@ class Rewriter:
         ]
         bracket = at if self._text(at) == "(" else max(brackets, default=None)
         return None if bracket is None else self._main_table(self._inside(bracket))
-
-    def _inside(self, bracket: int) -> range:
-        depth, later = self._tokens[bracket].depth, range(bracket + 1, len(self._tokens))
-        return range(later.start, next((i for i in later if self._tokens[i].depth == depth), 0))
 
     def _keyword(self, at: int, *, is_clause: bool) -> None:
         word = self._word(at)
@@ -139,15 +135,14 @@ class Rewriter:
     def _table_expression(self, at: int) -> None:
         if self._text(at + 1) == "(" and (called := self._tokens[at].name):
             if not _LOCAL_CALLS.fullmatch(called):
-                self._leaves(at)
+                self._note_external(at)
             return
         role = Role.TRIGGER if at == self._trigger else Role.READS
         if not (names := self._dotted(at, role)):
             return  # a subquery, or a name from WITH
         old, new = names
         self._selected.setdefault(old, new)
-        after = self._tokens[at + 3 : at + 4]
-        has_alias = after and after[0].name and not _FOLLOWS_A_TABLE.fullmatch(self._word(at + 3))
+        has_alias = self._name(at + 3) and not _FOLLOWS_A_TABLE.fullmatch(self._word(at + 3))
         qualifies = any(
             token.name == old.table and self._text(i + 1) == "." and self._text(i - 1) != "."
             for i, token in enumerate(self._tokens)
@@ -158,11 +153,11 @@ class Rewriter:
 
     def _call(self, at: int, name: str, *, is_clause: bool) -> None:
         self.calls.add(name)
-        arguments = list(self._arguments(at))
+        arguments = self._arguments(at)
         if not arguments:
             return
         if _EXTERNAL_CALLS.fullmatch(name):
-            self._leaves(at)
+            self._note_external(at)
         elif _TAKES_A_NAME.fullmatch(name):
             self._name_argument(arguments[0])
         elif _IN_CALLS.fullmatch(name) and len(arguments) == 2 and len(arguments[1]) == 3:
@@ -189,7 +184,7 @@ class Rewriter:
 
     def _merge(self, arguments: list[range]) -> None:
         is_pattern = self._word(arguments[0].start) == "REGEXP"
-        places = list(self._arguments(arguments[0].start)) if is_pattern else arguments[:-1]
+        places = self._arguments(arguments[0].start) if is_pattern else arguments[:-1]
         database = "".join(self._values(places)) or self._database
         old = Merged(database, self._values(arguments[-1:])[0], is_pattern)
         if (new := self._remerge(old)) != old:
@@ -203,7 +198,7 @@ class Rewriter:
         if self._word(at) == "NULL":
             return
         if self._word(at) != "CLICKHOUSE" or keys.keys() & _DICTIONARY_ELSEWHERE:
-            self._leaves(at)
+            self._note_external(at)
             return
         values = {key: unquote(self._text(i)) for key, i in keys.items()}
         if "TABLE" in keys:
@@ -220,14 +215,14 @@ class Rewriter:
             self._replace(keys[key], keys[key], literal(inner.text))
 
     def _requalify_columns(self) -> None:
-        """As in `db.table.column`."""
+        """Renames the table in each `db.table.column`."""
         for at in range(len(self._tokens)):
             old = self._name_at(at)
             if old and self._text(at + 3) == "." and self._selected.get(old, old) != old:
                 self._replace(at, at + 2, identifier(*self._selected[old]))
 
-    def _leaves(self, at: int) -> None:
-        """The names inside are the other server's, so they stay."""
+    def _note_external(self, at: int) -> None:
+        """Notes a call that leaves the server, and skips the other server's names inside it."""
         self.external.append(self._tokens[at].name or "")
         self._read_up_to = self._inside(at + 1).stop
 
@@ -239,44 +234,23 @@ class Rewriter:
         return old, new
 
     def _name_at(self, at: int) -> TableName | None:
-        if self._text(at + 1) != "." or self._text(at - 1) == "." or not self._text(at + 2):
+        if self._text(at + 1) != "." or self._text(at - 1) == ".":
             return None
-        database, table = self._tokens[at].name, self._tokens[at + 2].name
+        database, table = self._name(at), self._name(at + 2)
         return TableName(database, table) if database and table else None
 
-    def _arguments(self, at: int) -> Iterator[range]:
-        depth, start = self._tokens[at].depth, at + 2
-        for index in range(start, len(self._tokens)):
-            token = self._tokens[index]
-            if token.depth == depth or (token.text == "," and token.depth == depth + 1):
-                if index > start:
-                    yield range(start, index)
-                if token.depth == depth:
-                    return
-                start = index + 1
-
     def _values(self, arguments: list[range]) -> list[str]:
-        """Empty for an argument that is an expression."""
+        """Returns each argument's value, which is empty for an expression."""
         return [unquote(self._text(a.start)) if len(a) == 1 else "" for a in arguments]
 
     def _replace(self, first: int, last: int, text: str) -> None:
         self._edits.append((self._tokens[first].start, self._tokens[last].end, text))
 
-    def _token(self, at: int) -> Token | None:
-        return self._tokens[at] if 0 <= at < len(self._tokens) else None
-
-    def _text(self, at: int) -> str:
-        return token.text if (token := self._token(at)) else ""
-
-    def _word(self, at: int) -> str:
-        token = self._token(at)
-        is_word = token and token.kind == "word" and self._text(at - 1) != "."
-        return self._text(at).upper() if is_word else ""
-
 
 def mentions(
     sql: str, database: str, *, is_triggered: bool = False
 ) -> list[tuple[TableName, Role]]:
+    """Lists the tables that a definition names. `is_triggered` is for a materialized view."""
     found = []
 
     def note(name: TableName, role: Role) -> TableName:

@@ -4,9 +4,10 @@ import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import Token, tokens, unquote
+from migration_assets.clickhouse.sql_text import spelling as spelling  # noqa: PLC0414
+from migration_assets.clickhouse.system_tables import read_functions as read_functions  # noqa: PLC0414
 from migration_assets.model.table import TableName
 
 HIDDEN = "[HIDDEN]"
@@ -22,6 +23,8 @@ _SECRET_WORD = re.compile(r"password|secret|token|credential", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class View:
+    """The clauses of a view's definition, as the server printed them."""
+
     schedule: str  # REFRESH and all that belongs to it
     destination: str
     columns: str
@@ -31,7 +34,7 @@ class View:
     comment: str
 
     def body(self, destination: str) -> str:
-        """It never fills itself on creation: the rows that it has made so far are copied."""
+        """Joins the clauses so that the view starts empty, since its rows so far are copied."""
         parts = (
             self.schedule,
             destination and f"TO {destination}",
@@ -44,7 +47,7 @@ class View:
 
 
 def split_statement(statement: str) -> tuple[str, str]:
-    """The words after CREATE, and what follows the name and any UUID."""
+    """Returns the words after CREATE, and what follows the name and any UUID."""
     head = _HEAD.match(statement)
     if not head:
         return "", statement
@@ -53,10 +56,12 @@ def split_statement(statement: str) -> tuple[str, str]:
 
 
 def create_statement(kind: str, name: TableName, body: str) -> str:
+    """Builds an idempotent CREATE from the parts that `split_statement` gives."""
     return f"CREATE {kind} IF NOT EXISTS {identifier(*name)} {body}"
 
 
 def parse_view(body: str) -> View:
+    """Splits what follows a view's name into its clauses."""
     top = [token for token in tokens(body) if token.depth == 0]
     split = next(i for i, token in enumerate(top) if token.text == "AS")
     head, tail = top[:split], top[split + 1 :]
@@ -86,7 +91,7 @@ def parse_view(body: str) -> View:
 
 
 def with_global_joins(body: str) -> str:
-    """A server refuses to join Distributed tables unless it is told how."""
+    """Makes a view's joins GLOBAL, since a server refuses to join Distributed tables otherwise."""
     view = parse_view(body)
     parts = tokens(view.query)
     if any(token.text == "distributed_product_mode" for token in parts):
@@ -98,7 +103,7 @@ def with_global_joins(body: str) -> str:
 
 
 def essence(statement: str) -> str:
-    """Without what a server adds or infers, to compare one server's text with another's."""
+    """Strips what a server adds or infers, to compare one server's text with another's."""
     kind, body = split_statement(statement)
     if kind in ("VIEW", "MATERIALIZED VIEW"):
         view = parse_view(body)
@@ -106,31 +111,13 @@ def essence(statement: str) -> str:
     return create_statement(kind, TableName("a", "b"), body) if kind else statement
 
 
-def spelling(sql: str) -> list[str]:
-    return [
-        f"'{unquote(token.text)}" if token.kind == "string" else token.name or token.text
-        for token in tokens(sql)
-    ]
-
-
 def doubtful_strings(sql: str, *, is_external: bool) -> list[str]:
-    """Servers hide only the secrets that they know of, so any string here may be one."""
-    parts = tokens(sql)
+    """Lists the strings that may be secrets. Servers hide only those that they know of."""
     return [
         token.text
-        for before, token in pairwise(parts)
+        for before, token in pairwise(tokens(sql))
         if token.kind == "string" and (is_external or _SECRET_WORD.fullmatch(before.text))
     ]
-
-
-def read_functions(node: Node) -> dict[str, str]:
-    """What follows AS in each SQL user-defined function."""
-    sql = "SELECT name, create_query FROM system.functions WHERE create_query != ''"
-    return {
-        name: text[token.end :].strip()
-        for name, text in node.rows(sql)
-        if (token := tokens(text)[3]).text == "AS"
-    }
 
 
 def _span(sql: str, parts: list[Token]) -> str:

@@ -5,25 +5,24 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.row_hashes.schemes import Value
 from migration_assets.clickhouse.staged_files import FORMATS, FileFormat, FileLayout, StagingSql
-from migration_assets.clickhouse.types import (
-    DataType,
-    WireColumn,
+from migration_assets.clickhouse.types import DataType, WireColumn, format_settings, parse_type
+from migration_assets.clickhouse.types.changes import (
     conversion_error,
     convert,
-    format_settings,
-    parse_type,
     pin_time_zone,
     same_type,
+    throw_if,
 )
 from migration_assets.clickhouse.types.parser import (
     INTEGER_BITS,
     cast,
     element_name,
+    non_null,
     scale,
     stored_integer,
     underlying,
@@ -71,13 +70,14 @@ _REWRITTEN: QuerySettings = {
 
 
 def exported_as(plan: TablePlan) -> PlainFiles:
+    """Describes the plain files that an export under this plan writes."""
     default = FORMATS[plan.row_route]
     chosen = plan.shape.compression if plan.shape else None
     return PlainFiles(format=default.name, compression=chosen or default.compression)
 
 
 class PlainLayout(FileLayout):
-    """`structure` is for writing. Reading takes whichever types the writer chose."""
+    """The layout of plain files. `structure` is for writing: reading takes any writer's types."""
 
     def __init__(
         self, files: PlainFiles, fields: Sequence[Field], rules: Sequence[Conversion]
@@ -209,7 +209,7 @@ def checksum_of(
     settings: QuerySettings,
     instant: int | None = None,
 ) -> Checksum:
-    """Of the rows of a subquery or a table function, less those expired by `instant`."""
+    """Computes the checksum of a subquery or table function, less rows expired by `instant`."""
     current = unexpired(plan, values, instant)
     sql = (
         f"SELECT count(), sum({row_hash_sql(plan.scheme, current.values)}) FROM {rows} "
@@ -219,23 +219,20 @@ def checksum_of(
 
 
 def _narrowing(wider: str, kind: DataType) -> WireColumn:
-    """Readers wrap or round a value that does not fit the type that they are given."""
+    """Reads a wider type and checks it, since readers wrap or round what does not fit."""
     test, narrowed = (make("$value", wider, str(kind)) for make in (conversion_error, convert))
     return WireColumn(wider, decode=_unless(test, narrowed, kind))
 
 
 def _unless(test: str, value: str, kind: DataType) -> str:
-    """The value depends on the test's result, so no optimizer drops the test."""
-    refusal = literal(f"A value in the files does not fit {kind}")
-    return f"arrayElement([{value}], 1 + throwIf({test}, {refusal}))"
+    return throw_if(test, f"A value in the files does not fit {kind}", value)
 
 
 def _constant(text: str | None, data_type: str) -> str:
     if text is None:
         return "NULL"
     # A cast to a Nullable type would turn text that does not parse into NULL.
-    kind = underlying(parse_type(data_type))
-    kind = underlying(kind.children[0]) if kind.name == "Nullable" else kind
+    kind = non_null(parse_type(data_type))
     function = "accurateCast" if kind.name in INTEGER_BITS else "CAST"
     return f"{function}({literal(text)}, {literal(str(kind))})"
 
@@ -246,4 +243,4 @@ def _replaced(declared: DataType, leaves: Mapping[str, str]) -> DataType:
         return DataType(leaves[kind.name], field=kind.field)
     if kind.name not in _CONTAINERS:
         return kind
-    return replace(kind, arguments=tuple(_replaced(child, leaves) for child in kind.children))
+    return kind.map_children(lambda child: _replaced(child, leaves))

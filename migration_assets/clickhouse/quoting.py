@@ -1,4 +1,4 @@
-"""Names and values as SQL text that stays data."""
+"""Quotes names and values, so that they stay data in SQL text."""
 
 import re
 from collections.abc import Iterable
@@ -17,16 +17,17 @@ def _quote(text: str, mark: str) -> str:
 
 
 def identifier(*names: str) -> str:
-    """A name, or a dotted path of names."""
+    """Quotes a name, or a dotted path of names."""
     return ".".join(_quote(name, "`") for name in names)
 
 
 def literal(value: str | float) -> str:
+    """Writes a string, a number or a truth value as SQL."""
     if isinstance(value, bool):
         return str(int(value))
     return _quote(value, "'") if isinstance(value, str) else repr(value)
 
 
 def literals(values: Iterable[str]) -> str:
-    """The right-hand side of IN."""
+    """Writes the right-hand side of IN, which matches nothing if there are no values."""
     return f"({', '.join(map(literal, values)) or 'NULL'})"

@@ -74,7 +74,7 @@ def most_current(states: Mapping[Node, ReplicaState]) -> list[Node]:
 def are_replicas(one: ReplicaState, other: ReplicaState) -> bool | None:
     """Returns whether two servers hold one table's rows, or None if that cannot be told.
 
-    Shards that each have a Keeper of their own may share a path, and even a replica's name.
+    Shards that each have a Keeper of their own may have the same path, and even a replica's name.
     """
     if one.path != other.path:
         return False

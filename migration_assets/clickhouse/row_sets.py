@@ -1,13 +1,13 @@
-"""Rows that a server sums into buckets by their digests, and from which it picks a few."""
+"""Has a server sum rows into buckets by their hashes and pick a few, to find those that differ."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, row_hash_sql
-from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.row_hashes.schemes import Value
 from migration_assets.model.difference import Text
 from migration_assets.model.partition import WHOLE_TABLE
 
@@ -18,14 +18,14 @@ _NULL = "N"  # not hexadecimal
 
 
 class Place(NamedTuple):
-    """A digest, or its remainder, within a partition."""
+    """A row hash, or its remainder, within a partition."""
 
     partition: str
     number: int
 
 
 class Sums(NamedTuple):
-    """Of the digests in one bucket."""
+    """The totals of the row hashes in one bucket."""
 
     rows: int = 0
     total: int = 0
@@ -34,6 +34,7 @@ class Sums(NamedTuple):
     highest: int = -1
 
     def merged(self, other: "Sums") -> "Sums":
+        """Combines the totals of two sets of rows."""
         return Sums(
             self.rows + other.rows,
             (self.total + other.total) % HASH_RANGE,
@@ -45,16 +46,24 @@ class Sums(NamedTuple):
 
 @dataclass(frozen=True)
 class PickedRow:
+    """A distinct row, with each column's hash and text."""
+
     place: Place
     copies: int
     key_hash: int
     # Columns are compared by these, since equal values need not print alike.
-    digests: dict[str, int]
+    hashes: dict[str, int]
     texts: dict[str, Text]
+
+    @property
+    def digests(self) -> dict[str, int]:
+        return self.hashes
 
 
 @dataclass(frozen=True, kw_only=True)
 class RowSet:
+    """The rows of some partitions on one server."""
+
     node: Node
     scheme: str
     values: dict[str, Value]
@@ -72,12 +81,13 @@ class RowSet:
         return self.hash_column or row_hash_sql(self.scheme, self.values)
 
     def within(self, partitions: Collection[str]) -> frozenset[str]:
+        """Returns those of its ids whose rows count under the given partitions."""
         if self.label:
             return self.ids if self.label in partitions else frozenset()
         return self.ids.intersection(partitions)
 
     def sums(self, modulus: int, parents: Collection[Place] = (), of: int = 1) -> dict[Place, Sums]:
-        """By remainder. `parents` narrows it to some buckets of the earlier modulus `of`."""
+        """Sums the row hashes by remainder, within any `parents` of the earlier modulus `of`."""
         ids = self.within({place.partition for place in parents}) if parents else self.ids
         if not ids:
             return {}
@@ -101,14 +111,14 @@ class RowSet:
     def pick(
         self,
         partitions: Collection[str],
-        digests: Collection[int],
+        hashes: Collection[int],
         key: Sequence[str],
         *,
         by_key: bool = False,
         limit: int,
     ) -> list[PickedRow]:
-        """The distinct rows that have these digests, or whose keys do."""
-        if not (digests and self.values and (ids := self.within(partitions))):
+        """Reads the distinct rows that have these hashes, or whose keys do."""
+        if not (hashes and self.values and (ids := self.within(partitions))):
             return []
         names = list(self.values)
         key_hash = self._hash_of(key) if key else "0"
@@ -116,7 +126,7 @@ class RowSet:
             f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_digest, count(), "
             f"any({key_hash}), any([{', '.join(self._hash_of([name]) for name in names)}]), "
             f"any([{', '.join(map(_text_sql, self.values.values()))}]) {self.clauses(ids)} "
-            f"AND {key_hash if by_key else self.row_hash} IN ({', '.join(map(str, digests))}) "
+            f"AND {key_hash if by_key else self.row_hash} IN ({', '.join(map(str, hashes))}) "
             f"GROUP BY _diff_in, _diff_digest LIMIT {limit}",
             self.settings,
             heavy=True,
@@ -141,8 +151,7 @@ class RowSet:
 
 
 def table_rows(node: Node, reading: Reading, ids: Collection[str]) -> list[RowSet]:
-    # Merges never cross partitions, so neither may FINAL.
-    groups = [[key] for key in ids] if reading.is_final else [list(ids)]
+    """Returns a table's partitions as row sets, each of which one statement can read."""
     return [
         RowSet(
             node=node,
@@ -153,12 +162,12 @@ def table_rows(node: Node, reading: Reading, ids: Collection[str]) -> list[RowSe
             clauses=reading.rows_sql,
             label="" if reading.table.engine.has_parts else WHOLE_TABLE,
         )
-        for group in groups
+        for group in reading.groups(ids)
     ]
 
 
 def _text_sql(value: Value) -> str:
-    """In hexadecimal, because a string need not be UTF-8."""
+    """Prints a value in hexadecimal, because a string need not be UTF-8."""
     sql, _, held = value
     is_time = held.replace("LowCardinality(", "").removeprefix("Nullable(").startswith("DateTime")
     text = f"toString({sql}, 'UTC')" if is_time else f"toString({sql})"

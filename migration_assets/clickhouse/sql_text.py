@@ -6,7 +6,6 @@ rules out a parser that prints its tree anew, and the server's own parser gives 
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
@@ -26,9 +25,9 @@ _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "0": "\0", "b": "\b", "f": "\f", "a
 _ENDS_A_VALUE = (")", "]")
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     """A word, a quoted name, a string, a number or a symbol, with its place in the text."""
+
     kind: str
     text: str
     start: int

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.node import PINNED_SETTINGS, Node, QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.row_hashes.schemes import Value
 from migration_assets.clickhouse.types import WireColumn, format_settings, same_type, wire_column
+from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import (
@@ -22,10 +23,14 @@ from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion
 
 HASH_COLUMN = "_row_digest"
+# Readers take dots for nesting and treat some names with an underscore as virtual.
+_SAFE_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
 @dataclass(frozen=True)
 class FileFormat:
+    """A format's name in ClickHouse, with its files' extension and compression."""
+
     name: str
     extension: str
     compression: str
@@ -53,11 +58,8 @@ class FileLayout:
         self.has_row_hashes = has_row_hashes
         self.fields = tuple(fields)
         self._wire = [self._wire_column(field, route, rules) for field in fields]
-        # Readers take dots for nesting and treat some names with an underscore as virtual.
         self.names = [
-            identifier(
-                field.name if re.fullmatch(r"[A-Za-z]\w*", field.name, re.ASCII) else f"_c{i}"
-            )
+            identifier(field.name if _SAFE_NAME.fullmatch(field.name) else f"_c{i}")
             for i, field in enumerate(fields)
         ]
 
@@ -77,6 +79,7 @@ class FileLayout:
         return {**format_settings(self.format.name), "output_format_compression_level": 1}
 
     def encoded(self, expressions: Sequence[str]) -> list[str]:
+        """Builds the SQL that writes each field's expression in the file's type."""
         pairs = zip(self._wire, expressions, strict=True)
         return [wire.encode.replace("$value", expression) for wire, expression in pairs]
 
@@ -88,7 +91,7 @@ class FileLayout:
         }
 
     def rows_sql(self, staging: "StagingSql", keys: Sequence[str]) -> str:
-        """What `values` selects from."""
+        """Builds the table expression that `values` selects from."""
         return staging.files(keys, self.format, self.structure)
 
     def _wire_column(self, field: Field, route: Route, rules: Sequence[Conversion]) -> WireColumn:
@@ -130,15 +133,17 @@ class StagingSql:
         return [literal(key) for key in self.keys]
 
     def url(self, key: str = "") -> str:
+        """Returns the address of a key, or of the folder."""
         return self._location.url(key)
 
     def backup(self, prefix: str) -> str:
+        """Builds the destination of BACKUP, or the source of RESTORE."""
         if collection := self.settings.named_collection:
             return f"S3({identifier(collection)}, {literal(self._location.path(prefix))})"
         return f"S3({', '.join([literal(self.url(prefix)), *self._keys])})"
 
     def files(self, keys: Sequence[str], file_format: FileFormat, structure: str) -> str:
-        """Exactly these files, in this order: a list of alternatives is not a wildcard."""
+        """Builds a table function over exactly these files, in this order."""
         path = keys[0]
         if len(keys) > 1:
             folder = posixpath.commonpath(keys) + "/"
@@ -158,14 +163,16 @@ class StagingSql:
 
 
 def backup_obstacle(settings: MigrationSettings) -> str:
-    """Why BACKUP or RESTORE cannot reach the staging area; empty if both can."""
-    ends = (end for end in (settings.source, settings.target) if end.type == "clickhouse")
+    """Says why BACKUP or RESTORE cannot reach the staging area. Empty if both can."""
+    ends = (
+        end for end in (settings.source, settings.target) if isinstance(end, ClickHouseSettings)
+    )
     if any(StagingSql(settings.staging.seen_from(end.staging)).has_temporary_keys for end in ends):
         return "BACKUP and RESTORE take no temporary keys; staging.named_collection allows them"
     return ""
 
 
-OLDEST_VERSION = (23, 8)
+_OLDEST_VERSION = (23, 8)
 _OLDEST_WITH_SESSION_TOKENS = (23, 12)
 
 _LINES = FileFormat("LineAsString", "txt", "none")
@@ -173,7 +180,8 @@ _IMPATIENT = {"s3_retry_attempts": 1, "s3_connect_timeout_ms": 3000, "s3_truncat
 
 
 def check_server(node: Node, query_settings: dict[str, str]) -> None:
-    if node.version < OLDEST_VERSION:
+    """Raises if the server is too old, or does not take the user's settings."""
+    if node.version < _OLDEST_VERSION:
         release = ".".join(map(str, node.version))
         raise MigrationError(f"The {node} runs ClickHouse {release}; 23.8 or later is needed.")
     for name in query_settings:
@@ -185,13 +193,14 @@ def check_server(node: Node, query_settings: dict[str, str]) -> None:
 
 
 def check_not_pinned(query_settings: dict[str, str]) -> None:
+    """Raises if the user's settings contradict one that keeps the values exact."""
     for name, value in query_settings.items():
         if str(PINNED_SETTINGS.get(name, value)) != value:
             raise UsageError(f"query_settings: {name} could change the values copied; remove it.")
 
 
 def check_rules(node: Node, rules: Sequence[Conversion]) -> None:
-    """A server logs a statement that it cannot parse as it is, with any keys in it."""
+    """Parses conversions ahead of use, since a server logs a bad statement with its keys."""
     for rule in rules:
         expressions = ", ".join(filter(None, (rule.encode, rule.decode))).replace("$value", "x")
         try:
@@ -203,11 +212,13 @@ def check_rules(node: Node, rules: Sequence[Conversion]) -> None:
 
 
 def write_probe(node: Node, staging: StagingSql, key: str, text: str) -> None:
+    """Tests that the server can write to the staging area."""
     files = staging.files([key], _LINES, "line String")
     _attempt(node, staging, "write to", f"INSERT INTO FUNCTION {files} SELECT {literal(text)}")
 
 
 def read_probe(node: Node, staging: StagingSql, key: str) -> None:
+    """Tests that the server can read a file in the staging area."""
     files = staging.files([key], _LINES, "line String")
     _attempt(node, staging, "read the worker's file in", f"SELECT max(line) FROM {files}")
 
@@ -234,10 +245,7 @@ def _attempt(node: Node, staging: StagingSql, action: str, sql: str) -> None:
 def _advice(node: Node, staging: StagingSql) -> str:
     if collection := staging.settings.named_collection:
         return f"It needs a named collection {collection} whose url is the bucket, with no folder."
-    own = (
-        "If it needs its own address or keys for the same folder, set "
-        f"{str(node).split()[0]}.staging."
-    )
+    own = f"If it needs its own address or keys for the same folder, set {node.role}.staging."
     if staging.settings.sends_keys:
         return own
     return (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from migration_assets.clickhouse.definition import create_sql, parse_table
 from migration_assets.clickhouse.node import NO_UUID, Node
 from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql_text import tokens
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.partition import WHOLE_TABLE, Part, Partition
@@ -46,22 +47,24 @@ class Entry:
     """A row of system.tables, of any kind."""
 
     name: TableName
-    engine: str
-    engine_full: str
-    statement: str
+    # Its quoted name if it has no UUID.
     uuid: str
-    comment: str
-    partition_key: str
-    sorting_key: str
     columns: list[Column]
     time_zone: str
     version: tuple[int, ...]
+    engine: str
+    engine_full: str
+    statement: str
+    comment: str
+    partition_key: str
+    sorting_key: str
 
     @property
     def holds_rows(self) -> bool:
         return self.engine.endswith("MergeTree") or self.engine in _ENGINES_WITHOUT_PARTS
 
     def as_table(self) -> Table:
+        """Parses its definition into a table's model."""
         table = parse_table(
             self.name,
             self.statement,
@@ -78,6 +81,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class NodePartition:
+    """A partition as one server holds it."""
+
     partition: Partition
     blocks: tuple[int, int] | None
     newest: int = 0
@@ -93,6 +98,7 @@ class NodePartition:
 
 
 def among(names: Collection[TableName], table_column: str) -> str:
+    """Builds a condition on a system table that chooses the rows about these tables."""
     pairs = ", ".join(f"({literal(database)}, {literal(table)})" for database, table in names)
     # The separate conditions let the server skip other databases and tables unread.
     return (
@@ -103,15 +109,17 @@ def among(names: Collection[TableName], table_column: str) -> str:
 
 
 def list_names(node: Node, databases: Iterable[str]) -> list[TableName]:
+    """Lists the tables, views and dictionaries in some databases."""
     sql = f"SELECT database, name FROM system.tables WHERE database IN {literals(databases)}"
     return [TableName(*row) for row in node.rows(f"{sql} ORDER BY database, name")]
 
 
 def read_entries(node: Node, names: Collection[TableName]) -> dict[TableName, Entry]:
+    """Reads the definitions and columns of those of the tables that exist."""
     if not names:
         return {}
     tables = node.rows(
-        "SELECT database, name, engine, engine_full, create_table_query, toString(uuid), comment, "
+        "SELECT database, name, toString(uuid), engine, engine_full, create_table_query, comment, "
         f"partition_key, sorting_key FROM system.tables WHERE {among(names, 'name')}"
     )
     columns = defaultdict(list)
@@ -122,29 +130,29 @@ def read_entries(node: Node, names: Collection[TableName]) -> dict[TableName, En
         ):
             columns[TableName(database, table)].append(Column(*details))
     entries = {}
-    for database, table, engine, engine_full, statement, uuid, comment, partition, order in tables:
+    for database, table, uuid, *definition in tables:
         name = TableName(database, table)
         uuid_or_name = identifier(*name) if uuid == NO_UUID else uuid
         entries[name] = Entry(
-            name,
-            engine,
-            engine_full,
-            statement,
-            uuid_or_name,
-            comment,
-            partition,
-            order,
-            columns[name],
-            node.time_zone,
-            node.version,
+            name, uuid_or_name, columns[name], node.time_zone, node.version, *definition
         )
     return entries
+
+
+def read_functions(node: Node) -> dict[str, str]:
+    """Reads what follows AS in each SQL user-defined function."""
+    sql = "SELECT name, create_query FROM system.functions WHERE create_query != ''"
+    return {
+        name: text[token.end :].strip()
+        for name, text in node.rows(sql)
+        if (token := tokens(text)[3]).text == "AS"
+    }
 
 
 def read_partitions(
     node: Node, tables: Collection[Table], ids: Collection[str] | None = None
 ) -> dict[TableName, dict[str, NodePartition]]:
-    """Non-empty partitions, by the name of the table that stores them."""
+    """Lists the partitions that have rows, by the name of the table that stores them."""
     found: dict[TableName, dict[str, NodePartition]] = defaultdict(dict)
     if with_parts := [table.stored_in for table in tables if table.engine.has_parts]:
         sql = f"{_PARTS} AND {among(with_parts, 'table')}"
@@ -244,6 +252,6 @@ def _read_parts(node: Node, names: Collection[TableName]) -> dict[TableName, dic
         "SELECT database, table, partition_id, name, hash_of_all_files FROM system.parts "
         f"WHERE active AND rows > 0 AND {among(names, 'table')}"
     ):
-        patched = partition.split("-", 2)[-1] if partition.startswith("patch-") else partition
+        patched = partition.split("-", 2)[-1] if partition.startswith(_PATCH) else partition
         found[TableName(database, table)][patched].append(" ".join(part))
     return found

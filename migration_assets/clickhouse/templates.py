@@ -1,19 +1,22 @@
-"""Parameters put into a user's statement as data, wherever in it they stand."""
+"""Puts parameters into a user's statement as data, wherever in it they stand."""
 
 import re
 from collections.abc import Mapping
 from datetime import datetime
 
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.sql_text import splice, tokens
 from migration_assets.config.parameters import expand
 
 _BARE = re.compile(r"\$(\{[^{}]*\}|\[[^\[\]]*\]|\w*)")
 
 
 def filled(sql: str, scheduled: datetime, values: Mapping[str, str]) -> str:
-    """Between quotes a value is escaped, and elsewhere it becomes a string. Raises ValueError."""
-    pieces, done = [], 0
+    """Fills in the parameters: escaped between quotes, and elsewhere as strings.
+
+    Raises ValueError for a `$` outside quotes that is no parameter.
+    """
+    edits, done = [], 0
     for token in tokens(sql):
         if token.start < done:
             continue
@@ -28,9 +31,9 @@ def filled(sql: str, scheduled: datetime, values: Mapping[str, str]) -> str:
             text, end = literal(value), bare.end()
         else:
             continue
-        pieces += [sql[done : token.start], text]
+        edits.append((token.start, end, text))
         done = end
-    return "".join([*pieces, sql[done:]])
+    return splice(sql, edits)
 
 
 def _escaped(value: str, mark: str) -> str:

@@ -26,7 +26,7 @@ def on_each(shards: Sequence[S], work: Callable[[int, S], T]) -> list[T]:
 
 
 class Shard:
-    """Work stays on one replica until that stops answering."""
+    """The replicas of one shard. Work stays on one of them until that stops answering."""
 
     def __init__(
         self, replicas: Sequence[Node], weight: int = 1, *, members: Sequence[Node] = ()
@@ -51,7 +51,14 @@ class Shard:
         raise failure
 
 
+def ask_each(shards: Sequence[Shard], work: Callable[[Node], T]) -> list[T]:
+    """Runs work that is safe to repeat on one replica of every shard, all at once."""
+    return on_each(shards, lambda _, shard: shard.ask(work))
+
+
 class Topology:
+    """The servers that the settings list, and those of any cluster that they know."""
+
     def __init__(self, role: str, settings: ClickHouseSettings) -> None:
         self._role, self._settings = role, settings
         self._nodes: dict[Address, Node] = {}
@@ -64,7 +71,7 @@ class Topology:
         return self.listed[0]
 
     def shards(self, cluster: str) -> list[Shard]:
-        """A cluster's shards in its own order; with no cluster, those in the configuration."""
+        """Returns a cluster's shards in its own order, or with no cluster those listed."""
         if not cluster:
             return self.listed
         with self._lock:
@@ -90,6 +97,7 @@ class Topology:
         return [node for shard in self.shards(cluster) for node in shard.replicas], []
 
     def cancel(self) -> None:
+        """Stops our heavy statements on every server."""
         for node in list(self._nodes.values()):
             node.cancel()
 

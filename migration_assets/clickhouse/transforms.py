@@ -6,17 +6,17 @@ from datetime import datetime
 
 from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.determinism import parse_expression, read_determinism
-from migration_assets.clickhouse.digests import Value
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.object_text import read_functions
 from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import is_self_contained, tokens
+from migration_assets.clickhouse.row_hashes.schemes import Value
+from migration_assets.clickhouse.sql_text import is_self_contained, splice, tokens
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
+from migration_assets.clickhouse.system_tables import read_functions
 from migration_assets.clickhouse.types import pin_time_zone
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
 from migration_assets.model.manifest import Field
 from migration_assets.model.table import TableName
-from migration_assets.model.transforms import RejectedRows, TransformedExport, Transforms
+from migration_assets.model.transforms import RejectedRows, TransformedExport
 
 EXPORTED_AT = "exported_at"
 
@@ -28,31 +28,21 @@ _ALLOWED = re.compile(
 )
 
 
-def written_values(
-    transforms: Transforms, copied: Sequence[Field], table: TableName, exported_at: int
-) -> dict[str, str]:
-    """SQL for each written column, to select from rows that have the copied columns' names.
-
-    Each expression must see the columns as they were copied, so give none its column's name as
-    an alias: `INSERT INTO target (names) SELECT values FROM rows`. The plan has parsed them.
-    """
-    values = {field.name: identifier(field.name) for field in copied}
-    for name, sql, kind in transforms.computed:
-        values[name] = f"CAST({_bound(sql, table, exported_at)}, {literal(kind)})"
-    return values
-
-
 def input_type(field: Field, time_zone: str) -> str:
-    """An expression reads a time as the source would show it."""
+    """Returns a column's type for expressions, which read a time as the source would show it."""
     return pin_time_zone(field.type, time_zone) if time_zone else field.type
 
 
 def parameters_in(sql: str) -> set[str]:
+    """Returns the names of the `${parameters}` that an expression uses."""
     return {match[1] for match in _parameters(sql)}
 
 
 def result_type(node: Node, name: str, sql: str, inputs: Sequence[Field], table: TableName) -> str:
-    """Also the first parse, made with no keys: a server logs what it cannot parse as it is."""
+    """Checks a column's expression on the server, and returns its type.
+
+    This is its first parse, made with no keys, since a server logs what it cannot parse as it is.
+    """
     if not is_self_contained(sql):
         raise UsageError(f"The SQL for column {name} has a stray bracket, quote or semicolon.")
     structure = ", ".join(f"{identifier(field.name)} {field.type}" for field in inputs)
@@ -75,7 +65,7 @@ def result_type(node: Node, name: str, sql: str, inputs: Sequence[Field], table:
 
 
 def _parameters(sql: str) -> list[re.Match[str]]:
-    """Those outside quotes and comments."""
+    """Finds the parameters that are outside quotes and comments."""
     marks = (token.start for token in tokens(sql) if token.text == "$")
     return [match for start in marks if (match := _PARAMETER.match(sql, start))]
 
@@ -86,12 +76,13 @@ def _bound(sql: str, table: TableName, exported_at: int) -> str:
         "source_table": literal(table.table),
         EXPORTED_AT: f"toDateTime({exported_at}, 'UTC')",
     }
-    for match in reversed(_parameters(sql)):
+    edits = []
+    for match in _parameters(sql):
         if match[1] not in values:
             known = ", ".join(f"${{{name}}}" for name in values)
             raise UsageError(f"A column of {table} uses {match[0]}. Columns may use {known}.")
-        sql = sql[: match.start()] + values[match[1]] + sql[match.end() :]
-    return f"({sql}\n)"
+        edits.append((*match.span(), values[match[1]]))
+    return f"({splice(sql, edits)}\n)"
 
 
 def _unrepeatable_functions(node: Node, sql: str, columns: Collection[str]) -> list[str]:
@@ -130,55 +121,58 @@ TRANSFORM_SETTINGS: QuerySettings = {
 
 
 def rejected_row_count(staging: StagingSql, sets: Iterable[RejectedRows]) -> str:
-    """With the columns `reason` and `digest`. Empty if there are none."""
+    """Builds a table of rejected rows' `reason` and `digest`. Empty if there are none."""
     keys = list(dict.fromkeys(key for rows in sets for key in rows.files))
     return staging.files(keys, REJECTED_ROWS_FORMAT, "reason String, digest UInt64") if keys else ""
 
 
 class TransformedRows:
+    """The subqueries that take an export's rows through the user's expressions."""
+
     def __init__(
         self,
-        shaped: TransformedExport,
+        transformed: TransformedExport,
         files: str,
         copied: Mapping[str, Value],
         staging: StagingSql,
     ) -> None:
-        self._shaped, export = shaped, shaped.export
+        self._transformed, export = transformed, transformed.export
         self.inputs = {field.name: f"_in{n}" for n, field in enumerate(export.fields)}
         # The alias and the type of each exported column.
         self.columns = {
-            field.name: (self.inputs[field.name], input_type(field, shaped.transforms.time_zone))
+            field.name: (
+                self.inputs[field.name],
+                input_type(field, transformed.transforms.time_zone),
+            )
             for field in export.fields
         }
         columns = [
             f"CAST({copied[name][0]}, {literal(kind)}) AS {alias}"
             for name, (alias, kind) in self.columns.items()
         ]
-        digest = row_hash_sql(export.scheme, dict(copied))
-        self.exported = f"(SELECT {', '.join(columns)}, {digest} AS {SOURCE_HASH} FROM {files})"
+        row_hash = row_hash_sql(export.scheme, dict(copied))
+        self.exported = f"(SELECT {', '.join(columns)}, {row_hash} AS {SOURCE_HASH} FROM {files})"
         self.kept = self.exported
-        if shaped.rejected:
-            rejected = rejected_row_count(staging, [shaped.rejected])
+        if transformed.rejected:
+            rejected = rejected_row_count(staging, [transformed.rejected])
             self.kept = (
                 f"(SELECT * FROM {self.exported} "
                 f"WHERE {SOURCE_HASH} NOT IN (SELECT digest FROM {rejected}))"
             )
         self.values: dict[str, Value] = {
             field.name: (f"_out{n}", field.type, field.type)
-            for n, field in enumerate(shaped.fields)
+            for n, field in enumerate(transformed.fields)
         }
 
     def through(self, rows: str) -> str:
         """Adds `values` to rows that have the columns of `exported`."""
-        shaped = self._shaped
-        values = written_values(
-            shaped.transforms, shaped.export.fields, shaped.table, _seconds_of(shaped.attempt)
-        )
+        transformed = self._transformed
+        seconds = int(datetime.fromisoformat(f"{transformed.attempt[:15]}Z").timestamp())
+        # Each expression must see the columns as they were copied, so none is aliased to its name.
+        values = {name: identifier(name) for name in self.inputs}
+        for name, sql, kind in transformed.transforms.computed:
+            values[name] = f"CAST({_bound(sql, transformed.table, seconds)}, {literal(kind)})"
         carried = ", ".join([*self.inputs.values(), SOURCE_HASH])
         named = ", ".join(f"{alias} AS {identifier(name)}" for name, alias in self.inputs.items())
         written = ", ".join(f"{sql} AS {self.values[name][0]}" for name, sql in values.items())
         return f"(SELECT {written}, {carried} FROM (SELECT {named}, {carried} FROM {rows}))"
-
-
-def _seconds_of(attempt: str) -> int:
-    return int(datetime.fromisoformat(f"{attempt[:15]}Z").timestamp())

@@ -1,7 +1,3 @@
-"""Between two ClickHouse servers: the fastest scheme, and the only one for every type."""
+"""Has moved to row_hashes.native."""
 
-from migration_assets.clickhouse.types import row_hash
-
-__all__ = ["SCHEME", "row_hash"]
-
-SCHEME = "clickhouse-1"
+from migration_assets.clickhouse.row_hashes.native import *  # noqa: F403

@@ -1,4 +1,4 @@
-"""SQL text that hashes, carries and converts values of any ClickHouse type. No I/O.
+"""Parses ClickHouse types, and builds the SQL that stages and converts their values. No I/O.
 
 Types are strings, as `system.columns` prints them. Run the SQL under `TYPE_SETTINGS`.
 """
@@ -11,7 +11,6 @@ from migration_assets.clickhouse.types.changes import (
     same_type,
     type_change,
 )
-from migration_assets.clickhouse.types.hashing import row_hash
 from migration_assets.clickhouse.types.parser import DataType, parse_type
 from migration_assets.clickhouse.types.settings import TYPE_SETTINGS, format_settings
 from migration_assets.clickhouse.types.wire import WireColumn, outside_old_calendar, wire_column
@@ -27,7 +26,6 @@ __all__ = [
     "outside_old_calendar",
     "parse_type",
     "pin_time_zone",
-    "row_hash",
     "same_type",
     "type_change",
     "wire_column",

@@ -1,4 +1,4 @@
-"""Loads values into an existing column whose type is not the source's."""
+"""Compares types, and converts values into a column whose type is not the source's."""
 
 import math
 from dataclasses import dataclass, replace
@@ -49,21 +49,22 @@ _HAS_ONE_TEXT = (*INTEGER_BITS, "UUID", "IPv4", "IPv6")
 
 @dataclass(frozen=True)
 class Change:
-    """Two expressions that never throw."""
+    """A conversion as two expressions, neither of which ever throws."""
 
     converted: str
-    """The value in the new type; anything at all for a misfit."""
-    conversion_error: str | None = None
-    """None when every value fits."""
+    """The value in the new type; anything at all where `error` holds."""
+    error: str | None = None
+    """True for a value that does not fit. None when every value fits."""
 
 
 def any_of(*conditions: str | None) -> str | None:
+    """Joins the conditions that are present with OR. Returns None if none is."""
     present = [condition for condition in conditions if condition]
     return f"({' OR '.join(present)})" if present else None
 
 
-def scalar_change(value: str, source: DataType, target: DataType) -> Change | None:
-    """None if the types do not hold the same kind of thing."""
+def _scalar_change(value: str, source: DataType, target: DataType) -> Change | None:
+    """Returns None if the types do not hold the same kind of thing."""
     if source.name in _MEASURES and _MEASURES[source.name] == _MEASURES.get(target.name):
         return _between_counts(value, source, target)
     if source.name in FLOAT_BITS or target.name in FLOAT_BITS:
@@ -110,7 +111,7 @@ def _between_counts(value: str, source: DataType, target: DataType) -> Change:
     (low, high), (target_low, target_high) = _counts(source), _counts(target)
     least, most = math.ceil(target_low / factor), math.floor(target_high / factor)
     divisor = _integer(factor.denominator, source)
-    conversion_error = any_of(
+    error = any_of(
         f"{count} < {_integer(least, source)}" if least > low else None,
         f"{count} > {_integer(most, source)}" if most < high else None,
         f"{count} % {divisor} != 0" if factor < 1 else None,
@@ -119,7 +120,7 @@ def _between_counts(value: str, source: DataType, target: DataType) -> Change:
         count = f"intDiv({count}, {divisor})"
     elif factor > 1:
         count = f"to{stored_integer(target)}({count}) * {_integer(factor.numerator, target)}"
-    return Change(from_count(count, target), conversion_error)
+    return Change(from_count(count, target), error)
 
 
 def _with_floats(value: str, source: DataType, target: DataType) -> Change | None:
@@ -133,7 +134,7 @@ def _with_floats(value: str, source: DataType, target: DataType) -> Change | Non
         if INTEGER_BITS[source.name] <= _SIGNIFICAND_BITS[target.name]:
             return Change(converted)
         back = _float_to_integer(converted, source)
-        return Change(converted, any_of(back.conversion_error, f"{back.converted} != {value}"))
+        return Change(converted, any_of(back.error, f"{back.converted} != {value}"))
     return _float_to_integer(value, target) if target.name in INTEGER_BITS else None
 
 
@@ -185,12 +186,12 @@ _ZONE_IS_DATA = ("Variant", "JSON")
 
 
 def pin_time_zone(data_type: str, zone: str) -> str:
-    """Give `zone` to every DateTime and DateTime64 that has none, except in Variant and JSON."""
+    """Gives `zone` to every DateTime and DateTime64 that has none, except in Variant and JSON."""
     return str(_with_zone(parse_type(data_type), literal(zone)))
 
 
 def same_type(a: str, b: str) -> bool:
-    """Whether two types are equal apart from time zones, and so have the same bytes on disk.
+    """Returns whether two types are equal apart from time zones, and so are stored alike.
 
     The version of an aggregate state does not count either: a server adds its own to a new table,
     and each part records the one that it was written in.
@@ -206,12 +207,9 @@ def _with_zone(data_type: DataType, zone: str | None) -> DataType:
         precision = (str(scale(data_type)),) if data_type.name == "DateTime64" else ()
         zones = (data_type.parameters[len(precision) :] or (zone,)) if zone else ()
         return replace(data_type, arguments=(*precision, *zones) or None)
-    if data_type.name in _ZONE_IS_DATA or data_type.arguments is None:
+    if data_type.name in _ZONE_IS_DATA:
         return data_type
-    arguments = (
-        each if isinstance(each, str) else _with_zone(each, zone) for each in data_type.arguments
-    )
-    return replace(data_type, arguments=tuple(arguments))
+    return data_type.map_children(lambda child: _with_zone(child, zone))
 
 
 TypeChange = Literal["same", "widens", "narrows", "incompatible"]
@@ -222,54 +220,52 @@ class _IncompatibleError(MigrationError):
 
 
 def type_change(source_type: str, target_type: str) -> TypeChange:
-    """`widens`: every value fits exactly. `narrows`: some do, and `misfit` finds the others."""
+    """Classifies a change of type: if it `widens` all values fit, and if it `narrows` some do."""
     if same_type(source_type, target_type):
         return "same"
     try:
-        return (
-            "narrows"
-            if _column_change("value", source_type, target_type).conversion_error
-            else "widens"
-        )
+        change = _column_change("value", source_type, target_type)
     except _IncompatibleError:
         return "incompatible"
+    return "narrows" if change.error else "widens"
 
 
 def convert(expression: str, source_type: str, target_type: str) -> str:
-    """The value in the target's type. The server throws on a misfit, NULL included."""
+    """Builds the value in the target's type. The server throws on one that does not fit."""
     if same_type(source_type, target_type):
         return expression
     change = _column_change(expression, source_type, target_type)
-    if not change.conversion_error:
+    if not change.error:
         return cast(change.converted, target_type)
-    message = literal(f"A value of {source_type} does not fit {target_type}")
+    message = f"A value of {source_type} does not fit {target_type}"
+    return cast(throw_if(change.error, message, change.converted), target_type)
+
+
+def throw_if(condition: str, message: str, value: str) -> str:
+    """Builds SQL that gives the value, or throws where the condition holds."""
     # As an index, the check cannot be optimised away.
-    checked = (
-        f"arrayElement([{change.converted}], 1 + throwIf({change.conversion_error}, {message}))"
-    )
-    return cast(checked, target_type)
+    return f"arrayElement([{value}], 1 + throwIf({condition}, {literal(message)}))"
 
 
 def conversion_error(expression: str, source_type: str, target_type: str) -> str:
-    """True for the values that the target's type would not hold exactly. Never throws."""
-    return f"({_column_change(expression, source_type, target_type).conversion_error or 0})"
+    """Builds a test for the values that the target's type would not hold exactly. Never throws."""
+    return f"({_column_change(expression, source_type, target_type).error or 0})"
 
 
 def change_back(expression: str, source_type: str, stored_type: str) -> Change:
-    """A stored value as the source held it, where a misfit cannot have come from the source."""
+    """Converts a stored value to the source's type. One that does not fit is not the source's."""
     source = _with_all_digits(parse_type(source_type))
     stored = _with_all_digits(parse_type(stored_type))
     return _change(f"({expression})", stored, source, 0)
 
 
 def _with_all_digits(data_type: DataType) -> DataType:
-    """A Decimal column can hold more digits than it declares, so those are not foreign."""
+    """Widens each Decimal, since a column can hold more digits than it declares."""
     if data_type.name == "Decimal":
         return widest_decimal(data_type)
-    if not data_type.arguments or data_type.name in ("AggregateFunction", "Variant", "JSON"):
+    if data_type.name in ("AggregateFunction", "Variant", "JSON"):
         return data_type
-    arguments = (a if isinstance(a, str) else _with_all_digits(a) for a in data_type.arguments)
-    return replace(data_type, arguments=tuple(arguments))
+    return data_type.map_children(_with_all_digits)
 
 
 def _column_change(expression: str, source_type: str, target_type: str) -> Change:
@@ -291,7 +287,7 @@ def _change(value: str, source: DataType, target: DataType, depth: int) -> Chang
     elif source.name == target.name == "Tuple":
         change = _tuple(value, source, target, depth)
     else:
-        change = scalar_change(value, source, target)
+        change = _scalar_change(value, source, target)
     if change is None:
         raise _IncompatibleError(
             f"There is no exact conversion between {source} and {target}."
@@ -303,15 +299,15 @@ def _change(value: str, source: DataType, target: DataType, depth: int) -> Chang
 def _nullable(value: str, source: DataType, target: DataType, depth: int) -> Change:
     if source.name != "Nullable":
         inner = _change(value, source, target.children[0], depth)
-        return Change(f"toNullable({inner.converted})", inner.conversion_error)
+        return Change(f"toNullable({inner.converted})", inner.error)
     present, is_null = f"assumeNotNull({value})", f"isNull({value})"
     if target.name != "Nullable":
         inner = _change(present, source.children[0], target, depth)
-        return Change(inner.converted, any_of(is_null, inner.conversion_error))
+        return Change(inner.converted, any_of(is_null, inner.error))
     inner = _change(present, source.children[0], target.children[0], depth)
     return Change(
         f"if({is_null}, NULL, {inner.converted})",
-        inner.conversion_error and f"(isNotNull({value}) AND {inner.conversion_error})",
+        inner.error and f"(isNotNull({value}) AND {inner.error})",
     )
 
 
@@ -322,7 +318,7 @@ def _array(array: str, source: DataType, target: DataType, depth: int) -> Change
         return Change(array)
     return Change(
         f"arrayMap({element} -> {inner.converted}, {array})",
-        inner.conversion_error and f"arrayExists({element} -> {inner.conversion_error}, {array})",
+        inner.error and f"arrayExists({element} -> {inner.error}, {array})",
     )
 
 
@@ -331,7 +327,7 @@ def _map(value: str, source: DataType, target: DataType, depth: int) -> Change:
     values = _array(f"mapValues({value})", source.children[1], target.children[1], depth)
     return Change(
         cast(f"tuple({keys.converted}, {values.converted})", target),
-        any_of(keys.conversion_error, values.conversion_error),
+        any_of(keys.error, values.error),
     )
 
 
@@ -348,5 +344,5 @@ def _tuple(value: str, source: DataType, target: DataType, depth: int) -> Change
     ]
     return Change(
         f"tuple({', '.join(field.converted for field in fields)})",
-        any_of(*(field.conversion_error for field in fields)),
+        any_of(*(field.error for field in fields)),
     )

@@ -1,14 +1,15 @@
 """Parses type strings into trees, and says what a type is made of."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql_text import is_self_contained, split_list
 from migration_assets.model.errors import MigrationError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|"(?:[^"\\]|\\.)*\""""
-_TOKEN = re.compile(rf"{_QUOTED}|.", re.DOTALL)
 _TYPE = re.compile(r"([A-Za-z]\w*)(?:\((.*)\))?", re.DOTALL)
 _FIELD = re.compile(rf"((?:{_QUOTED}|[\w.$])+)\s+(\S.*)", re.DOTALL)
 
@@ -33,6 +34,13 @@ class DataType:
     def parameters(self) -> tuple[str, ...]:
         return tuple(each for each in self.arguments or () if isinstance(each, str))
 
+    def map_children(self, change: "Callable[[DataType], DataType]") -> "DataType":
+        """Returns this type with each argument that is a type changed."""
+        if not self.arguments:
+            return self
+        arguments = (each if isinstance(each, str) else change(each) for each in self.arguments)
+        return replace(self, arguments=tuple(arguments))
+
     def __str__(self) -> str:
         if self.arguments is None:
             return self.name
@@ -47,7 +55,7 @@ def _argument_text(argument: DataType | str) -> str:
 
 @lru_cache(maxsize=4096)
 def parse_type(text: str) -> DataType:
-    """The tree of a type; `str()` gives the text back."""
+    """Parses a type into a tree, from which `str()` gives the text back."""
     try:
         return _parse(text.strip())
     except ValueError as error:
@@ -59,7 +67,9 @@ def _parse(text: str) -> DataType:
     if not match:
         raise ValueError(f"{text!r} is not a type")
     name, inside = match.groups()
-    pieces = _split(inside or "")
+    if inside and not is_self_contained(inside):
+        raise ValueError("its quotes or brackets do not match")
+    pieces = split_list(inside or "")
     if name in _WRAPPERS and len(pieces) != _WRAPPERS[name]:
         raise ValueError(f"{name} takes {_WRAPPERS[name]} argument(s)")
     if inside is None:
@@ -78,23 +88,6 @@ def _argument(parent: str, position: int, text: str) -> DataType | str:
     if parent in _CONTAINERS or (parent == "QBit" and position == 0):
         return _parse(text)
     return text
-
-
-def _split(text: str) -> list[str]:
-    """Split at the commas that are outside quotes and brackets."""
-    pieces, start, depth = [], 0, 0
-    for token in _TOKEN.finditer(text):
-        depth += (token[0] in ("(", "[")) - (token[0] in (")", "]"))
-        if token[0] in ("'", "`", '"'):
-            raise ValueError("a quote is not closed")
-        if depth < 0:
-            break
-        if token[0] == "," and depth == 0:
-            pieces.append(text[start : token.start()].strip())
-            start = token.end()
-    if depth:
-        raise ValueError("brackets do not match")
-    return [*pieces, text[start:].strip()] if text.strip() else []
 
 
 INTEGER_BITS = {
@@ -131,7 +124,7 @@ _STORED_AS = {
 
 
 def underlying(data_type: DataType) -> DataType:
-    """The type that functions see. Only the outermost level is resolved."""
+    """Returns the type that functions see. Only the outermost level is resolved."""
     if data_type.name in ("LowCardinality", "SimpleAggregateFunction"):
         return underlying(data_type.children[0])
     if data_type.name == "Nested":
@@ -143,8 +136,14 @@ def underlying(data_type: DataType) -> DataType:
     return replace(data_type, field=None)
 
 
+def non_null(data_type: DataType) -> DataType:
+    """Returns the underlying type of the values that are not NULL."""
+    data_type = underlying(data_type)
+    return underlying(data_type.children[0]) if data_type.name == "Nullable" else data_type
+
+
 def stored_integer(data_type: DataType) -> str | None:
-    """The integer type with the same bytes, for types that are a count of something."""
+    """Returns the integer type with the same bytes, for types that count something."""
     if data_type.name in INTEGER_BITS:
         return data_type.name
     if data_type.name == "Decimal":
@@ -154,7 +153,7 @@ def stored_integer(data_type: DataType) -> str | None:
 
 
 def scale(data_type: DataType) -> int:
-    """Digits after the point."""
+    """Returns the number of digits after the point."""
     if data_type.name == "Decimal":
         return int(data_type.parameters[1]) if len(data_type.parameters) > 1 else 0
     if data_type.name in ("DateTime64", "Time64"):
@@ -163,42 +162,43 @@ def scale(data_type: DataType) -> int:
 
 
 def widest_decimal(data_type: DataType) -> DataType:
-    """The Decimal with the most digits in the same bytes."""
+    """Returns the Decimal with the most digits in the same bytes."""
     digits = DECIMAL_DIGITS[INTEGER_BITS[str(stored_integer(data_type))]]
     return replace(data_type, arguments=(str(digits), str(scale(data_type))))
 
 
 def enum_labels(data_type: DataType) -> list[str]:
-    """Each label as a quoted SQL literal."""
+    """Lists an Enum's labels as quoted SQL literals."""
     return [member.rpartition("=")[0].strip() for member in data_type.parameters]
 
 
 def enum_codes(data_type: DataType) -> list[str]:
+    """Lists an Enum's numbers."""
     return [member.rpartition("=")[2].strip() for member in data_type.parameters]
 
 
 def with_state_version(data_type: DataType, version: str | None = None) -> DataType:
-    """An AggregateFunction that names the version of its serialized form, by default its own.
+    """Makes an AggregateFunction name the version of its serialized form, by default its own.
 
     Servers print no version for 0, yet some read a missing one as their latest.
     """
     *printed, function = data_type.parameters
-    return replace(
-        data_type, arguments=(version or "".join(printed) or "0", function, *data_type.children)
-    )
+    version = version or "".join(printed) or "0"
+    return replace(data_type, arguments=(version, function, *data_type.children))
 
 
-def type_literal(data_type: DataType | str) -> str:
+def _type_literal(data_type: DataType | str) -> str:
     # With no dollar sign left, a label or field name cannot pass for a template's placeholder.
     return literal(str(data_type)).replace("$", r"\x24")
 
 
 def cast(expression: str, data_type: DataType | str) -> str:
-    return f"CAST({expression}, {type_literal(data_type)})"
+    """Builds a CAST to the type."""
+    return f"CAST({expression}, {_type_literal(data_type)})"
 
 
 def to_count(expression: str, data_type: DataType) -> str:
-    """The stored integer of a value: its days, ticks, code or unscaled digits."""
+    """Builds the stored integer of a value: its days, ticks, code or unscaled digits."""
     if data_type.name in INTEGER_BITS:
         return expression
     if data_type.name == "Time64":
@@ -209,19 +209,26 @@ def to_count(expression: str, data_type: DataType) -> str:
 
 
 def from_count(expression: str, data_type: DataType) -> str:
-    """The reverse of `to_count`. Unlike CAST, it never clamps or consults a time zone."""
+    """Reverses `to_count`. Unlike CAST, it never clamps or consults a time zone."""
     if data_type.name == "Date32":
         return f"(toDate32('1970-01-01') + toInt32({expression}))"
     if data_type.name == "Time64":
-        return cast(
-            from_count(expression, DataType("Decimal", ("18", str(scale(data_type))))), data_type
-        )
+        decimal = DataType("Decimal", ("18", str(scale(data_type))))
+        return cast(from_count(expression, decimal), data_type)
     if data_type.name in ("Decimal", "Date", "DateTime", "DateTime64"):
         count = cast(expression, str(stored_integer(data_type)))
-        return f"reinterpret({count}, {type_literal(data_type)})"
+        return f"reinterpret({count}, {_type_literal(data_type)})"
     return cast(expression, data_type)
 
 
+def variant_member(value: str, member: DataType) -> tuple[str, str]:
+    """Builds the test that a Variant holds this member type, and the member's value."""
+    # An absent member is NULL or empty, depending on its type and the server's version.
+    name = _type_literal(member)
+    is_held = f"toString(variantType({value})) = {name}"
+    return is_held, f"assumeNotNull(variantElement({value}, {name}))"
+
+
 def element_name(depth: int) -> str:
-    """A lambda's parameter; nested lambdas need distinct ones on old servers."""
+    """Names a lambda's parameter. Nested lambdas need distinct ones on old servers."""
     return f"_element{depth}"

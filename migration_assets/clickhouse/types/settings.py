@@ -25,7 +25,7 @@ TYPE_SETTINGS: dict[str, str | int] = {
     "cast_string_to_dynamic_use_inference": 0,
     "cast_string_to_variant_use_inference": 0,
     "enable_named_columns_in_function_tuple": 0,
-    # The digest of JSON hashes its text, and that of Dynamic its binary form.
+    # The row hash reads JSON as text, and Dynamic in its binary form.
     "date_time_output_format": "iso",
     "json_type_escape_dots_in_keys": 0,
     "output_format_binary_encode_types_in_binary_format": 0,
@@ -98,11 +98,12 @@ _BY_FORMAT: dict[str, dict[str, str | int]] = {
 
 
 def check_format(file_format: str) -> None:
+    """Raises for a format that staged files cannot have."""
     if file_format not in _BY_FORMAT:
         raise MigrationError(f"Unknown format {file_format!r}: use one of {', '.join(_BY_FORMAT)}.")
 
 
 def format_settings(file_format: str) -> dict[str, str | int]:
-    """For both writing and reading staged files. Includes `TYPE_SETTINGS`."""
+    """Returns the settings for writing and reading staged files, `TYPE_SETTINGS` included."""
     check_format(file_format)
     return _EVERY_FORMAT | _BY_FORMAT[file_format]

@@ -17,52 +17,13 @@ from migration_assets.clickhouse.types.parser import (
     scale,
     stored_integer,
     to_count,
-    type_literal,
     underlying,
+    variant_member,
     widest_decimal,
     with_state_version,
 )
 from migration_assets.clickhouse.types.settings import check_format
 from migration_assets.model.errors import MigrationError
-
-_DAYS = range(-25567, 120530)
-
-
-def outside_old_calendar(expression: str, data_type: str) -> str | None:
-    """True for a value with such a date in it. None if the type has no Date32 or DateTime64."""
-    return _outside(f"({expression})", parse_type(data_type), 0)
-
-
-def in_old_calendar(value: str, data_type: DataType) -> str:
-    per_day = 1 if data_type.name == "Date32" else 86400 * 10 ** scale(data_type)
-    # Nanoseconds end in 2262, and parsers refuse their last seconds.
-    last = min(_DAYS.stop * per_day - 1, 9_223_372_035 * 10**9)
-    return f"({to_count(value, data_type)} BETWEEN {_DAYS.start * per_day} AND {last})"
-
-
-def _outside(value: str, data_type: DataType, depth: int) -> str | None:
-    data_type = underlying(data_type)
-    match data_type.name:
-        case "Date32" | "DateTime64":
-            return f"(NOT {in_old_calendar(value, data_type)})"
-        case "Nullable":
-            inner = _outside(f"assumeNotNull({value})", data_type.children[0], depth)
-            return inner and f"(isNotNull({value}) AND {inner})"
-        case "Array":
-            element = element_name(depth)
-            inner = _outside(element, data_type.children[0], depth + 1)
-            return inner and f"arrayExists({element} -> {inner}, {value})"
-        case "Map":
-            keys, values = (DataType("Array", (child,)) for child in data_type.children)
-            return any_of(
-                _outside(f"mapKeys({value})", keys, depth),
-                _outside(f"mapValues({value})", values, depth),
-            )
-        case "Tuple":
-            fields = enumerate(data_type.children, 1)
-            return any_of(*(_outside(f"tupleElement({value}, {i})", f, depth) for i, f in fields))
-    return None
-
 
 VALUE = "$value"
 
@@ -76,105 +37,8 @@ class WireColumn:
     decode: str = VALUE
 
 
-def by_cast(data_type: DataType, wire_type: str) -> WireColumn:
-    if wire_type == str(data_type):
-        return WireColumn(wire_type)
-    return WireColumn(wire_type, cast(VALUE, wire_type), cast(VALUE, data_type))
-
-
-def scalar_wire(data_type: DataType, file_format: str) -> WireColumn | None:
-    """None for a type with no exact form in Parquet or JSONEachRow."""
-    name, integer = data_type.name, stored_integer(data_type)
-    if name in ("String", "FixedString", "Bool") or INTEGER_BITS.get(name, 128) <= 64:
-        return WireColumn(str(data_type))
-    if name in INTEGER_BITS or name in ("UUID", "IPv4", "IPv6", *ENUMS):
-        return by_cast(data_type, "String")
-    if name.startswith(("Time", "Interval")) and integer:
-        return _as_count(data_type)
-    if name == "Decimal":
-        if INTEGER_BITS[str(integer)] > 256:
-            return by_cast(data_type, "String")
-        # A column can hold more digits than it declares, and readers refuse those.
-        return by_cast(data_type, str(widest_decimal(data_type)))
-    return _in_parquet(data_type) if file_format == "Parquet" else _in_json(data_type)
-
-
-def _as_count(data_type: DataType) -> WireColumn:
-    return WireColumn(
-        str(stored_integer(data_type)), to_count(VALUE, data_type), from_count(VALUE, data_type)
-    )
-
-
-def _in_parquet(data_type: DataType) -> WireColumn | None:
-    match data_type.name:
-        case "Float32" | "Float64" | "Date32":
-            return WireColumn(data_type.name)
-        case "BFloat16":
-            return by_cast(data_type, "Float32")
-        case "Date":
-            return by_cast(data_type, "Date32")
-        case "DateTime" | "DateTime64":
-            # Parquet's nanoseconds end in 2262, and 24.8 marks them as text, which 26 refuses.
-            if scale(data_type) > 6:
-                return _as_count(data_type)
-            digits = 3 if scale(data_type) <= 3 else 6
-            wire = DataType("DateTime64", (str(digits), "'UTC'"))
-            factor = 10 ** (digits - scale(data_type))
-            return WireColumn(
-                str(wire),
-                from_count(f"{to_count(VALUE, data_type)} * {factor}", wire),
-                from_count(f"intDiv({to_count(VALUE, wire)}, {factor})", data_type),
-            )
-    return None
-
-
-def _in_json(data_type: DataType) -> WireColumn | None:
-    match data_type.name:
-        case "Date":
-            return WireColumn("Date")
-        case "DateTime":
-            wire, count = DataType("DateTime", ("'UTC'",)), to_count(VALUE, data_type)
-            return WireColumn(str(wire), from_count(count, wire), from_count(count, data_type))
-        case "Date32":
-            return _as_calendar_text(data_type, f"toString({VALUE})", "toDate32({})")
-        case "DateTime64":
-            text = f"concat(replaceOne(toString({VALUE}, 'UTC'), ' ', 'T'), 'Z')"
-            parse = f"toDateTime64(replaceOne({{}}, 'Z', ''), {scale(data_type)}, 'UTC')"
-            return _as_calendar_text(data_type, text, parse)
-    return _as_float_text(data_type) if data_type.name in FLOAT_BITS else None
-
-
-def _as_calendar_text(data_type: DataType, text: str, parse: str) -> WireColumn:
-    """ISO text in UTC; in years that old servers cannot parse, the stored count as digits."""
-    count = to_count(VALUE, data_type)
-    is_text = f"position({VALUE}, '-', 2) > 0"
-    # Both branches may be evaluated for every row, so each gets an input that it can parse.
-    parsed = to_count(parse.format(f"if({is_text}, {VALUE}, '1970-01-01')"), data_type)
-    return WireColumn(
-        "String",
-        f"if({in_old_calendar(VALUE, data_type)}, {text}, toString({count}))",
-        from_count(f"if({is_text}, {parsed}, toInt64(if({is_text}, '0', {VALUE})))", data_type),
-    )
-
-
-def _as_float_text(data_type: DataType) -> WireColumn:
-    """Text, because old servers round JSON numbers. A NaN keeps its bits: `nan:<integer>`."""
-    bits = max(FLOAT_BITS[data_type.name], 32)
-    number, is_nan = f"toFloat{bits}({VALUE})", f"startsWith({VALUE}, 'nan:')"
-    nan_text = f"concat('nan:', toString(reinterpretAsUInt{bits}({number})))"
-    nan = f"reinterpretAsFloat{bits}(toUInt{bits}(if({is_nan}, substring({VALUE}, 5), '0')))"
-    return WireColumn(
-        "String",
-        f"if(isNaN({number}), {nan_text}, toString({number}))",
-        cast(f"if({is_nan}, {nan}, toFloat{bits}(if({is_nan}, '0', {VALUE})))", data_type),
-    )
-
-
-__all__ = ["WireColumn", "wire_column"]
-
-
 def wire_column(data_type: str, file_format: str) -> WireColumn:
-    """Raises MigrationError if the format cannot carry every value of the type."""
+    """Chooses how a format carries a type. Raises if it cannot carry every value exactly."""
     check_format(file_format)
     tree = parse_type(data_type)
     wire = _wire(tree, file_format, 0)
@@ -226,13 +90,9 @@ def _wire(declared: DataType, file_format: str, depth: int) -> WireColumn:
             wire = _wire(array, file_format, depth)
             encode = _fill(wire.encode, cast(VALUE, array))
             return WireColumn(wire.wire_type, encode, cast(wire.decode, data_type))
-    if scalar := scalar_wire(data_type, file_format):
+    if scalar := _scalar_wire(data_type, file_format):
         return scalar
-    raise _refusal(data_type, file_format)
-
-
-def _refusal(data_type: DataType, file_format: str) -> MigrationError:
-    return MigrationError(
+    raise MigrationError(
         f"{file_format} cannot carry {data_type} exactly: it has no form that keeps every"
         " value together with its type. Use the native route."
     )
@@ -252,11 +112,8 @@ def _nullable(data_type: DataType, file_format: str, depth: int) -> WireColumn:
         # Few readers and no old server have nullable tuples: this is an array of none or one.
         array = _array(_wire(data_type, file_format, depth + 1), depth)
         present = f"arrayResize([assumeNotNull({VALUE})], isNotNull({VALUE}))"
-        return WireColumn(
-            array.wire_type,
-            _fill(array.encode, present),
-            f"arrayElementOrNull({array.decode}, 1)",
-        )
+        decode = f"arrayElementOrNull({array.decode}, 1)"
+        return WireColumn(array.wire_type, _fill(array.encode, present), decode)
     wire_type = f"Nullable({inner.wire_type})"
     if _is_plain(inner):
         return WireColumn(wire_type)
@@ -265,8 +122,8 @@ def _nullable(data_type: DataType, file_format: str, depth: int) -> WireColumn:
         valid = f"ifNull({VALUE}, {cast(enum_codes(data_type)[0], data_type)})"
         encode = f"if(isNull({VALUE}), NULL, {_fill(inner.encode, valid)})"
         return WireColumn(wire_type, encode, cast(VALUE, f"Nullable({data_type})"))
-    if inner == by_cast(underlying(data_type), inner.wire_type):
-        return by_cast(DataType("Nullable", (underlying(data_type),)), wire_type)
+    if inner == _by_cast(underlying(data_type), inner.wire_type):
+        return _by_cast(DataType("Nullable", (underlying(data_type),)), wire_type)
     # Every decoder that is not a cast accepts zero, which stands in for NULL on the way.
     zero = "'0'" if inner.wire_type == "String" else cast("0", inner.wire_type)
     encode = _fill(inner.encode, f"assumeNotNull({VALUE})")
@@ -301,18 +158,10 @@ def _tuple(data_type: DataType, file_format: str, depth: int) -> WireColumn:
     if _is_plain(*wires):
         return WireColumn(wire_type)
 
-    def each_field(templates: list[str]) -> str:
-        filled = (
-            _fill(template, f"tupleElement({VALUE}, {position})")
-            for position, template in enumerate(templates, 1)
-        )
-        return f"tuple({', '.join(filled)})"
-
-    return WireColumn(
-        wire_type,
-        each_field([wire.encode for wire in wires]),
-        each_field([wire.decode for wire in wires]),
-    )
+    elements = [(wire, f"tupleElement({VALUE}, {n})") for n, wire in enumerate(wires, 1)]
+    encoded = ", ".join(_fill(wire.encode, element) for wire, element in elements)
+    decoded = ", ".join(_fill(wire.decode, element) for wire, element in elements)
+    return WireColumn(wire_type, f"tuple({encoded})", f"tuple({decoded})")
 
 
 def _map(data_type: DataType, file_format: str, depth: int) -> WireColumn:
@@ -336,8 +185,7 @@ def _variant(data_type: DataType, file_format: str, depth: int) -> WireColumn:
     wire_types, encoders, decoders = [], [], []
     for position, member in enumerate(data_type.children, 1):
         inner = _wire(member, file_format, depth + 1)
-        held = f"assumeNotNull(variantElement({VALUE}, {type_literal(member)}))"
-        is_held = f"toString(variantType({VALUE})) = {type_literal(member)}"
+        is_held, held = variant_member(VALUE, member)
         # Cast straight to the whole type, a string may be parsed as another member.
         alone = cast(cast(inner.decode, member), f"Variant({member})")
         array = _array(replace(inner, decode=cast(alone, data_type)), depth)
@@ -349,3 +197,137 @@ def _variant(data_type: DataType, file_format: str, depth: int) -> WireColumn:
         f"tuple({', '.join(encoders)})",
         f"arrayElement(arrayConcat({', '.join(decoders)}), 1)",
     )
+
+
+def _by_cast(data_type: DataType, wire_type: str) -> WireColumn:
+    if wire_type == str(data_type):
+        return WireColumn(wire_type)
+    return WireColumn(wire_type, cast(VALUE, wire_type), cast(VALUE, data_type))
+
+
+def _scalar_wire(data_type: DataType, file_format: str) -> WireColumn | None:
+    """Returns None for a type with no exact form in Parquet or JSONEachRow."""
+    name, integer = data_type.name, stored_integer(data_type)
+    if name in ("String", "FixedString", "Bool") or INTEGER_BITS.get(name, 128) <= 64:
+        return WireColumn(str(data_type))
+    if name in INTEGER_BITS or name in ("UUID", "IPv4", "IPv6", *ENUMS):
+        return _by_cast(data_type, "String")
+    if name.startswith(("Time", "Interval")) and integer:
+        return _as_count(data_type)
+    if name == "Decimal":
+        if INTEGER_BITS[str(integer)] > 256:
+            return _by_cast(data_type, "String")
+        # A column can hold more digits than it declares, and readers refuse those.
+        return _by_cast(data_type, str(widest_decimal(data_type)))
+    return _in_parquet(data_type) if file_format == "Parquet" else _in_json(data_type)
+
+
+def _as_count(data_type: DataType) -> WireColumn:
+    return WireColumn(
+        str(stored_integer(data_type)), to_count(VALUE, data_type), from_count(VALUE, data_type)
+    )
+
+
+def _in_parquet(data_type: DataType) -> WireColumn | None:
+    match data_type.name:
+        case "Float32" | "Float64" | "Date32":
+            return WireColumn(data_type.name)
+        case "BFloat16":
+            return _by_cast(data_type, "Float32")
+        case "Date":
+            return _by_cast(data_type, "Date32")
+        case "DateTime" | "DateTime64":
+            # Parquet's nanoseconds end in 2262, and 24.8 marks them as text, which 26 refuses.
+            if scale(data_type) > 6:
+                return _as_count(data_type)
+            digits = 3 if scale(data_type) <= 3 else 6
+            wire = DataType("DateTime64", (str(digits), "'UTC'"))
+            factor = 10 ** (digits - scale(data_type))
+            return WireColumn(
+                str(wire),
+                from_count(f"{to_count(VALUE, data_type)} * {factor}", wire),
+                from_count(f"intDiv({to_count(VALUE, wire)}, {factor})", data_type),
+            )
+    return None
+
+
+def _in_json(data_type: DataType) -> WireColumn | None:
+    match data_type.name:
+        case "Date":
+            return WireColumn("Date")
+        case "DateTime":
+            wire, count = DataType("DateTime", ("'UTC'",)), to_count(VALUE, data_type)
+            return WireColumn(str(wire), from_count(count, wire), from_count(count, data_type))
+        case "Date32":
+            return _as_calendar_text(data_type, f"toString({VALUE})", "toDate32({})")
+        case "DateTime64":
+            text = f"concat(replaceOne(toString({VALUE}, 'UTC'), ' ', 'T'), 'Z')"
+            parse = f"toDateTime64(replaceOne({{}}, 'Z', ''), {scale(data_type)}, 'UTC')"
+            return _as_calendar_text(data_type, text, parse)
+    return _as_float_text(data_type) if data_type.name in FLOAT_BITS else None
+
+
+def _as_calendar_text(data_type: DataType, text: str, parse: str) -> WireColumn:
+    """ISO text in UTC; in years that old servers cannot parse, the stored count as digits."""
+    count = to_count(VALUE, data_type)
+    is_text = f"position({VALUE}, '-', 2) > 0"
+    # Both branches may be evaluated for every row, so each gets an input that it can parse.
+    parsed = to_count(parse.format(f"if({is_text}, {VALUE}, '1970-01-01')"), data_type)
+    return WireColumn(
+        "String",
+        f"if({_in_old_calendar(VALUE, data_type)}, {text}, toString({count}))",
+        from_count(f"if({is_text}, {parsed}, toInt64(if({is_text}, '0', {VALUE})))", data_type),
+    )
+
+
+def _as_float_text(data_type: DataType) -> WireColumn:
+    """Text, because old servers round JSON numbers. A NaN keeps its bits: `nan:<integer>`."""
+    bits = max(FLOAT_BITS[data_type.name], 32)
+    number, is_nan = f"toFloat{bits}({VALUE})", f"startsWith({VALUE}, 'nan:')"
+    nan_text = f"concat('nan:', toString(reinterpretAsUInt{bits}({number})))"
+    nan = f"reinterpretAsFloat{bits}(toUInt{bits}(if({is_nan}, substring({VALUE}, 5), '0')))"
+    return WireColumn(
+        "String",
+        f"if(isNaN({number}), {nan_text}, toString({number}))",
+        cast(f"if({is_nan}, {nan}, toFloat{bits}(if({is_nan}, '0', {VALUE})))", data_type),
+    )
+
+
+# The years 1900 to 2299, which are all that old servers can print and parse.
+_OLD_CALENDAR_DAYS = range(-25567, 120530)
+
+
+def outside_old_calendar(expression: str, data_type: str) -> str | None:
+    """Builds a test for a date before 1900 or after 2299. None if the type cannot hold one."""
+    return _outside(f"({expression})", parse_type(data_type), 0)
+
+
+def _in_old_calendar(value: str, data_type: DataType) -> str:
+    per_day = 1 if data_type.name == "Date32" else 86400 * 10 ** scale(data_type)
+    # Nanoseconds end in 2262, and parsers refuse their last seconds.
+    last = min(_OLD_CALENDAR_DAYS.stop * per_day - 1, 9_223_372_035 * 10**9)
+    return f"({to_count(value, data_type)} BETWEEN {_OLD_CALENDAR_DAYS.start * per_day} AND {last})"
+
+
+def _outside(value: str, data_type: DataType, depth: int) -> str | None:
+    data_type = underlying(data_type)
+    match data_type.name:
+        case "Date32" | "DateTime64":
+            return f"(NOT {_in_old_calendar(value, data_type)})"
+        case "Nullable":
+            inner = _outside(f"assumeNotNull({value})", data_type.children[0], depth)
+            return inner and f"(isNotNull({value}) AND {inner})"
+        case "Array":
+            element = element_name(depth)
+            inner = _outside(element, data_type.children[0], depth + 1)
+            return inner and f"arrayExists({element} -> {inner}, {value})"
+        case "Map":
+            keys, values = (DataType("Array", (child,)) for child in data_type.children)
+            return any_of(
+                _outside(f"mapKeys({value})", keys, depth),
+                _outside(f"mapValues({value})", values, depth),
+            )
+        case "Tuple":
+            fields = enumerate(data_type.children, 1)
+            return any_of(*(_outside(f"tupleElement({value}, {i})", f, depth) for i, f in fields))
+    return None

@@ -1,53 +1,77 @@
-"""Sorts what a source holds into tables with rows, bare definitions, and the rest."""
+"""Describes a source's tables and views, and chooses the servers to read each table from."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
-from migration_assets.clickhouse.object_text import read_functions
-from migration_assets.clickhouse.system_tables import Entry, read_entries
-from migration_assets.clickhouse.topology import Shard, Topology, on_each
-from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.object_mentions import Rewriter
+from migration_assets.clickhouse.object_text import (
+    HIDDEN,
+    LOCAL_ENGINES,
+    parse_view,
+    split_statement,
+)
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.replicas import (
+    ReplicaState,
+    are_replicas,
+    most_current,
+    read_replica_states,
+)
+from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.system_tables import Entry, read_entries, read_functions
+from migration_assets.clickhouse.topology import Shard, Topology, ask_each
+from migration_assets.model.catalogue import Catalogue, SchemaObject
+from migration_assets.model.errors import (
+    AccessError,
+    MigrationError,
+    TransientError,
+    UnreachableError,
+)
 from migration_assets.model.table import Table, TableName
-from migration_assets.sources.clickhouse.holders import Copies, HolderFinder
-from migration_assets.sources.clickhouse.objects import as_object, hidden_table_of
+
+# A table as each listed shard shows it.
+_Copies = list[tuple[Shard, Entry]]
 
 
 class Describer:
+    """Builds a catalogue of tables with rows, bare definitions, and what cannot be migrated."""
+
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
         self._catalogue = Catalogue()
         # The shards that hold each table's rows, each row once.
-        self.holders: dict[TableName, list[Shard]] = {}
+        self.shards: dict[TableName, list[Shard]] = {}
 
     def describe(self, names: Collection[TableName]) -> Catalogue:
+        """Reads the named tables on every shard. One table's problem does not stop the others."""
         copies = _read(self._topology.listed, names)
-        self._finder = HolderFinder(copies)
+        self._finder = _ShardFinder(copies)
         for name in sorted(copies):
             try:
-                self._sort(name, copies[name])
+                self._classify(name, copies[name])
             except TransientError:
                 raise
             except MigrationError as error:
                 self._catalogue.problems[name] = str(error)
-        self._skip_second_ways_in()
+        self._skip_duplicates()
         if self._catalogue.objects:
             self._catalogue.functions = self._topology.entry.ask(read_functions)
         return self._catalogue
 
-    def _sort(self, name: TableName, copies: Copies) -> None:
+    def _classify(self, name: TableName, copies: _Copies) -> None:
         entry = copies[0][1]
         if entry.holds_rows:
-            self._add(name, copies)
+            self._catalogue.tables[name] = self._table(name, copies)
         elif entry.engine == "Distributed":
             self._add_distributed(entry)
-        elif isinstance(found := as_object(entry), str):
-            self._catalogue.skipped[name] = found
-        else:
+        elif found := _as_object(entry):
             self._catalogue.objects[name] = found
-            if hidden := hidden_table_of(entry):
-                self._add_view_storage(name, hidden, [shard for shard, _ in copies])
+            if entry.engine == "MaterializedView":
+                self._add_view_storage(entry, [shard for shard, _ in copies])
+        else:
+            self._catalogue.skipped[name] = "the source shows no definition of it"
 
     def _add_distributed(self, entry: Entry) -> None:
         cluster, local, shard_by = distributed_arguments(parse_engine(entry.engine_full))
@@ -58,11 +82,14 @@ class Describer:
         if not copies[0][1].holds_rows:
             self._catalogue.skipped[entry.name] = f"it reads {local}, which stores no rows"
             return
-        self._add(entry.name, copies)
-        table = self._catalogue.tables[entry.name]
+        table = self._table(entry.name, copies)
         self._catalogue.tables[entry.name] = replace(table, cluster=cluster, shard_by=shard_by)
 
-    def _add_view_storage(self, name: TableName, hidden: TableName, shards: list[Shard]) -> None:
+    def _add_view_storage(self, view: Entry, shards: list[Shard]) -> None:
+        if parse_view(split_statement(view.statement)[1]).destination:
+            return
+        name = view.name
+        hidden = hidden_table_name(name, "" if view.uuid.startswith("`") else view.uuid)
         copies = _read(shards, [hidden]).get(hidden, [])
         if len(copies) < len(shards):
             raise MigrationError(
@@ -70,29 +97,26 @@ class Describer:
                 "Grant SELECT on it, or exclude the view and migrate a Distributed table over it."
             )
         if copies[0][1].holds_rows:
-            self._add(name, copies)
-            self._catalogue.tables[name] = replace(
-                self._catalogue.tables[name], is_view_storage=True
-            )
+            self._catalogue.tables[name] = replace(self._table(name, copies), is_view_storage=True)
 
-    def _add(self, name: TableName, copies: Copies) -> None:
+    def _table(self, name: TableName, copies: _Copies) -> Table:
         tables = [entry.as_table() for _, entry in copies]
         for (shard, _), table in zip(copies, tables, strict=True):
-            if _shape(table) != _shape(tables[0]):
+            if _structure(table) != _structure(tables[0]):
                 raise MigrationError(
                     f"Its columns, engine or keys differ between the {copies[0][0].node} and the "
                     f"{shard.node}. Make them alike, or migrate each as a source of its own."
                 )
-        self.holders[name] = shards = self._finder.shards_of(copies)
+        self.shards[name] = shards = self._finder.shards_of(copies)
         if (current := shards[0].node) is not copies[0][0].node:
             # A replica that lags may also lack the latest ALTER.
             first = copies[0][1]
             tables[0] = read_entries(current, [first.name]).get(first.name, first).as_table()
         uuid = ",".join(sorted({entry.uuid for _, entry in copies}))
-        self._catalogue.tables[name] = replace(tables[0], name=name, shards=len(shards), uuid=uuid)
+        return replace(tables[0], name=name, shards=len(shards), uuid=uuid)
 
-    def _skip_second_ways_in(self) -> None:
-        """A Distributed table and the table under it would deliver the same rows twice."""
+    def _skip_duplicates(self) -> None:
+        """Skips a table whose rows a Distributed table over it already delivers."""
         tables = self._catalogue.tables
         first: dict[TableName, Table] = {}
         for table in sorted(tables.values(), key=lambda table: -table.shards - bool(table.cluster)):
@@ -102,15 +126,153 @@ class Describer:
                 self._catalogue.skipped[table.name] = f"its rows move as {chosen.name}"
 
 
-def _read(shards: Sequence[Shard], names: Collection[TableName]) -> dict[TableName, Copies]:
-    listings = on_each(shards, lambda _, shard: shard.ask(lambda node: read_entries(node, names)))
-    copies: dict[TableName, Copies] = {}
+def _read(shards: Sequence[Shard], names: Collection[TableName]) -> dict[TableName, _Copies]:
+    listings = ask_each(shards, lambda node: read_entries(node, names))
+    copies: dict[TableName, _Copies] = {}
     for shard, entries in zip(shards, listings, strict=True):
         for name, entry in entries.items():
             copies.setdefault(name, []).append((shard, entry))
     return copies
 
 
-def _shape(table: Table) -> object:
+def _structure(table: Table) -> object:
     columns = {(column.name, column.type) for column in table.stored_columns}
     return columns, str(table.engine), table.partition_by, table.order_by
+
+
+class _ShardFinder:
+    """Groups servers into shards, so that each row is read once and from a current replica.
+
+    Each server is asked once about all the Replicated tables among `copies`.
+    """
+
+    def __init__(self, copies: Mapping[TableName, _Copies]) -> None:
+        self._names = {name for name, own in copies.items() if _is_replicated(own[0][1])}
+        self._states: dict[Node, dict[TableName, ReplicaState | None]] = {}
+        self._silent: set[Node] = set()
+        self._shards: dict[tuple[tuple[Node, ...], ...], Shard] = {}
+
+    def shards_of(self, copies: _Copies) -> list[Shard]:
+        """Returns the table's shards. Hosts that are listed side by side may be replicas."""
+        groups: list[_Copies] = []
+        for copy in copies:
+            group = next((g for g in groups if any(self._hold_same(copy, c) for c in g)), None)
+            if group is None:
+                groups.append([copy])
+            else:
+                group.append(copy)
+        return [self._shard(group) for group in groups]
+
+    def _hold_same(self, one: tuple[Shard, Entry], other: tuple[Shard, Entry]) -> bool:
+        nodes, entries = (one[0].node, other[0].node), (one[1], other[1])
+        if nodes[0].identity == nodes[1].identity:
+            return True
+        if all(entry.engine.startswith("Shared") for entry in entries):
+            return entries[0].uuid == entries[1].uuid
+        if not all(map(_is_replicated, entries)):
+            return False
+        first, second = (self._state(node, entries[0].name) for node in nodes)
+        answer = are_replicas(first, second) if first and second else None
+        if answer is None:
+            raise MigrationError(
+                f"Keeper does not tell whether the {nodes[1]} and the {nodes[0]} are replicas of "
+                "it. Restore their Keeper sessions, or list replicas together: `hosts: [[a, b]]`."
+            )
+        return answer
+
+    def _shard(self, group: _Copies) -> Shard:
+        listed, entry = group[0]
+        members = tuple(dict.fromkeys(node for shard, _ in group for node in shard.replicas))
+        usable: tuple[Node, ...] = ()
+        if len(members) > 1 and _is_replicated(entry):
+            usable = tuple(most_current(self._known_states(members, entry.name)))
+        if not usable and len(group) == 1:
+            return listed
+        # With nothing to rank them by, the one that has just answered goes first.
+        usable = usable or tuple(dict.fromkeys((listed.node, *members)))
+        # Tables that share a Shard are listed in one statement.
+        return self._shards.setdefault((usable, members), Shard(usable, members=members))
+
+    def _known_states(self, nodes: Sequence[Node], name: TableName) -> dict[Node, ReplicaState]:
+        states = {}
+        for node in (node for node in nodes if node not in self._silent):
+            try:
+                if state := self._state(node, name):
+                    states[node] = state
+            except (AccessError, UnreachableError):
+                self._silent.add(node)  # `cutover` reports either.
+        return states
+
+    def _state(self, node: Node, name: TableName) -> ReplicaState | None:
+        known = self._states.setdefault(node, {})
+        if name not in known:
+            names = (self._names | {name}) - known.keys()
+            known |= dict.fromkeys(names) | read_replica_states(node, names)
+        return known[name]
+
+
+def _is_replicated(entry: Entry) -> bool:
+    return entry.engine.startswith("Replicated")
+
+
+_BY_HAND = "Create it on the target by hand"
+_OBSTACLES = {
+    "Set": "the rows of a Set table cannot be read",
+    "KeeperMap": "it would share the source's rows through its Keeper path",
+    "TimeSeries": "its rows are in hidden tables",
+    "Alias": "Alias tables are not supported",
+    "Loop": "Loop tables are not supported",
+    "LiveView": "live views are not supported",
+    "WindowView": "window views are not supported",
+}
+_KEEPER_SETTINGS = ("keeper_path", "zookeeper_path")
+
+
+def _as_object(entry: Entry) -> SchemaObject | None:
+    kind, body = split_statement(entry.statement)
+    if not kind:
+        return None
+    found = SchemaObject(entry.name, entry.engine, kind, body)
+    if entry.engine in ("View", "MaterializedView") and kind != "TABLE":
+        found = _as_view(entry, found)
+    obstacle = found.obstacle or _obstacle(found)
+    return replace(found, hazard=_hazard(found), obstacle=obstacle and f"{obstacle}. {_BY_HAND}")
+
+
+def hidden_table_name(view: TableName, uuid: str) -> TableName:
+    """Names the table of a view with no TO. Views in an Ordinary database have no UUID."""
+    return TableName(view.database, f".inner_id.{uuid}" if uuid else f".inner.{view.table}")
+
+
+def _as_view(entry: Entry, found: SchemaObject) -> SchemaObject:
+    view = parse_view(found.body)
+    destination = view.destination
+    if replace(entry, engine=view.engine).holds_rows:
+        # The catalogue lists its hidden table under the view's own name.
+        destination = identifier(*entry.name)
+    elif view.engine not in ("", "Null"):
+        found = replace(found, obstacle=f"its hidden table is a {view.engine}")
+    if view.security and not view.security.endswith("INVOKER"):
+        # The same name may be another user on the target, and ours has too many rights to lend.
+        note = f"`{view.security}` is left out. Set it with ALTER TABLE ... MODIFY SQL SECURITY."
+        found = replace(found, notes=(note,))
+    return replace(found, body=view.body(destination))
+
+
+def _obstacle(found: SchemaObject) -> str:
+    if HIDDEN in found.body:
+        return "the source hides a password or another value in its definition"
+    words = [token.text for token in tokens(found.body) if token.kind == "word" and not token.depth]
+    if found.kind == "TABLE" and any(word.endswith(_KEEPER_SETTINGS) for word in words):
+        return "it would share the source's Keeper path"
+    return _OBSTACLES.get(found.engine, "")
+
+
+def _hazard(found: SchemaObject) -> str:
+    if found.is_refreshable:
+        return "it would refresh itself, beside the copy of its rows"
+    if external := Rewriter(found.body, found.name.database).external:
+        return f"it reaches outside the server through {external[0]}()"
+    if found.engine not in (*LOCAL_ENGINES, *_OBSTACLES):
+        return f"its engine, {found.engine}, reaches outside the server"
+    return ""

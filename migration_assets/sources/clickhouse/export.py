@@ -1,4 +1,4 @@
-"""One shard writes its share of some partitions to the staging area, and says what it wrote."""
+"""Has one shard write partitions, or the rows added since a watermark, to the staging area."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from migration_assets.clickhouse.hidden_rows import describe_hidden
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import HASH_COLUMN, FileLayout, StagingSql
-from migration_assets.clickhouse.system_tables import NodePartition, read_partitions
+from migration_assets.clickhouse.system_tables import NodePartition, among, read_partitions
 from migration_assets.clickhouse.topology import Shard
 from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import BadExportError, MigrationError, TransientError
@@ -23,7 +23,6 @@ from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.sources.base import ExportOrder
-from migration_assets.sources.clickhouse.tails import watermark_of
 from migration_assets.staging.bucket import Bucket
 
 # The server holds upload buffers for every file until the statement ends.
@@ -31,10 +30,11 @@ _MAX_FILES = 32
 # A backup uploads many files at once from disk, so cutting each into pieces only adds requests.
 _BACKUP_SETTINGS = {"s3_max_single_part_upload_size": 256 * 2**20}
 # Each attempt has a prefix of its own, so asking whether a file exists would be a wasted request.
-_NO_LOOK_FIRST = {"s3_truncate_on_insert": 1}
+_OVERWRITE = {"s3_truncate_on_insert": 1}
 
 
 def reading_of(plan: TablePlan, instant: int | None = None, *, final: bool = True) -> Reading:
+    """Says how to read the rows that a plan copies, less those expired by `instant`."""
     values = {c.target_name: (c.expression, c.type, c.type) for c in plan.columns}
     current = unexpired(plan, values, instant)
     return Reading(
@@ -49,9 +49,10 @@ def reading_of(plan: TablePlan, instant: int | None = None, *, final: bool = Tru
 
 
 class ShardExport:
-    """A scan of the table describes the files only if the partition stood still throughout.
+    """One shard's export of some partitions, with the checksums of what it wrote.
 
-    Otherwise the files themselves are fingerprinted: one statement reads one snapshot.
+    A scan of the table describes the files only if the partition stood still throughout. Otherwise
+    the checksum is taken from the files, since one statement reads one snapshot.
     """
 
     def __init__(
@@ -78,28 +79,26 @@ class ShardExport:
             final = read_checksums(self._node, reading_of(plan), self._start)
             now = self._state(self._node, ids)
             still = [order for order in orders if not self._moved(order, now)]
-        snapshots = {}
-        for order in still:
-            snapshots[order.partition.id] = self._write_still(
-                order, final.get(order.partition.id, EMPTY)
-            )
+        snapshots = {
+            order.partition.id: self._write_still(order, final.get(order.partition.id, EMPTY))
+            for order in still
+        }
         for order in orders:
             if order not in still:
                 snapshots[order.partition.id] = self._write_moving(order)
         end = self._state(self._node, ids)
         for order in still:
+            key = order.partition.id
             if self._moved(order, end):
-                snapshots[order.partition.id] = self._recover(order)
+                snapshots[key] = self._recover(order)
             else:
-                key = order.partition.id
-                stored = [self._start[key].partition]
-                check_nothing_is_hidden(plan, self._node, stored, snapshots[key].checksum)
-                snapshots[key] = replace(
-                    snapshots[key], watermark=watermark_of(plan, self._start[key])
-                )
-        gone = self._state(self._node, ids) if any(self._moved(o, end) for o in still) else end
+                start, written = self._start[key], snapshots[key]
+                check_nothing_is_hidden(plan, self._node, [start.partition], written.checksum)
+                snapshots[key] = replace(written, watermark=_watermark_of(plan, start))
+        if any(self._moved(order, end) for order in still):
+            end = self._state(self._node, ids)
         for order in orders:
-            if order.partition.id not in gone:
+            if order.partition.id not in end:
                 self._discard(order)
                 del snapshots[order.partition.id]
         return snapshots
@@ -141,20 +140,17 @@ class ShardExport:
         return self._snapshot_of_files(order, route)
 
     def _layout(self, route: Route, *, moving: bool = False) -> FileLayout:
-        # Reading back what a lossy encoder wrote would not show the loss; a digest per row does.
-        digests = moving and route is not Route.NATIVE
-        return FileLayout(route, self._plan.fields, self._plan.conversions, has_row_hashes=digests)
+        # Reading back what a lossy encoder wrote would not show the loss; a hash of each row does.
+        hashes = moving and route is not Route.NATIVE
+        return FileLayout(route, self._plan.fields, self._plan.conversions, has_row_hashes=hashes)
 
     def _snapshot_of_files(self, order: ExportOrder, route: Route) -> Snapshot:
         layout, stored = self._layout(route, moving=True), EMPTY
         if keys := [file.key for file in self._bucket.files(order.prefix + self._name)]:
-            digest = (
-                HASH_COLUMN
-                if layout.has_row_hashes
-                else row_hash_sql(self._plan.scheme, layout.values)
-            )
-            files = self._staging.files(keys, layout.format, layout.structure)
-            sql = f"SELECT count(), sum({digest}) FROM {files}"
+            row_hash = HASH_COLUMN
+            if not layout.has_row_hashes:
+                row_hash = row_hash_sql(self._plan.scheme, layout.values)
+            sql = f"SELECT count(), sum({row_hash}) FROM {layout.rows_sql(self._staging, keys)}"
             stored = Checksum(*self._node.rows(sql, layout.settings, heavy=True)[0])
         return Snapshot(
             route=route,
@@ -181,7 +177,7 @@ class ShardExport:
         columns = layout.encoded([column.expression for column in plan.columns])
         if layout.has_row_hashes:
             columns.append(rows.row_hash)
-        settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS, **_NO_LOOK_FIRST}
+        settings = {**plan.query_settings, **layout.settings, **FINAL_SETTINGS, **_OVERWRITE}
         if plan.keeps_unmerged:
             # One thread reads parts in the order of their inserts, which the merge rules go by.
             settings |= {"max_threads": 1, "output_format_parallel_formatting": 0}
@@ -203,16 +199,59 @@ class ShardExport:
         return math.ceil(partition.rows / files) if files > 1 else None
 
     def _discard(self, order: ExportOrder) -> None:
-        self._bucket.delete(file.key for file in self._bucket.files(order.prefix + self._name))
+        delete_files(self._bucket, order.prefix + self._name)
+
+
+def delete_files(bucket: Bucket, prefix: str) -> None:
+    """Deletes the staged files under a prefix."""
+    bucket.delete(file.key for file in bucket.files(prefix))
 
 
 def check_nothing_is_hidden(
     plan: TablePlan, node: Node, stored: Sequence[Partition], seen: Checksum
 ) -> None:
+    """Raises if a scan saw another number of rows than the parts are known to hold."""
     rows, is_exact = sum(p.rows for p in stored), all(p.has_exact_rows for p in stored)
     if is_exact and not (plan.where or plan.source.engine.merges_rows) and seen.rows != rows:
         raise hidden_rows_error(describe_hidden(node, rows, seen.rows))
 
 
 def hidden_rows_error(message: str) -> MigrationError:
+    """Builds the error for rows that a row policy hides, with its remedy."""
     return MigrationError(f"{message} Lift the row policy or filter, or state it in `where`.")
+
+
+def _watermark_of(plan: TablePlan, state: NodePartition) -> str:
+    """Records the table, its last insert, its last change of any kind, and its row count."""
+    source, partition = plan.source, state.partition
+    is_simple = source.shards == 1 and not source.merges_change_rows and not partition.has_patches
+    if not is_simple or not state.blocks or state.lagging:
+        return ""
+    return f"{source.uuid}/{state.blocks[1]}/{state.newest}/{partition.rows}"
+
+
+def is_untouched(node: Node, plan: TablePlan, partition: str, watermark: str) -> bool:
+    """Returns whether the parts up to the watermark still hold the rows that were exported.
+
+    No mutation, drop or merge across the watermark can be undone, so true now was true all along.
+    """
+    uuid, last_insert, newest, rows = watermark.rsplit("/", 3)
+    [(rows_before, newest_before, patches)] = node.rows(
+        f"WITH partition_id = {literal(partition)} AND max_block_number <= {int(last_insert)} "
+        "AS old SELECT sumIf(rows, old), maxIf(data_version, old), "
+        "countIf(startsWith(partition_id, 'patch-') AND endsWith(partition_id, "
+        f"{literal('-' + partition)})) "
+        f"FROM system.parts WHERE active AND {among([plan.source.stored_in], 'table')}"
+    )
+    return bool(
+        uuid == plan.source.uuid
+        and rows_before == int(rows)
+        and newest_before <= int(newest)
+        and not patches
+    )
+
+
+def after_watermark(plan: TablePlan, watermark: str) -> TablePlan:
+    """Narrows a plan to the parts whose first insert came after the watermark."""
+    later = f"toInt64(splitByChar('_', _part)[2]) > {int(watermark.rsplit('/', 3)[1])}"
+    return replace(plan, where=f"({plan.where}\n) AND {later}" if plan.where else later)

@@ -4,13 +4,16 @@ Each check is a small function of one server. None flushes anything, as the sour
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from migration_assets.clickhouse.definition import parse_engine
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
-from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, NO_UUID, Node
+from migration_assets.clickhouse.object_text import parse_view, split_statement
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import (
     Holdings,
@@ -19,12 +22,74 @@ from migration_assets.clickhouse.replicas import (
     read_replica_states,
     some_of,
 )
+from migration_assets.clickhouse.sql_text import tokens, unquote
 from migration_assets.clickhouse.system_tables import among
 from migration_assets.clickhouse.topology import Topology, on_each
 from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError, UnreachableError
 from migration_assets.model.table import TableName
-from migration_assets.sources.clickhouse.feeders import Upstream, read_upstreams, upstream_of
+from migration_assets.sources.clickhouse.catalogue import hidden_table_name
+
+# Where the destination's database stands among the engine's arguments. Its name comes next.
+_DESTINATION_AT = {"Buffer": 0, "Alias": 0, "Distributed": 1, "Remote": 1, "RemoteSecure": 1}
+
+
+@dataclass(frozen=True)
+class _Upstream:
+    """A table or view on one server that passes its inserts on."""
+
+    node: Node
+    name: TableName
+    engine: str
+    arguments: tuple[str, ...]
+    # None also where our user may not see the definition, which takes SHOW COLUMNS.
+    destination: TableName | None
+    # The materialized views that an insert into it fires.
+    views: tuple[TableName, ...]
+
+
+def _read_upstreams(node: Node) -> list[_Upstream]:
+    """Lists those that our user may see, whatever they feed."""
+    upstreams = []
+    for database, table, uuid, engine, engine_full, statement, *views in node.rows(
+        "SELECT database, name, toString(uuid), engine, engine_full, create_table_query, "
+        f"dependencies_database, dependencies_table FROM system.tables WHERE {IN_LOCAL_DATABASES} "
+        f"AND (notEmpty(dependencies_table) OR engine IN {('MaterializedView', *_DESTINATION_AT)})"
+    ):
+        name, destination, arguments = TableName(database, table), None, tuple[str, ...]()
+        if statement and engine == "MaterializedView":
+            destination = _view_destination(name, uuid, statement)
+        elif statement and (at := _DESTINATION_AT.get(engine)) is not None:
+            arguments = tuple(map(unquote, parse_engine(engine_full).arguments))
+            place = arguments[at : at + 2]
+            if len(place) == 2:
+                destination = TableName(place[0] or database, place[1])
+            elif place:
+                destination = TableName(database, place[0])
+        fired = tuple(map(TableName, *views))
+        upstreams.append(_Upstream(node, name, engine, arguments, destination, fired))
+    return upstreams
+
+
+def _upstream_of(tables: Iterable[TableName], upstreams: Collection[_Upstream]) -> set[TableName]:
+    """Returns the tables, and all that feed them in any number of steps, on any server."""
+    fed_by = defaultdict(set)
+    for upstream in upstreams:
+        for name in filter(None, (upstream.destination, *upstream.views)):
+            fed_by[name].add(upstream.name)
+    found, pending = set[TableName](), set(tables)
+    while pending:
+        found |= pending
+        pending = {source for name in pending for source in fed_by[name]} - found
+    return found
+
+
+def _view_destination(view: TableName, uuid: str, statement: str) -> TableName:
+    if destination := parse_view(split_statement(statement)[1]).destination:
+        database, _, table = (token.name or "" for token in tokens(destination))
+        return TableName(database, table)
+    return hidden_table_name(view, "" if uuid == NO_UUID else uuid)
+
 
 _SENDERS = ("Distributed", "Remote", "RemoteSecure")
 # These pass on only what is inserted into them. Any other engine may fetch rows by itself.
@@ -41,12 +106,13 @@ class _Server:
     """One server of the source, and what on it leads to the migrated tables."""
 
     node: Node
-    upstreams: list[Upstream]
+    upstreams: list[_Upstream]
     migrated: set[TableName]
     # The migrated tables and all that feed them.
     upstream: set[TableName]
 
-    def feeding(self, *engines: str) -> list[Upstream]:
+    def feeding(self, *engines: str) -> list[_Upstream]:
+        """Lists the tables of these engines whose inserts reach a migrated table."""
         return [f for f in self.upstreams if f.name in self.upstream and f.engine in engines]
 
     def sizes(self, names: Iterable[TableName | None]) -> dict[TableName | None, tuple[int, int]]:
@@ -61,14 +127,14 @@ class _Server:
 
     @cached_property
     def metrics(self) -> dict[str, int]:
-        """The server's totals of what waits, if our user happens to be allowed to see them."""
+        """Returns the server's totals of what waits, if our user may see them."""
         with suppress(AccessError):
             rows = self.node.rows("SELECT metric, value FROM system.metrics WHERE value > 0")
             return {metric: value for metric, value in rows}  # noqa: C416
         return {}
 
     def not_made(self, check: Check, grants: Iterable[str], sign: str = "") -> Finding:
-        """A check that lacks grants is an obstacle only given a sign that it applies."""
+        """Reports a check that lacks grants: as an obstacle, given a sign that it applies."""
         statement = " ".join(map(self.node.grant_statement, grants))
         if not sign:
             return check.not_made(self.node, statement)
@@ -188,7 +254,7 @@ def _queue_consumers(server: _Server) -> Iterator[Finding]:
 
 
 def _hidden_upstreams(server: _Server) -> Iterator[Finding]:
-    """system.tables leaves out what our user may not see, and gives no error."""
+    """Reports missing grants, since system.tables silently omits what our user may not see."""
     try:
         # This also works on servers that are too old for CHECK GRANT.
         server.node.rows("EXISTS TABLE _migration_probe._migration_probe")
@@ -261,13 +327,12 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
                 findings.append(no_answer(node))
             else:
                 servers.setdefault(node.identity, _Server(node, upstreams, migrated, upstream))
-        upstream |= upstream_of(migrated, [f for s in servers.values() for f in s.upstreams])
+        upstream |= _upstream_of(migrated, [f for s in servers.values() for f in s.upstreams])
         pending = []
         # Each server of a Distributed table's cluster has a send queue of its own.
         for server in servers.values():
-            for cluster in {
-                c for f in server.feeding("Distributed") for c in f.arguments[:1]
-            } - clusters:
+            named = {name for f in server.feeding("Distributed") for name in f.arguments[:1]}
+            for cluster in named - clusters:
                 clusters.add(cluster)
                 try:
                     nodes, left_out = topology.neighbours(cluster)
@@ -281,15 +346,15 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
     return list(servers.values()), [*findings, *_unlisted_replicas(list(servers.values()))]
 
 
-def _try_upstreams(_: int, node: Node) -> list[Upstream] | None:
+def _try_upstreams(_: int, node: Node) -> list[_Upstream] | None:
     try:
-        return read_upstreams(node)
+        return _read_upstreams(node)
     except UnreachableError:
         return None
 
 
 def _unlisted_replicas(servers: list[_Server]) -> Iterator[Obstacle]:
-    """A replica is likely to have the same Buffer tables as those that we see."""
+    """Reports replicas that `hosts` omits, which are likely to have the same Buffer tables."""
     if not any(server.feeding("Buffer") for server in servers):
         return
     with suppress(AccessError):  # The check of the replicas asks for that grant.

@@ -1,4 +1,4 @@
-"""The source interface, over each table's shards."""
+"""Reads tables from ClickHouse, each from one replica of each of its shards."""
 
 import re
 from collections import defaultdict
@@ -13,6 +13,7 @@ from migration_assets.clickhouse.hidden_rows import hidden_rows
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import read_replica_states
+from migration_assets.clickhouse.row_hashes import native, portable
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
 from migration_assets.clickhouse.sql_text import columns_in, tokens
 from migration_assets.clickhouse.staged_files import (
@@ -30,7 +31,7 @@ from migration_assets.clickhouse.system_tables import (
     read_content_hashes,
     read_partitions,
 )
-from migration_assets.clickhouse.topology import Shard, Topology, on_each
+from migration_assets.clickhouse.topology import Shard, Topology, ask_each, on_each
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings
@@ -43,19 +44,37 @@ from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
-from migration_assets.sources.base import ExportOrder, Source
+from migration_assets.sources.base import (
+    ExportOrder,
+    Source,
+    SupportsDryRun,
+    SupportsParts,
+    SupportsPreflight,
+    SupportsQueries,
+    SupportsRenames,
+)
 from migration_assets.sources.clickhouse.catalogue import Describer
-from migration_assets.sources.clickhouse.export import ShardExport, hidden_rows_error, reading_of
+from migration_assets.sources.clickhouse.export import (
+    ShardExport,
+    after_watermark,
+    delete_files,
+    hidden_rows_error,
+    is_untouched,
+    reading_of,
+)
 from migration_assets.sources.clickhouse.preflight import check_source
-from migration_assets.sources.clickhouse.shaped import TransformedExport, as_one
-from migration_assets.sources.clickhouse.tails import is_untouched, past
+from migration_assets.sources.clickhouse.vendor_layout import VendorExport, as_one_partition
 from migration_assets.staging.bucket import Bucket
 
-_DIGESTS = ("clickhouse-1", "portable-1")
+_SCHEMES = (native.SCHEME, portable.SCHEME)
 _SYSTEM_DATABASES = ("system", "information_schema", "INFORMATION_SCHEMA")
 
 
-class ClickHouseSource(Source):
+class ClickHouseSource(
+    Source, SupportsDryRun, SupportsPreflight, SupportsRenames, SupportsParts, SupportsQueries
+):
+    """A ClickHouse server or cluster whose servers write the staging area themselves."""
+
     def __init__(
         self, own: ClickHouseSettings, settings: MigrationSettings, bucket: Bucket
     ) -> None:
@@ -66,7 +85,7 @@ class ClickHouseSource(Source):
         self._file_size = settings.staging.file_size
         self._bucket = bucket
         self._entry_for = settings.entry_for
-        self._holders: dict[TableName, list[Shard]] = {}
+        self._shards: dict[TableName, list[Shard]] = {}
         self._stable_filters: dict[tuple[str, tuple[Column, ...]], bool] = {}
         # Tables found to hide no rows from our user since they were last described.
         self._fully_visible: set[TableName] = set()
@@ -77,7 +96,7 @@ class ClickHouseSource(Source):
         # Every host, so that they can be reordered or removed and it is still the same source.
         hosts = (node.address for shard in self._topology.listed for node in shard.replicas)
         names = (*map(str, hosts), entry.node.identity)
-        return ServerFacts(version, entry.node.time_zone, names, _DIGESTS, tuple(Route))
+        return ServerFacts(version, entry.node.time_zone, names, _SCHEMES, tuple(Route))
 
     def precheck(self, probe_prefix: str) -> list[str]:
         def probe(number: int, shard: Shard) -> str:
@@ -98,14 +117,14 @@ class ClickHouseSource(Source):
             ]
             return list_names(node, databases)
 
-        found = on_each(self._topology.listed, lambda _, shard: shard.ask(names_on))
+        found = ask_each(self._topology.listed, names_on)
         hidden = (SCRATCH_PREFIX, ".inner.", ".inner_id.", ".tmp.inner")
         return sorted({n for names in found for n in names if not n.table.startswith(hidden)})
 
     def describe(self, names: Collection[TableName]) -> Catalogue:
         describer = Describer(self._topology)
         catalogue = describer.describe(names)
-        self._holders |= describer.holders
+        self._shards |= describer.shards
         self._fully_visible.difference_update(names)
         return catalogue
 
@@ -113,29 +132,28 @@ class ClickHouseSource(Source):
         held = self._by_shard(tables)
         shards = list(held)
         listings = on_each(shards, lambda _, s: s.ask(lambda node: read_partitions(node, held[s])))
-        shares: dict[TableName, dict[str, list[Partition]]] = {t.name: {} for t in tables}
+        pieces: dict[TableName, dict[str, list[Partition]]] = {t.name: {} for t in tables}
         for shard, listing in zip(shards, listings, strict=True):
             for table in held[shard]:
                 for key, found in listing[table.stored_in].items():
-                    shares[table.name].setdefault(key, []).append(found.partition)
-        joined = {
-            table.name: {
-                key: _joined(table, parts) for key, parts in sorted(shares[table.name].items())
-            }
-            for table in tables
-        }
-        for table in tables:
-            name, own, entry = table.name, joined[table.name], self._entry_for(table.name)
-            if entry and not self._is_stable(table, entry.where):
-                own.update({key: replace(p, is_versioned=False) for key, p in own.items()})
-            if entry and entry.is_whole:
-                joined[name] = as_one(name, own.values(), entry.partitions or ())
+                    pieces[table.name].setdefault(key, []).append(found.partition)
+        return {table.name: self._join_partitions(table, pieces[table.name]) for table in tables}
+
+    def _join_partitions(
+        self, table: Table, pieces: dict[str, list[Partition]]
+    ) -> dict[str, Partition]:
+        joined = {key: _joined(table, pieces[key]) for key in sorted(pieces)}
+        entry = self._entry_for(table.name)
+        if entry and not self._is_stable(table, entry.where):
+            joined = {key: replace(p, is_versioned=False) for key, p in joined.items()}
+        if entry and entry.is_whole:
+            return as_one_partition(table.name, joined.values(), entry.partitions or ())
         return joined
 
     def _by_shard(self, tables: Collection[Table]) -> dict[Shard, list[Table]]:
         held: dict[Shard, list[Table]] = defaultdict(list)
         for table in tables:
-            for shard in self._holders[table.name]:
+            for shard in self._shards[table.name]:
                 held[shard].append(table)
         return held
 
@@ -148,7 +166,7 @@ class ClickHouseSource(Source):
             return False
         key = where, table.columns
         if key not in self._stable_filters:
-            shard = self._holders[table.name][0]
+            shard = self._shards[table.name][0]
             self._stable_filters[key] = shard.ask(lambda node: is_stable(node, table, where))
         return self._stable_filters[key]
 
@@ -160,15 +178,12 @@ class ClickHouseSource(Source):
         values = ", ".join(column.expression for column in plan.columns)
         sql = f"SELECT {values} {reading.rows_sql([''])} LIMIT 0"
         try:
-            self._holders[plan.name][0].ask(lambda node: node.execute(sql, reading.settings))
+            self._shards[plan.name][0].ask(lambda node: node.execute(sql, reading.settings))
         except (AccessError, TransientError):
             raise
         except MigrationError as error:
-            kind = (
-                UsageError
-                if plan.where or plan.conversions or plan.query_settings
-                else MigrationError
-            )
+            is_users_sql = plan.where or plan.conversions or plan.query_settings
+            kind = UsageError if is_users_sql else MigrationError
             raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
     def checksums(
@@ -176,23 +191,21 @@ class ClickHouseSource(Source):
     ) -> dict[str, Checksum]:
         self._refuse_hidden_rows(plan, ids)
         if plan.shape and plan.shape.is_whole:
-            return self._shaped(plan).checksum(WHOLE_TABLE, instant)
+            return self._vendor_export(plan).checksum(WHOLE_TABLE, instant)
         reading = reading_of(plan, instant)
-        shares = on_each(
-            self._holders[plan.name],
-            lambda _, shard: shard.ask(lambda node: read_checksums(node, reading, ids)),
-        )
-        found = {key for share in shares for key in share}
-        return {key: total(share.get(key, EMPTY) for share in shares) for key in found}
+        found = ask_each(self._shards[plan.name], lambda node: read_checksums(node, reading, ids))
+        return {key: total(own.get(key, EMPTY) for own in found) for key in set().union(*found)}
 
     def export(
         self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
     ) -> dict[str, Snapshot]:
         self._refuse_hidden_rows(plan, [order.partition.id for order in orders])
         if plan.shape:
-            return self._shaped(plan).run(orders)
+            return self._vendor_export(plan).run(orders)
         snapshots = {
-            o.partition.id: tail for o in orders if (tail := self._export_increment(plan, o))
+            o.partition.id: increment
+            for o in orders
+            if (increment := self._export_increment(plan, o))
         }
         orders = [order for order in orders if order.partition.id not in snapshots]
         cautious = cautious or not self._is_stable(plan.source, plan.where)
@@ -201,38 +214,39 @@ class ClickHouseSource(Source):
             job = ShardExport(plan, shard, number, self._staging, self._bucket, self._file_size)
             return job.run(orders, cautious=cautious) if orders else {}
 
-        shares = on_each(self._holders[plan.name], export_shard)
+        by_shard = on_each(self._shards[plan.name], export_shard)
         for order in orders:
-            parts = [share[order.partition.id] for share in shares if order.partition.id in share]
+            parts = [own[order.partition.id] for own in by_shard if order.partition.id in own]
             if len({(part.route, part.has_row_hashes) for part in parts}) > 1:
-                # One shard moved and changed its way. A partition's files must all be alike.
-                self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
+                # Rows changed on one shard, which then took another route. Files must be alike.
+                delete_files(self._bucket, order.prefix)
                 snapshots |= self.export(plan, [order], cautious=True)
             elif parts:
                 snapshots[order.partition.id] = _joined_snapshot(parts)
         return snapshots
 
     def _refuse_hidden_rows(self, plan: TablePlan, ids: Collection[str]) -> None:
-        """A `where` may be meant to leave out the same rows, so there only `cutover` objects."""
+        """Raises if a row policy hides rows. With a `where`, that is left to `cutover`.
+
+        The filter may be meant to leave out the same rows.
+        """
         if plan.where or plan.name in self._fully_visible:
             return
-        shares = on_each(
-            self._holders[plan.name],
-            lambda _, s: s.ask(lambda node: hidden_rows(node, plan.source, plan.query_settings)),
-        )
-        for key, message in (item for share in shares for item in share.items()):
+        read = partial(hidden_rows, table=plan.source, settings=plan.query_settings)
+        hidden = ask_each(self._shards[plan.name], read)
+        for key, message in (item for own in hidden for item in own.items()):
             if key in ids or WHOLE_TABLE in ids:
                 raise hidden_rows_error(message)
-        if not any(shares):
+        if not any(hidden):
             self._fully_visible.add(plan.name)
 
     def statements(self, plan: TablePlan, partition: Partition) -> list[str]:
-        return self._shaped(plan, self._outer).statements(partition.id)
+        return self._vendor_export(plan, self._outer).statements(partition.id)
 
-    def _shaped(self, plan: TablePlan, staging: StagingSql | None = None) -> TransformedExport:
-        return TransformedExport(
+    def _vendor_export(self, plan: TablePlan, staging: StagingSql | None = None) -> VendorExport:
+        return VendorExport(
             plan,
-            self._holders[plan.name],
+            self._shards[plan.name],
             staging or self._staging,
             self._bucket,
             has_stable_filter=self._is_stable(plan.source, plan.where),
@@ -241,15 +255,16 @@ class ClickHouseSource(Source):
     def _export_increment(self, plan: TablePlan, order: ExportOrder) -> Snapshot | None:
         if not order.base or plan.source.shards > 1 or not self._is_stable(plan.source, plan.where):
             return None
-        shard, key, mark = self._holders[plan.name][0], order.partition.id, order.base.watermark
-        if not shard.ask(lambda node: is_untouched(node, plan, key, mark)):
+        shard = self._shards[plan.name][0]
+        key, watermark = order.partition.id, order.base.watermark
+        if not shard.ask(lambda node: is_untouched(node, plan, key, watermark)):
             return None
-        pinned = Shard([shard.node])
-        job = ShardExport(past(plan, mark), pinned, 0, self._staging, self._bucket, self._file_size)
-        tail = job.run([replace(order, route=plan.row_route)], cautious=False).get(key)
-        if tail and is_untouched(pinned.node, plan, key, mark):
-            return replace(tail, is_increment=True, watermark="")
-        self._bucket.delete(file.key for file in self._bucket.files(order.prefix))
+        pinned, narrowed = Shard([shard.node]), after_watermark(plan, watermark)
+        job = ShardExport(narrowed, pinned, 0, self._staging, self._bucket, self._file_size)
+        increment = job.run([replace(order, route=plan.row_route)], cautious=False).get(key)
+        if increment and is_untouched(pinned.node, plan, key, watermark):
+            return replace(increment, is_increment=True, watermark="")
+        delete_files(self._bucket, order.prefix)
         return None
 
     def cancel(self) -> None:
@@ -257,50 +272,40 @@ class ClickHouseSource(Source):
 
     def parts_obstacle(self, table: Table) -> str:
         grant = f"BACKUP ON {identifier(*table.stored_in)}"
-        if all(
-            shard.ask(lambda node: node.has_grant(grant)) for shard in self._holders[table.name]
-        ):
-            return ""
-        return f"the source's user lacks GRANT {grant}"
+        granted = (shard.ask(lambda n: n.has_grant(grant)) for shard in self._shards[table.name])
+        return "" if all(granted) else f"the source's user lacks GRANT {grant}"
 
     def expired_rows(self, plan: TablePlan, ids: Collection[str], instant: int) -> int:
         every, kept = (reading_of(plan, moment, final=False) for moment in (None, instant))
         if every.conditions == kept.conditions:
             return 0
-        sql = (
-            f"SELECT (SELECT count() {every.rows_sql(ids)}) - (SELECT count() {kept.rows_sql(ids)})"
-        )
-        counts = on_each(
-            self._holders[plan.name],
-            lambda _, shard: shard.ask(lambda node: node.rows(sql, every.settings, heavy=True)),
-        )
+        before, after = (f"(SELECT count() {reading.rows_sql(ids)})" for reading in (every, kept))
+        sql, shards = f"SELECT {before} - {after}", self._shards[plan.name]
+        counts = ask_each(shards, lambda node: node.rows(sql, every.settings, heavy=True))
         return sum(count for [(count,)] in counts)
 
     def column_sum(
         self, plan: TablePlan, ids: Collection[str], column: str, *, instant: int | None
     ) -> ColumnSum:
         reading = reading_of(plan, instant)
-        shares = on_each(
-            self._holders[plan.name],
-            lambda _, shard: shard.ask(lambda node: read_sum(node, reading, ids, column)),
-        )
-        return sum(shares, ColumnSum())
+        sums = ask_each(self._shards[plan.name], lambda node: read_sum(node, reading, ids, column))
+        return sum(sums, ColumnSum())
 
     def row_sets(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None
     ) -> list[RowSet] | None:
         if plan.shape and plan.shape.is_whole:
             return None
-        reading, shards = reading_of(plan, instant), self._holders[plan.name]
+        reading, shards = reading_of(plan, instant), self._shards[plan.name]
         return [rows for shard in shards for rows in table_rows(shard.node, reading, ids)]
 
     def content_hashes(self, tables: Collection[Table]) -> ContentHashes:
-        nodes = {t.name: [shard.node for shard in self._holders[t.name]] for t in tables}
+        nodes = {t.name: [shard.node for shard in self._shards[t.name]] for t in tables}
         return read_content_hashes(nodes, tables)
 
     def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
         tables = [catalogue.tables[name] for name in sorted(names) if name in catalogue.tables]
-        holdings = [(table, shard) for table in tables for shard in self._holders[table.name]]
+        holdings = [(table, shard) for table in tables for shard in self._shards[table.name]]
         return check_source(self._topology, holdings)
 
     def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
@@ -323,34 +328,34 @@ class ClickHouseSource(Source):
             "ORDER BY create_time, length(mutation_id), mutation_id"
         )
         renames = []
-        for (command,) in self._holders[table.name][0].ask(lambda node: node.rows(sql)):
+        for (command,) in self._shards[table.name][0].ask(lambda node: node.rows(sql)):
             if re.match(r"\(?RENAME COLUMN ", command):
                 *_, old, _, new = (token.name for token in tokens(command) if token.name)
                 renames.append((old, new))
         return renames
 
 
-def _joined(table: Table, shares: Sequence[Partition]) -> Partition:
+def _joined(table: Table, pieces: Sequence[Partition]) -> Partition:
     # A table made anew counts its inserts from the start, so only its UUID tells.
     return replace(
-        shares[0],
-        rows=sum(share.rows for share in shares),
-        bytes=sum(share.bytes for share in shares),
-        parts=sum(share.parts for share in shares),
-        version=short_hash(table.uuid, [share.version for share in shares]),
-        has_exact_rows=all(share.has_exact_rows for share in shares),
-        has_patches=any(share.has_patches for share in shares),
-        written_at=tuple(time for share in shares for time in share.written_at),
+        pieces[0],
+        rows=sum(piece.rows for piece in pieces),
+        bytes=sum(piece.bytes for piece in pieces),
+        parts=sum(piece.parts for piece in pieces),
+        version=short_hash(table.uuid, [piece.version for piece in pieces]),
+        has_exact_rows=all(piece.has_exact_rows for piece in pieces),
+        has_patches=any(piece.has_patches for piece in pieces),
+        written_at=tuple(time for piece in pieces for time in piece.written_at),
     )
 
 
-def _joined_snapshot(shares: Sequence[Snapshot]) -> Snapshot:
+def _joined_snapshot(pieces: Sequence[Snapshot]) -> Snapshot:
     def summed(parts: list[Checksum | None]) -> Checksum | None:
         return None if None in parts else total(part for part in parts if part)
 
     return replace(
-        shares[0],
-        stored=summed([share.stored for share in shares]),
-        final=summed([share.final for share in shares]),
-        source_moved=any(share.source_moved for share in shares),
+        pieces[0],
+        stored=summed([piece.stored for piece in pieces]),
+        final=summed([piece.final for piece in pieces]),
+        source_moved=any(piece.source_moved for piece in pieces),
     )

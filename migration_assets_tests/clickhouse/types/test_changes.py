@@ -3,11 +3,11 @@ import itertools
 import pytest
 from clickhouse_connect.driver.exceptions import DatabaseError
 
+from migration_assets.clickhouse.row_hashes.native import row_hash
 from migration_assets.clickhouse.types import (
     conversion_error,
     convert,
     outside_old_calendar,
-    row_hash,
     type_change,
 )
 from migration_assets.model.errors import MigrationError

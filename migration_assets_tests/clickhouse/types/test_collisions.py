@@ -6,9 +6,10 @@ from collections import Counter
 
 import pytest
 
-from migration_assets.clickhouse.digests import ROW_HASHES, mysql_crc, native, portable
+from migration_assets.clickhouse.row_hashes import mysql, native, portable
+from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES
 
-OLD_SCHEMES = sorted(mysql_crc.REPLACED.values())
+OLD_SCHEMES = sorted(mysql.REPLACED.values())
 SCHEMES = sorted(ROW_HASHES.keys() - {*OLD_SCHEMES})
 # Separators, escapes and spellings of NULL: ours, and those of common text formats.
 PIECES = [b"a", b"1", b"\xff", b"\xfd", b"N", b"xFF", b"xFD", b"\0", b"\t", b",", b"\\", b"NULL"]

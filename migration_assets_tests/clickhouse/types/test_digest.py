@@ -1,6 +1,6 @@
 import pytest
 
-from migration_assets.clickhouse.types import row_hash
+from migration_assets.clickhouse.row_hashes.native import row_hash
 from migration_assets_tests.clickhouse.types.catalogue import TYPE_CASES, case
 from migration_assets_tests.clickhouse.types.queries import column, new_table, run, table_of
 

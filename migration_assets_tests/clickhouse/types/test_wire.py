@@ -5,12 +5,8 @@ import uuid
 import pytest
 from clickhouse_connect.driver.exceptions import DatabaseError
 
-from migration_assets.clickhouse.types import (
-    format_settings,
-    pin_time_zone,
-    row_hash,
-    wire_column,
-)
+from migration_assets.clickhouse.row_hashes.native import row_hash
+from migration_assets.clickhouse.types import format_settings, pin_time_zone, wire_column
 from migration_assets.model.errors import MigrationError
 from migration_assets_tests.clickhouse.types.catalogue import TYPE_CASES, case, random_schema
 from migration_assets_tests.clickhouse.types.queries import carry, run, staged_file, table_of

@@ -237,7 +237,7 @@ def test_queued_asynchronous_inserts_are_an_obstacle(scenario, monkeypatch):
 
 
 def test_rows_that_a_row_policy_hides_never_give_a_green_verdict(scenario):
-    engines = {"replacing": "ReplacingMergeTree ORDER BY id", "memory": "StateStore"}
+    engines = {"replacing": "ReplacingMergeTree ORDER BY id", "memory": "Memory"}
     engines |= {"blank": engines["replacing"], "blank_log": "TinyLog"}
     patchable = "SETTINGS enable_block_number_column = 1, enable_block_offset_column = 1"
     scenario.on_source("CREATE DATABASE test_policies")
