@@ -90,6 +90,11 @@ def parse_view(body: str) -> View:
     )
 
 
+def hidden_table_name(view: TableName, uuid: str) -> TableName:
+    """Names the table of a view with no TO. Views in an Ordinary database have no UUID."""
+    return TableName(view.database, f".inner_id.{uuid}" if uuid else f".inner.{view.table}")
+
+
 def with_global_joins(body: str) -> str:
     """Makes a view's joins GLOBAL, since a server refuses to join Distributed tables otherwise."""
     view = parse_view(body)

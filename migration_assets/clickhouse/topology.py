@@ -60,7 +60,7 @@ class Topology:
     """The servers that the settings list, and those of any cluster that they know."""
 
     def __init__(self, role: str, settings: ClickHouseSettings) -> None:
-        self._role, self._settings = role, settings
+        self.role, self._settings = role, settings
         self._nodes: dict[Address, Node] = {}
         self._clusters: dict[str, list[Shard]] = {}
         self._lock = threading.Lock()
@@ -107,14 +107,14 @@ class Topology:
 
     def _node(self, address: Address, *, native: bool, tls: bool) -> Node:
         if address not in self._nodes:
-            self._nodes[address] = Node(self._role, address, self._settings, native=native, tls=tls)
+            self._nodes[address] = Node(self.role, address, self._settings, native=native, tls=tls)
         return self._nodes[address]
 
     def _resolve(self, cluster: str) -> list[Shard]:
         sql = _members_sql(cluster)
         members = self.entry.ask(lambda node: node.rows(sql))
         if not members:
-            raise MigrationError(f"The {self._role} has no cluster {cluster!r} in system.clusters.")
+            raise MigrationError(f"The {self.role} has no cluster {cluster!r} in system.clusters.")
         by_shard = {key: list(rows) for key, rows in groupby(members, key=lambda m: (m[0], m[1]))}
         if not self._settings.hosts:
             # system.clusters gives native ports only.
@@ -133,7 +133,7 @@ class Topology:
             rows[0][2] for (number, _), rows in by_shard.items() if number not in listed
         ]:
             raise MigrationError(
-                f"{self._role}.hosts lacks a shard of the cluster {cluster!r}: add {missing[0]}."
+                f"{self.role}.hosts lacks a shard of the cluster {cluster!r}: add {missing[0]}."
             )
         return [Shard(listed[number].replicas, weight) for number, weight in by_shard]
 

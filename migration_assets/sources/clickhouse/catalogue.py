@@ -9,6 +9,7 @@ from migration_assets.clickhouse.object_mentions import Rewriter
 from migration_assets.clickhouse.object_text import (
     HIDDEN,
     LOCAL_ENGINES,
+    hidden_table_name,
     parse_view,
     split_statement,
 )
@@ -237,11 +238,6 @@ def _as_object(entry: Entry) -> SchemaObject | None:
         found = _as_view(entry, found)
     obstacle = found.obstacle or _obstacle(found)
     return replace(found, hazard=_hazard(found), obstacle=obstacle and f"{obstacle}. {_BY_HAND}")
-
-
-def hidden_table_name(view: TableName, uuid: str) -> TableName:
-    """Names the table of a view with no TO. Views in an Ordinary database have no UUID."""
-    return TableName(view.database, f".inner_id.{uuid}" if uuid else f".inner.{view.table}")
 
 
 def _as_view(entry: Entry, found: SchemaObject) -> SchemaObject:

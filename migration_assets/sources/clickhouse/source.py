@@ -11,6 +11,7 @@ from migration_assets.clickhouse.checksum import read_checksums, read_sum
 from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.hidden_rows import hidden_rows
 from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.preflight import check_servers
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import read_replica_states
 from migration_assets.clickhouse.row_hashes import native, portable
@@ -62,7 +63,6 @@ from migration_assets.sources.clickhouse.export import (
     is_untouched,
     reading_of,
 )
-from migration_assets.sources.clickhouse.preflight import check_source
 from migration_assets.sources.clickhouse.vendor_layout import VendorExport, as_one_partition
 from migration_assets.staging.bucket import Bucket
 
@@ -306,7 +306,7 @@ class ClickHouseSource(
     def preflight(self, catalogue: Catalogue, names: Collection[TableName]) -> list[Finding]:
         tables = [catalogue.tables[name] for name in sorted(names) if name in catalogue.tables]
         holdings = [(table, shard) for table in tables for shard in self._shards[table.name]]
-        return check_source(self._topology, holdings)
+        return check_servers(self._topology, holdings)
 
     def replica_lag(self, tables: Collection[Table]) -> dict[TableName, int]:
         lags: dict[TableName, int] = {}

@@ -227,7 +227,9 @@ def test_queued_asynchronous_inserts_are_an_obstacle(scenario, monkeypatch):
     rows = Node.rows
 
     def with_queue(node, sql, *rest, **named):
-        return rows(node, sql.replace("FROM system.asynchronous_inserts", queue), *rest, **named)
+        if node.role == "source":
+            sql = sql.replace("FROM system.asynchronous_inserts", queue)
+        return rows(node, sql, *rest, **named)
 
     monkeypatch.setattr(Node, "rows", with_queue)
     read_as(scenario, "cutover_reader", query_settings={"wait_for_async_insert": 0})

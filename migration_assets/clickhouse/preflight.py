@@ -1,11 +1,11 @@
-"""The preflight checks of a ClickHouse source: writes that were accepted and are not read yet.
+"""The cutover's checks of ClickHouse servers, for writes that were accepted and do not show yet.
 
-Each check is a small function of one server. None flushes anything, as the source is only read.
+Each check is a small function of one server. None flushes anything: it only says how to.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +13,7 @@ from functools import cached_property
 from migration_assets.clickhouse.definition import parse_engine
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
 from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, NO_UUID, Node
-from migration_assets.clickhouse.object_text import parse_view, split_statement
+from migration_assets.clickhouse.object_text import hidden_table_name, parse_view, split_statement
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import (
     Holdings,
@@ -28,7 +28,6 @@ from migration_assets.clickhouse.topology import Topology, on_each
 from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError, UnreachableError
 from migration_assets.model.table import TableName
-from migration_assets.sources.clickhouse.catalogue import hidden_table_name
 
 # Where the destination's database stands among the engine's arguments. Its name comes next.
 _DESTINATION_AT = {"Buffer": 0, "Alias": 0, "Distributed": 1, "Remote": 1, "RemoteSecure": 1}
@@ -103,13 +102,17 @@ _EVERY_TABLE = "SHOW TABLES, SHOW COLUMNS ON *.*"
 
 @dataclass
 class _Server:
-    """One server of the source, and what on it leads to the migrated tables."""
+    """One server, and what on it leads to the migrated tables."""
 
     node: Node
     upstreams: list[_Upstream]
     migrated: set[TableName]
     # The migrated tables and all that feed them.
     upstream: set[TableName]
+
+    @property
+    def is_target(self) -> bool:
+        return self.node.role == "target"
 
     def feeding(self, *engines: str) -> list[_Upstream]:
         """Lists the tables of these engines whose inserts reach a migrated table."""
@@ -133,6 +136,13 @@ class _Server:
             return {metric: value for metric, value in rows}  # noqa: C416
         return {}
 
+    def obstacle(
+        self, check: Check, table: TableName, message: str, remedy: str, item: str = ""
+    ) -> Obstacle:
+        """Builds an obstacle. Accepting it on one side must not cover the table on the other."""
+        side = "target" if self.is_target else ""
+        return check.obstacle(table, message, remedy, item="-".join(filter(None, (side, item))))
+
     def not_made(self, check: Check, grants: Iterable[str], sign: str = "") -> Finding:
         """Reports a check that lacks grants: as an obstacle, given a sign that it applies."""
         statement = " ".join(map(self.node.grant_statement, grants))
@@ -141,8 +151,8 @@ class _Server:
         return check.obstacle(self.node, sign, f"Run there: {statement}", item="not-checked")
 
 
-def check_source(topology: Topology, holdings: Holdings) -> list[Finding]:
-    """Makes every check on every shard and replica."""
+def check_servers(topology: Topology, holdings: Holdings) -> list[Finding]:
+    """Checks the queues, replicas and row policies on every server of a source or a target."""
     if not holdings:
         return []
     servers, findings = _find_servers(topology, holdings)
@@ -152,6 +162,9 @@ def check_source(topology: Topology, holdings: Holdings) -> list[Finding]:
         known = {found.id for found in findings if isinstance(found, Obstacle)}
         again = _check_each(servers)
         findings += [f for f in again if isinstance(f, Obstacle) and f.id not in known]
+    elif topology.role == "target":
+        # With no queue in sight, a target that is not in use yet needs no further grants.
+        findings = [found for found in findings if isinstance(found, Obstacle)]
     findings += [*check_replicas(holdings), *check_hidden_rows(holdings)]
     return _merged(findings)
 
@@ -165,7 +178,8 @@ def _buffered_rows(server: _Server) -> Iterator[Finding]:
             # The server adds the destination's rows to the buffer's own, if it knows them.
             waiting = rows - sizes.get(buffer.destination, (rows, 0))[0]
             amount = f"{waiting:,} rows wait" if waiting > 1 else "Rows wait"
-            yield Check.BUFFERED_ROWS.obstacle(
+            yield server.obstacle(
+                Check.BUFFERED_ROWS,
                 buffer.name,
                 f"{amount} in this Buffer table on the {server.node}.",
                 f"Flush it there: OPTIMIZE TABLE {identifier(*buffer.name)}",
@@ -176,7 +190,8 @@ def _send_queues(server: _Server) -> Iterator[Finding]:
     names = [upstream.name for upstream in server.feeding(*_SENDERS)]
     for name, (_, size) in server.sizes(names).items():
         if name and size:
-            yield Check.DISTRIBUTED_QUEUE.obstacle(
+            yield server.obstacle(
+                Check.DISTRIBUTED_QUEUE,
                 name,
                 f"{size:,} bytes of inserts wait in its send queue on the {server.node}.",
                 f"Send them from there: SYSTEM FLUSH DISTRIBUTED {identifier(*name)}",
@@ -198,7 +213,8 @@ def _broken_sends(server: _Server) -> Iterator[Finding]:
         yield server.not_made(Check.DISTRIBUTED_QUEUE, grants, sign if is_likely else "")
         return
     for database, table, path in queues:
-        yield Check.DISTRIBUTED_QUEUE.obstacle(
+        yield server.obstacle(
+            Check.DISTRIBUTED_QUEUE,
             TableName(database, table),
             f"The {server.node} could not send some inserts, and keeps them in {path}broken.",
             "Insert those rows again, or give them up. Then remove the files.",
@@ -221,7 +237,8 @@ def _async_inserts(server: _Server) -> Iterator[Finding]:
     if missing:
         yield server.not_made(Check.ASYNC_INSERTS, missing, _sign_of_async_inserts(server))
     for database, table, size in queued:
-        yield Check.ASYNC_INSERTS.obstacle(
+        yield server.obstacle(
+            Check.ASYNC_INSERTS,
             TableName(database, table),
             f"{size:,} bytes of asynchronous inserts are queued for it on the {node}.",
             "Wait for them, or run there: SYSTEM FLUSH ASYNC INSERT QUEUE",
@@ -233,7 +250,7 @@ def _sign_of_async_inserts(server: _Server) -> str:
         return "Asynchronous inserts are queued, and our user may not see for which tables."
     # An insert that waits for its flush has been stored by the time that its writer stops.
     [(waits,)] = server.node.rows("SELECT getSetting('wait_for_async_insert')")
-    if not waits:
+    if not waits and not server.is_target:
         return (
             "This server confirms asynchronous inserts before it stores them "
             "(wait_for_async_insert = 0), and our user may not see their queue."
@@ -273,9 +290,10 @@ def _hidden_upstreams(server: _Server) -> Iterator[Finding]:
         )
         sign = f"{what}, and our user may not see for which table."
         yield server.not_made(check, [_EVERY_TABLE], sign if is_likely else "")
-    sign = "A Kafka table consumes, and our user may not see which tables it feeds."
-    is_likely = "KafkaConsumers" in server.metrics
-    yield server.not_made(Check.QUEUE_CONSUMER, [_EVERY_TABLE], sign if is_likely else "")
+    if not server.is_target:
+        sign = "A Kafka table consumes, and our user may not see which tables it feeds."
+        is_likely = "KafkaConsumers" in server.metrics
+        yield server.not_made(Check.QUEUE_CONSUMER, [_EVERY_TABLE], sign if is_likely else "")
 
 
 def _unfinished_mutations(server: _Server) -> Iterator[Finding]:
@@ -297,19 +315,16 @@ def _unfinished_mutations(server: _Server) -> Iterator[Finding]:
             )
 
 
-_CHECKS: tuple[Callable[[_Server], Iterable[Finding]], ...] = (
-    _queue_consumers,
-    _async_inserts,
-    _buffered_rows,
-    _send_queues,
-    _broken_sends,
-    _hidden_upstreams,
-    _unfinished_mutations,
-)
+_QUEUE_CHECKS = (_async_inserts, _buffered_rows, _send_queues, _broken_sends, _hidden_upstreams)
+_SOURCE_CHECKS = (_queue_consumers, *_QUEUE_CHECKS, _unfinished_mutations)
 
 
 def _check_each(servers: list[_Server]) -> list[Finding]:
-    found = on_each(servers, lambda _, server: [f for check in _CHECKS for f in check(server)])
+    def check_one(_: int, server: _Server) -> list[Finding]:
+        checks = _QUEUE_CHECKS if server.is_target else _SOURCE_CHECKS
+        return [finding for check in checks for finding in check(server)]
+
+    found = on_each(servers, check_one)
     return [finding for own in found for finding in own]
 
 
@@ -319,7 +334,9 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
     shards = [*(shard for _, shard in holdings), *topology.listed]
     pending = list(dict.fromkeys(node for shard in shards for node in shard.members))
     servers, findings = dict[str, _Server](), list[Finding]()
-    asked, clusters, upstream = set[Node](), set[str](), set[TableName]()
+    asked, upstream = set[Node](), set[TableName]()
+    # The cluster that we load is among the holdings already.
+    clusters = {table.cluster for table, _ in holdings if topology.role == "target"}
     while pending:
         asked.update(pending)
         for node, upstreams in zip(pending, on_each(pending, _try_upstreams), strict=True):
@@ -342,7 +359,9 @@ def _find_servers(topology: Topology, holdings: Holdings) -> tuple[list[_Server]
                     findings.append(server.not_made(Check.DISTRIBUTED_QUEUE, grants, sign))
                     continue
                 pending += [node for node in nodes if node not in asked]
-                findings += [_not_listed(Check.DISTRIBUTED_QUEUE, f"source {a}") for a in left_out]
+                findings += [
+                    _not_listed(Check.DISTRIBUTED_QUEUE, topology.role, a) for a in left_out
+                ]
     return list(servers.values()), [*findings, *_unlisted_replicas(list(servers.values()))]
 
 
@@ -363,13 +382,13 @@ def _unlisted_replicas(servers: list[_Server]) -> Iterator[Obstacle]:
         ]
         members = {(state.path, member) for state in states for member in state.members}
         for member in sorted({name for _, name in members - {(s.path, s.name) for s in states}}):
-            yield _not_listed(Check.BUFFERED_ROWS, f"source replica {member}")
+            yield _not_listed(Check.BUFFERED_ROWS, servers[0].node.role, f"replica {member}")
 
 
-def _not_listed(check: Check, server: str) -> Obstacle:
+def _not_listed(check: Check, role: str, server: str) -> Obstacle:
     return check.obstacle(
-        server,
-        "This server may queue rows for the migrated tables, and source.hosts does not list it.",
+        f"{role} {server}",
+        f"This server may queue rows for the migrated tables, and {role}.hosts does not list it.",
         "List it there. Or flush its Buffer and Distributed tables yourself, and accept this.",
         item="not-listed",
     )
