@@ -1,172 +1,70 @@
-"""MySQL's tables in ClickHouse's terms."""
+"""Lays out MySQL's tables for copying, and says what the user should know about each."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import takewhile
+from typing import cast
 
-from migration_assets.clickhouse.definition import shard_key
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in
-from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.tables import TableSettings
-from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.errors import CancelledError, MigrationError, TransientError, UsageError
+from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.table import Engine, Table, TableName
-from migration_assets.sources.mysql.cascades import Cascade, Cascades
-from migration_assets.sources.mysql.choice import Choice, as_configured, choose, refuse_too_many
-from migration_assets.sources.mysql.columns import DatePolicy, MySqlColumn
-from migration_assets.sources.mysql.connection import UTC_ZONE, Server
+from migration_assets.model.table import WRITE_NOTE
+from migration_assets.sources.mysql.binlog_values import can_replay
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.connection import MySqlServer
 from migration_assets.sources.mysql.defaults import with_defaults
 from migration_assets.sources.mysql.determinism import is_stable, is_stable_column
-from migration_assets.sources.mysql.listing import is_indexed, list_partitions
-from migration_assets.sources.mysql.partitioning import Partitioning, Whole
-from migration_assets.sources.mysql.rows.values import can_locate
-from migration_assets.sources.mysql.schema import MySqlTable, read_tables
-from migration_assets.staging.bucket import Bucket
-from migration_assets.staging.keys import folder
-
-_TABLE_KINDS = ("BASE TABLE", "SYSTEM VERSIONED")
+from migration_assets.sources.mysql.schema import Cascade, MySqlTable
+from migration_assets.sources.mysql.settings import MySqlTableOptions
+from migration_assets.sources.sql.database import UTC_ZONE, DatePolicy, Trait
+from migration_assets.sources.sql.layout import Layout
 
 
 @dataclass(frozen=True)
-class Layout:
-    """All that the source knows of a table."""
+class MySqlLayout(Layout[MySqlColumn]):
+    """A MySQL table with its settings, its partitioning and the foreign keys that change it."""
 
     table: MySqlTable
-    entry: TableSettings
-    partitioning: Partitioning
     cascades: tuple[Cascade, ...]
 
     @property
-    def name(self) -> TableName:
-        return self.table.name
-
-    @property
-    def is_indexed(self) -> bool:
-        return is_indexed(self.table, self.partitioning)
-
-    @cached_property
-    def copied(self) -> tuple[MySqlColumn, ...]:
-        return tuple(column for column in self.table.columns if self.entry.copies(column.name))
-
-    @cached_property
-    def row_key(self) -> tuple[MySqlColumn, ...]:
-        """Empty unless the table is under `sync: rows`, and has a key that is copied."""
-        key = tuple(
-            column for name in self.table.key for column in self.copied if column.name == name
-        )
-        return key if self.entry.syncs_rows and len(key) == len(self.table.key) else ()
-
-    @cached_property
-    def locator(self) -> tuple[MySqlColumn, ...]:
-        """As much of the key as the log can give. A part of it only finds more rows."""
-        # A TTL may remove a row's newest version before a merge has removed the older ones.
-        return () if self.expires_rows else tuple(takewhile(can_locate, self.row_key))
-
-    @property
-    def expires_rows(self) -> bool:
-        return (self.entry.ttl or "none").lower() != "none"
+    def partition_column(self) -> MySqlColumn | None:
+        return cast(MySqlColumn | None, self.partitioning.column)
 
     @cached_property
     def unstable_part(self) -> str:
-        """Names what may give other rows or values though the table has not changed, if any."""
         if not is_stable(self.table, self.entry.where):
             return "`where`"
         names = (c.name for c in self.copied if not is_stable_column(self.table, c))
         return next((f"virtual column {name}" for name in names), "")
 
-    @property
-    def described(self) -> Table:
-        table = self.table
-        columns = [column for column in table.columns if column.is_known]
-        copied = {column.name for column in columns if self.entry.copies(column.name)}
-        key = [c for name in table.key if copied >= set(table.key) and (c := table.column(name))]
-        names = ", ".join(identifier(column.name) for column in key)
-        sorted_by = {column.name for column in key}
-        if self.entry.order_by is not None:
-            renamed = {self.entry.rename.get(name, name): name for name in copied}
-            sorted_by = {renamed[name] for name in columns_in(self.entry.order_by, renamed)}
-        has_nulls = any(column.may_be_null for column in columns if column.name in sorted_by)
-        return Table(
-            name=table.name,
-            columns=tuple(column.described for column in columns),
-            engine=Engine("MergeTree"),
-            stored_in=table.name,
-            partition_by=self.partitioning.key(),
-            order_by=f"({names})" if len(key) > 1 else names,
-            settings={"allow_nullable_key": "1"} if has_nulls else {},
-            comment=table.comment,
-            shard_by=shard_key([column.described for column in key]),
-            has_chosen_partitions=True,
-            syncs_rows=self.entry.syncs_rows,
-            row_key=tuple(column.name for column in self.row_key),
-            skipped_changes=self.entry.skipped_changes,
-        )
+    @cached_property
+    def basis(self) -> str:
+        columns = [(c.name, c.declared, c.charset, c.is_raw) for c in self.table.columns]
+        options = MySqlTableOptions.of(self.entry)
+        policies = (options.zero_dates, options.out_of_range_dates)
+        cascades = [(*c.parent, c.on_delete, c.on_update) for c in self.cascades]
+        skipped, zone = self.entry.skipped_changes, self.table.time_zone
+        logged = ([c.name for c in self.copied if skipped], [c.name for c in self.locator])
+        rows = [(skipped, logged)] if self.entry.syncs_rows else []
+        # A table that skips changes cannot be compared again, and would stop.
+        zones = [] if zone == UTC_ZONE or skipped else [zone]
+        return short_hash(columns, self.partitioning.key(), policies, cascades, *rows, *zones)
 
 
-class Describer:
-    def __init__(self, server: Server, settings: MigrationSettings, bucket: Bucket) -> None:
-        self._server, self._settings, self._bucket = server, settings, bucket
-        self.layouts: dict[TableName, Layout] = {}
-
-    def describe(self, names: Collection[TableName]) -> Catalogue:
-        catalogue, tables = Catalogue(), read_tables(self._server, names)
-        cascades = Cascades(self._server, tables)
-        for name, table in sorted(tables.items()):
-            entry = self._settings.entry_for(name)
-            if entry is None:
-                continue
-            if table.kind not in _TABLE_KINDS:
-                catalogue.skipped[name] = f"a {table.kind.lower()}; only tables are copied"
-                continue
-            try:
-                table = self._as_read(table, entry)  # noqa: PLW2901
-                layout = Layout(table, entry, self._partitioning(table, entry), cascades.into(name))
-            except (UsageError, TransientError, CancelledError):
-                raise
-            except MigrationError as error:
-                catalogue.problems[name] = str(error)
-            else:
-                self.layouts[name], catalogue.tables[name] = layout, layout.described
-        return catalogue
-
-    def _as_read(self, table: MySqlTable, entry: TableSettings) -> MySqlTable:
-        """The server computes filters and virtual columns in the session's time zone."""
-        table = with_defaults(self._server, _with_options(table, entry))
-        computes = entry.where or any(column.is_virtual for column in table.columns)
-        if not computes or self._server.time_zone == UTC_ZONE:
-            return table
-        columns = (replace(c, is_local=c.data_type == "timestamp") for c in table.columns)
-        return replace(table, columns=tuple(columns), time_zone=self._server.time_zone)
-
-    def _partitioning(self, table: MySqlTable, entry: TableSettings) -> Partitioning:
-        given, key = as_configured(table, entry), folder("sources", "mysql", *table.name)
-        if given and given.column and not entry.copies(given.column.name):
-            raise UsageError(f"`partition_by`: {given.column.name} of {table.name} is not copied.")
-        if given and given.column:
-            # Judged once: a table that grows past the limit has been loaded, and must stay fresh.
-            key += f"accepted-{short_hash(given.key())}.json"
-            if self._bucket.get(key) is None:
-                rows = list_partitions(self._server, table, given)
-                refuse_too_many(table, len(rows), max(table.rows, sum(rows.values())))
-                self._bucket.write(key, Choice(column=given.column.name))
-        return given or self._automatic(table, entry, key + "partitioning.json")
-
-    def _automatic(self, table: MySqlTable, entry: TableSettings, key: str) -> Partitioning:
-        stored = self._bucket.read(key, Choice)
-        kept = stored and stored.applied_to(table)
-        if kept and (kept.column is None or entry.copies(kept.column.name)):
-            return kept
-        copied = [column for column in table.columns if entry.copies(column.name)]
-        choice = choose(self._server, table, copied)
-        self._bucket.write(key, choice)
-        return choice.applied_to(table) or Whole()
+def as_configured(server: MySqlServer, table: MySqlTable, entry: TableSettings) -> MySqlTable:
+    """Returns the table with its settings applied, its defaults translated and its time zone."""
+    table = with_defaults(server, _with_options(table, entry))
+    # The server computes filters and virtual columns in the session's time zone.
+    computes = entry.where or any(column.is_virtual for column in table.columns)
+    if not computes or server.time_zone == UTC_ZONE:
+        return table
+    columns = (replace(c, is_local=c.data_type == "timestamp") for c in table.columns)
+    return replace(table, columns=tuple(columns), time_zone=server.time_zone)
 
 
 def _with_options(table: MySqlTable, entry: TableSettings) -> MySqlTable:
-    for name in entry.raw_columns if entry.pattern.exact_name else ():
+    options = MySqlTableOptions.of(entry)
+    for name in options.raw_columns if entry.pattern.exact_name else ():
         if not table.column(name):
             raise UsageError(f"{table.name} has no column {name}.")
     for column in table.columns:
@@ -175,7 +73,83 @@ def _with_options(table: MySqlTable, entry: TableSettings) -> MySqlTable:
                 f"Column {column.name} is {column.declared}, a type that this release does not "
                 "know. Leave it out with `exclude_columns`."
             )
-    dates = DatePolicy(entry.zero_dates, entry.out_of_range_dates)
-    raw = {name.lower() for name in entry.raw_columns}
+    dates = DatePolicy(options.zero_dates, options.out_of_range_dates)
+    raw = {name.lower() for name in options.raw_columns}
     columns = (replace(c, dates=dates, is_raw=c.name.lower() in raw) for c in table.columns)
     return replace(table, columns=tuple(columns))
+
+
+def cdc_problem(layout: MySqlLayout, obstacle: str, *, is_filtered: bool) -> str:
+    """Returns why the table's CDC settings cannot be honoured, or nothing if they can.
+
+    `obstacle` is why the binlog is of no use, if it is not.
+    """
+    if layout.entry.syncs_rows and obstacle:
+        return f"`sync: rows` needs the binlog, but {obstacle}"
+    skipped, cut = layout.entry.skipped_changes, layout.partition_column
+    if not skipped:
+        return ""
+    opaque = ", ".join(column.name for column in layout.copied if not can_replay(column))
+    obstacles = {
+        "a `ttl` makes it move by partition": layout.expires_rows,
+        f"its {layout.unstable_part} may depend on more than the row": layout.unstable_part,
+        "the binlog's rows reach `where` as local times, which UNIX_TIMESTAMP can misread": (
+            "unix_timestamp" in layout.entry.where.lower()
+            and any(c.is_local for c in layout.copied)
+        ),
+        "it needs a key of integers, dates, bytes, or text in UTF-8 or latin1": (
+            not layout.row_key or layout.locator != layout.row_key
+        ),
+        f"the binlog's values of {opaque} cannot be replayed; use exclude_columns": opaque,
+        "foreign keys cascade into it, which the binlog does not show": layout.cascades,
+        "binlog-do-db or binlog-ignore-db can hide changes; remove the filter": is_filtered,
+        "it is system-versioned": layout.table.kind != "BASE TABLE",
+        "a skipped update could move a row to another partition; partition it by its key": (
+            "update" in skipped and cut and cut not in layout.row_key
+        ),
+    }
+    reason = next((text for text, applies in obstacles.items() if applies), "")
+    return reason and f"It cannot skip {', '.join(skipped)}: {reason}."
+
+
+def cdc_notes(layout: MySqlLayout) -> list[str]:
+    """Returns a note if a table under `sync: rows` has to move by partition."""
+    if not layout.entry.syncs_rows or layout.locator:
+        return []
+    reason = "It has no key that is copied"
+    if layout.expires_rows:
+        reason = "A TTL could remove a row's newest version and leave an older one"
+    elif layout.row_key:
+        reason = f"The binlog's values of {layout.row_key[0].name} cannot be looked up"
+    return [f"{reason}, so changes move by partition, as under `sync: partitions`."]
+
+
+def scan_notes(layout: MySqlLayout) -> list[str]:
+    """Returns a note on each thing that makes a refresh read the whole table."""
+    notes, column = [], layout.partition_column
+    if column and not layout.is_indexed and not layout.locator:
+        notes.append(f"No index finds a partition by {column.name}, so a refresh scans the table.")
+    if parents := sorted({str(cascade.parent) for cascade in layout.cascades}):
+        notes.append(
+            f"Foreign keys cascade from {', '.join(parents)}: a delete or a change of key "
+            "there makes us compare this whole table."
+        )
+    return notes
+
+
+def write_notes(layout: MySqlLayout) -> list[str]:
+    """Returns one note that lists what the application must do itself after the cutover."""
+    table, columns = layout.table, layout.copied
+    features = {
+        "AUTO_INCREMENT on": [c.name for c in columns if Trait.COUNTER in c.traits],
+        "ON UPDATE on": [c.name for c in columns if Trait.SET_ON_UPDATE in c.traits],
+        "the expression that generates": [c.name for c in columns if c.is_generated],
+        "the default of": [c.name for c in columns if c.default and not c.target_default],
+        "uniqueness of": [f"({', '.join(key)})" for key in table.unique_keys],
+        "the constraint": table.constraints,
+        "the trigger": table.triggers,
+    }
+    lacks = [f"{what} {', '.join(names)}" for what, names in features.items() if names]
+    if not table.triggers:
+        lacks.append("any trigger, which only the TRIGGER privilege lets us see")
+    return [f"{WRITE_NOTE}: {'; '.join(lacks)}."]

@@ -1,32 +1,33 @@
-"""Each MySQL type: its type in ClickHouse, and the text in which its values travel."""
+"""Each MySQL type: its type in ClickHouse, and the exact text in which its values travel.
+
+The checksum covers that text. clickhouse/row_hashes/mysql.py prints the same on the target.
+"""
 
 import re
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
+from typing import Literal
 
-from migration_assets.config.mysql import OutOfRangeDates, ZeroDates
+from migration_assets.clickhouse.row_hashes.mysql import ESCAPES, NULL
 from migration_assets.model.table import Column
-from migration_assets.sources.mysql.quoting import unescaped
-
-
-class Form(Enum):
-    INTEGER = auto()
-    DECIMAL = auto()
-    FLOAT = auto()  # as the bits of a double, which no printer can round
-    DATE = auto()
-    DURATION = auto()  # in microseconds
-    TEXT = auto()  # in UTF-8
-    BYTES = auto()
-    UUID = auto()
-
+from migration_assets.sources.mysql.quoting import identifier, literal, unescaped
+from migration_assets.sources.sql.database import (
+    EARLIEST,
+    EPOCH,
+    LATEST,
+    DatePolicy,
+    Form,
+    LineField,
+    SqlColumn,
+    Trait,
+)
 
 _LABEL = re.compile(r"'((?:[^']|'')*)'")
 _MOMENT = "DateTime64({fraction}, 'UTC')"
 _TEXTS = ("char", "varchar", "tinytext", "text", "mediumtext", "longtext", "set", "json")
 _ADDRESSES = ("inet4", "inet6")
 _BLOBS = ("binary", "varbinary", "tinyblob", "blob", "mediumblob", "longblob", "vector")
-_SHAPES = (
+_GEOMETRIES = (
     *("geometry", "point", "linestring", "polygon", "multipoint", "multilinestring"),
     *("multipolygon", "geometrycollection", "geomcollection"),
 )
@@ -48,23 +49,24 @@ TYPES: dict[str, tuple[str, Form]] = {
     "enum": ("String", Form.TEXT),
     "uuid": ("UUID", Form.UUID),
     **dict.fromkeys((*_TEXTS, *_ADDRESSES), ("String", Form.TEXT)),
-    **dict.fromkeys((*_BLOBS, *_SHAPES), ("String", Form.BYTES)),
+    **dict.fromkeys((*_BLOBS, *_GEOMETRIES), ("String", Form.BYTES)),
 }
+SHORT_STRINGS = ("char", "varchar", "binary", "varbinary")
 
-
-@dataclass(frozen=True)
-class DatePolicy:
-    zero: ZeroDates = "stop"
-    out_of_range: OutOfRangeDates = "keep"
+_UTF8 = ("utf8", "utf8mb3", "utf8mb4")
+_SAME_ON_TARGET = ("", "binary", "ascii", *_UTF8)
+_ALWAYS_SPELLABLE = ("", "latin1", "ucs2", "utf16", "utf16le", "utf32")
+# Starts the hex of text that Unicode cannot spell. No UTF-8 holds this byte.
+_UNSPELLABLE = b"\xfc"
+_SMALLEST_NORMAL = "POW(2, -1022)"
+_GREATEST_OFFSET = "INTERVAL 16 HOUR"
 
 
 @dataclass(frozen=True, kw_only=True)
-class MySqlColumn:
-    name: str
-    position: int  # from 0, as in the binlog
+class MySqlColumn(SqlColumn):
+    """A column as information_schema describes it, with the table's settings for it."""
+
     data_type: str
-    declared: str
-    is_nullable: bool = False
     charset: str = ""
     extra: str = ""
     comment: str = ""
@@ -74,23 +76,45 @@ class MySqlColumn:
     # Its expression, on MariaDB. MySQL takes only deterministic ones, so there it is not needed.
     generated_as: str = ""
     is_raw: bool = False
-    dates: DatePolicy = DatePolicy()
-    # A TIMESTAMP that is read in a session outside UTC: see timestamps.py.
+    # A TIMESTAMP that is read in a session outside UTC. There the server prints and compares it as
+    # a local time, and an hour of those repeats when daylight saving ends.
     is_local: bool = False
+
+    @property
+    def sql(self) -> str:
+        return identifier(self.name)
 
     @property
     def is_known(self) -> bool:
         return self.data_type in TYPES
+
+    @cached_property
+    def traits(self) -> frozenset[Trait]:
+        if not self.is_known:
+            return frozenset()
+        is_integer = self.data_type.endswith("int") and self.form is Form.INTEGER
+        is_short, is_same = self.data_type in SHORT_STRINGS, self.charset in _SAME_ON_TARGET
+        if is_short:
+            can_locate = self.is_raw or is_same or self.charset == "latin1"
+        else:
+            can_locate = is_integer or (self.form is Form.DATE and self.dates == DatePolicy())
+        applies = {
+            Trait.KNOWN: True,
+            Trait.INTEGER: is_integer,
+            Trait.COUNTER: "auto_increment" in self.extra,
+            Trait.SET_ON_UPDATE: "on update" in self.extra.lower(),
+            Trait.VIRTUAL: self.is_virtual,
+            Trait.LOCALLY_ORDERED: self.is_local and self.is_virtual,
+            Trait.HASHABLE: is_short and is_same and not self.is_nullable,
+            Trait.LOCATES_ROWS: can_locate and not self.is_virtual,
+        }
+        return frozenset(trait for trait, does in applies.items() if does)
 
     @property
     def form(self) -> Form:
         form = TYPES[self.data_type][1]
         is_bytes = form is Form.TEXT and (self.is_raw or self.charset == "binary")
         return Form.BYTES if is_bytes else form
-
-    @property
-    def is_integer(self) -> bool:
-        return self.data_type.endswith("int") and self.form is Form.INTEGER
 
     @property
     def is_unsigned(self) -> bool:
@@ -106,7 +130,7 @@ class MySqlColumn:
 
     @cached_property
     def labels(self) -> list[str]:
-        """Of an ENUM or a SET."""
+        """The labels of an ENUM or a SET."""
         return [unescaped(label, quote="'") for label in _LABEL.findall(self.declared)]
 
     @cached_property
@@ -127,14 +151,11 @@ class MySqlColumn:
         )
 
     @property
-    def may_be_null(self) -> bool:
-        return self.is_nullable or (self.form is Form.DATE and self.dates.zero == "nullify")
+    def may_grow(self) -> bool:
+        """Whether its text can be longer than its stored value."""
+        return self.form is Form.BYTES or (self.form is Form.TEXT and self.charset not in _UTF8)
 
-    def nullable(self, kind: str) -> str:
-        return f"Nullable({kind})" if self.may_be_null else kind
-
-    @property
-    def described(self) -> Column:
+    def describe(self) -> Column:
         kind = self.nullable(self.plain_type)
         default = "" if self.target_default == "NULL" else self.target_default
         return Column(
@@ -145,3 +166,149 @@ class MySqlColumn:
             comment=self.comment,
             native_type=f"{self.declared} {self.charset}".strip(),
         )
+
+    def line_field(self) -> LineField:
+        name, kind = f"field{self.position}", self.plain_type
+        if self.form is Form.FLOAT:
+            return LineField(
+                name, self.nullable("UInt64"), f"to{kind}(reinterpretAsFloat64({name}))"
+            )
+        if self.form is Form.DATE and self.dates.zero == "stop":
+            # The engine's parser would turn a day that does not exist into one that does.
+            day = name if self.data_type == "date" else f"substring({name}, 1, 10)"
+            is_unreal = "day < '0001' OR toString(toDate32OrZero(day)) != day"
+            # Quicker than CAST, which may also fail on such a day before we have named it.
+            moment = f"toDateTime64OrZero({name}, {self.sizes[0]}, 'UTC')"
+            return LineField(
+                name,
+                self.nullable("String"),
+                f"toDate32OrZero({name})" if self.data_type == "date" else moment,
+                f"arrayFirst(day -> {is_unreal}, groupUniqArray({day}))",
+                "is no date. To accept it, set `zero_dates: epoch` or `zero_dates: nullify` on "
+                "the table.",
+            )
+        if self.form is Form.TEXT and self.charset and not self.charset.startswith("utf"):
+            is_unspellable = f"startsWith({name}, unhex('{_UNSPELLABLE.hex()}'))"
+            return LineField(
+                name,
+                self.nullable(kind),
+                name,
+                f"anyIf(concat('0x', substring({name}, 2, 200)), {is_unspellable})",
+                f"is {self.charset} that Unicode cannot spell. To copy the column's bytes as they "
+                f"are, set `raw_columns: [{self.name}]` on the table.",
+            )
+        return LineField(name, self.nullable(kind), name)
+
+    def stored_bytes(self, logged: bytes) -> bytes:
+        # The binlog leaves the padding out.
+        return logged.ljust(self.sizes[0], b"\0") if self.data_type == "binary" else logged
+
+    def quotient_sql(self, width: int) -> str:
+        return f"{self.sql} DIV {width}"
+
+    def bucket_sql(self, count: int) -> str:
+        return f"CRC32({self.sql}) % {count}"
+
+    def day_sql(self) -> str:
+        return f"LEFT({self._in_utc()}, 10)"
+
+    def compare_day_sql(self, operator: Literal["<", ">="], day: str) -> str:
+        exact = f"{self._in_utc()} {operator} {day}"
+        if not self.is_local:
+            return exact
+        # No index can serve the exact test, so a wider range of local times goes with it.
+        bound = f"{day} {'+' if operator == '<' else '-'} {_GREATEST_OFFSET}"
+        return f"{self.sql} {operator} {bound} AND {exact}"
+
+    def is_zero_date_sql(self) -> str:
+        text = self._date_text()
+        day, last_day = f"SUBSTRING({text}, 9, 2)", f"DAY(LAST_DAY(CONCAT(LEFT({text}, 8), '01')))"
+        is_real = f"{text} >= '0001' AND {day} + 0 BETWEEN 1 AND IFNULL({last_day}, 0)"
+        return f"(({is_real}) IS FALSE AND {text} IS NOT NULL)"
+
+    def is_out_of_range_sql(self) -> str:
+        is_inside = f"LEFT({self._date_text()}, 10) BETWEEN '{EARLIEST}' AND '{LATEST}'"
+        return f"(({is_inside}) IS FALSE AND NOT {self.is_zero_date_sql()})"
+
+    def field_sql(self) -> str:
+        """Prints the value as a field of a line."""
+        if not self.may_be_null:
+            return self._text()
+        stored = self._date() if self.form is Form.DATE else self.sql
+        return f"IF({stored} IS NULL, {literal(NULL)}, {self._text()})"
+
+    def _text(self) -> str:
+        name = self.sql
+        match self.form:
+            case Form.INTEGER | Form.DECIMAL:
+                is_padded = self.data_type in ("bit", "year") or "zerofill" in self.declared
+                return f"({name} + 0)" if is_padded else name
+            case Form.FLOAT:
+                return _float_bits(f"({name} * 1e0)")
+            case Form.DATE:
+                return self._date()
+            case Form.DURATION:
+                seconds = f"HOUR({name}) * 3600 + MINUTE({name}) * 60 + SECOND({name})"
+                sign = f"IF(LEFT({name}, 1) = '-', -1, 1)"
+                return f"((({seconds}) * 1000000 + MICROSECOND({name})) * {sign})"
+            case Form.BYTES:
+                value = f"CONCAT({literal(b'')}, {name})"
+                for byte, escape in ESCAPES.items():
+                    value = f"REPLACE({value}, {literal(byte)}, {literal(escape)})"
+                return value
+            case Form.TEXT | Form.UUID:
+                return _utf8(name, self.charset)
+
+    def _date(self) -> str:
+        """Prints a date or time, after the table's policies."""
+        fraction = self.sizes[0]
+
+        def moment(day: str, time: str, digit: str) -> str:
+            clock = f" {time}{'.' * bool(fraction)}{digit * fraction}"
+            return literal(day if self.data_type == "date" else day + clock)
+
+        text, cases = self._date_text(), []
+        if self.dates.zero != "stop":
+            substitute = "NULL" if self.dates.zero == "nullify" else moment(EPOCH, "00:00:00", "0")
+            cases.append(f"WHEN {self.is_zero_date_sql()} THEN {substitute}")
+        if self.dates.out_of_range == "clamp":
+            first, last = moment(EARLIEST, "00:00:00", "0"), moment(LATEST, "23:59:59", "9")
+            nearest = f"IF({text} < '2', {first}, {last})"
+            cases.append(f"WHEN {self.is_out_of_range_sql()} THEN {nearest}")
+        return f"CASE {' '.join(cases)} ELSE {text} END" if cases else self._in_utc()
+
+    def _date_text(self) -> str:
+        return self._in_utc() if self.is_local else f"CONCAT({self.sql})"
+
+    def _in_utc(self) -> str:
+        """Gives what a session in UTC would print, also for NULL and for the zero date."""
+        name = self.sql
+        if not self.is_local:
+            return name
+        moment = f"TIMESTAMP '1970-01-01 00:00:00' + INTERVAL UNIX_TIMESTAMP({name}) SECOND"
+        text = f"CONCAT(CAST({moment} AS DATETIME({self.sizes[0]})))"
+        return f"IF(UNIX_TIMESTAMP({name}) > 0, {text}, CONCAT({name}))"
+
+
+def _utf8(name: str, charset: str) -> str:
+    if charset in _UTF8:
+        return name
+    converted = f"CONVERT({name} USING utf8mb4)"
+    if charset in _ALWAYS_SPELLABLE:
+        return converted
+    # The server silently puts a question mark for a character that it cannot convert.
+    before, after = (f"CHAR_LENGTH(REPLACE({text}, '?', ''))" for text in (name, converted))
+    shown = f"CONCAT({literal(_UNSPELLABLE)}, HEX({name}))"
+    return f"IF({before} > {after}, {shown}, {converted})"
+
+
+def _float_bits(value: str) -> str:
+    """Computes a double's bits. Scaling by a power of two is exact, but the logarithm is not."""
+    size = f"ABS({value})"
+    normal = f"GREATEST({size}, {_SMALLEST_NORMAL})"
+    near = f"LEAST(FLOOR(LOG2({normal}) + 0.5), 1023)"
+    exponent = f"({near} - ({normal} < POW(2, {near})))"
+    return (
+        f"(((ATAN2({value}, -1) < 0) << 63) + (CAST({exponent} + 1022 AS UNSIGNED) << 52)"
+        f" + CAST({size} / POW(2, {exponent}) * POW(2, 52) AS UNSIGNED))"
+    )

@@ -1,28 +1,28 @@
-"""Sessions on the server, never more at once than `limits.concurrency`."""
+"""Sessions on the server, never more at once than `limits.concurrency`, and their errors."""
 
 import re
-import select
-import socket
 import ssl
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
 import pymysql
-from pymysql.constants import COMMAND
 
-from migration_assets.config.mysql import MySqlSettings
-from migration_assets.model.errors import CancelledError
+from migration_assets.model.errors import (
+    AccessError,
+    CancelledError,
+    MigrationError,
+    TransientError,
+    UnreachableError,
+)
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.failures import explain
-from migration_assets.sources.mysql.quoting import identifier, literal, literals
-
-Row = tuple[Any, ...]
-
-UTC_ZONE = "+00:00"
+from migration_assets.sources.mysql.quoting import identifier, joined, literal, literals
+from migration_assets.sources.mysql.settings import MySqlSettings
+from migration_assets.sources.mysql.wire import LINE_END, Link, read_lines
+from migration_assets.sources.sql.database import UTC_ZONE, LogGoneError, Row, Server, Session
 
 _GREETING_SECONDS = 10
 _NAMES_OF_UTC = ("UTC", "Etc/UTC", UTC_ZONE)
@@ -55,8 +55,24 @@ _OPTIONAL_SETTINGS = {
     "system_versioning_asof": "DEFAULT",
 }
 
+_LOGIN_CODES = {1045, 1130, 1698, 1820, 1862, 3118, 4151}
+# MySQL answers XA RECOVER with 1401, a fatal error in the branch, if the user lacks its grant.
+_GRANT_CODES = {1044, 1142, 1143, 1227, 1401}
+_NO_ANSWER_CODES = {0, 1053, 1927, 2003, 2006, 2013, 2014, 4031}
+_TRANSIENT_CODES = {
+    1040: "too many connections",
+    1203: "too many connections for the user",
+    1205: "lock wait timeout",
+    1213: "deadlock",
+    1226: "the user's resource limit",
+    1317: "killed",
+    1412: "the table's definition has changed",
+}
+_TLS_REQUIRED, _NO_TLS, _LOG_UNREADABLE = 3159, 2026, 1236
+_MAX_MESSAGE = 600
 
-class Connection(pymysql.Connection):
+
+class _Connection(pymysql.Connection):
     def _create_ssl_ctx(self, given: object) -> ssl.SSLContext:
         """Optional TLS checks no certificate, yet PyMySQL would spend 40 ms loading every CA."""
         if given:
@@ -66,26 +82,34 @@ class Connection(pymysql.Connection):
         return context
 
 
-class Session:
-    """The only user of PyMySQL's private socket."""
+class MySqlSession(Link, Session):
+    """One connection, with our settings applied."""
 
     def __init__(self, connection: Any) -> None:
-        self._connection = connection
+        super().__init__(connection)
         self.id: int = connection.thread_id()
-        # Raw bytes leave the driver out of step with the server.
-        self.is_reusable = True
         # The zone that it had when it was opened, and the one that we last gave it.
         self.default_zone = self._zone = ""
-
-    def use_time_zone(self, zone: str) -> None:
-        if zone != self._zone:
-            self.rows(f"SET time_zone = {literal(zone)}")
-            self._zone = zone
 
     def rows(self, sql: str) -> list[Row]:
         with self._connection.cursor() as cursor:
             cursor.execute(sql)
             return list(cursor.fetchall())
+
+    def stream(self, fields: Sequence[str], rows: str) -> Iterator[bytes]:
+        return read_lines(self, f"SELECT CONCAT({joined(fields)}, {literal(LINE_END)}) {rows}")
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        self.rows("START TRANSACTION WITH CONSISTENT SNAPSHOT")
+        yield  # After an error the session is closed, which ends the transaction.
+        self.rows("ROLLBACK")
+
+    def use_time_zone(self, zone: str) -> None:
+        """Sets the session's time zone, unless it has that one already."""
+        if zone != self._zone:
+            self.rows(f"SET time_zone = {literal(zone)}")
+            self._zone = zone
 
     def records(self, sql: str) -> list[dict[str, Any]]:
         """Returns each row by its columns' names, in lower case."""
@@ -103,45 +127,26 @@ class Session:
             self._connection.use_unicode = True
         return bytes(definition).decode(errors="replace")
 
-    def value(self, sql: str) -> Any:
-        return self.rows(sql)[0][0]
-
     def named(self, sql: str) -> dict[str, str]:
-        """Of SHOW VARIABLES or SHOW STATUS."""
+        """Returns the values of SHOW VARIABLES or SHOW STATUS by their names, in lower case."""
         return {name.lower(): value for name, value in self.rows(sql)}
 
-    def send(self, payload: bytes, command: int = COMMAND.COM_QUERY) -> None:
-        self.is_reusable = False
-        self._connection._execute_command(command, payload)
-
-    def receive(self, size: int) -> bytes:
-        """Whatever has arrived, up to `size` bytes."""
-        data: bytes = self._connection._rfile.read1(size)
-        if not data:
-            raise ConnectionResetError("it closed the connection")
-        return data
-
-    def has_data_within(self, seconds: float) -> bool:
-        return bool(select.select([self._connection._sock], [], [], seconds)[0])
-
-    def wait_without_limit(self) -> None:
-        self._connection._read_timeout = None
-
-    def interrupt(self) -> None:
-        with suppress(OSError, AttributeError):
-            socket.socket.shutdown(self._connection._sock, socket.SHUT_RDWR)
-
     def close(self) -> None:
+        """Closes the connection, even if it is broken."""
         with suppress(pymysql.Error):
             self._connection.close()
 
 
-class Server:
+class MySqlServer(Server):
+    """One MySQL or MariaDB server."""
+
+    kind = "mysql"
+
     def __init__(self, settings: MySqlSettings) -> None:
-        self.settings = settings
-        self._places = threading.BoundedSemaphore(settings.limits.concurrency)
-        self._idle: list[Session] = []
-        self._busy: set[Session] = set()
+        self.settings, self.concurrency = settings, settings.limits.concurrency
+        self._places = threading.BoundedSemaphore(self.concurrency)
+        self._idle: list[MySqlSession] = []
+        self._busy: set[MySqlSession] = set()
         self._cancelled = threading.Event()
         self._constants: dict[str, list[Row]] = {}
         weakref.finalize(self, _close_all, self._idle)
@@ -150,8 +155,7 @@ class Server:
         return f"source {self.settings.address}"
 
     @contextmanager
-    def session(self, time_zone: str = UTC_ZONE) -> Iterator[Session]:
-        """Waits for a place, so do not open one inside another."""
+    def session(self, time_zone: str = UTC_ZONE) -> Iterator[MySqlSession]:
         with self._places, self._explained():
             self._check_not_cancelled()
             try:
@@ -172,10 +176,6 @@ class Server:
                     self._idle.append(session)
                 else:
                     session.close()
-
-    def rows(self, sql: str, time_zone: str = UTC_ZONE) -> list[Row]:
-        with self.session(time_zone) as session:
-            return session.rows(sql)
 
     def constant_rows(self, sql: str) -> list[Row]:
         """Runs a query in the default time zone, once."""
@@ -227,12 +227,10 @@ class Server:
 
     @property
     def identity(self) -> str:
-        """The same however the server is addressed."""
         names = ("server_uuid",) if "server_uuid" in self.variables else ("hostname", "port")
         return "/".join(self.variables[name] for name in ("server_id", *names))
 
     def read_installation(self) -> str:
-        """Reads what tells this data folder from a new one on the same host, if anything."""
         if not self.is_mariadb:
             return str(self.rows("SELECT @@server_uuid")[0][0])
         rows = self.rows(
@@ -241,10 +239,10 @@ class Server:
         )
         return str(rows[0][0]) if rows else ""
 
-    def _connect(self) -> Session:
+    def _connect(self) -> MySqlSession:
         settings = self.settings
-        session = Session(
-            Connection(
+        session = MySqlSession(
+            _Connection(
                 host=settings.address.host,
                 port=settings.address.port,
                 user=settings.user,
@@ -286,14 +284,39 @@ class Server:
             _close_all(self._idle)  # Whatever ended this session may have ended those.
             is_coded = isinstance(error, pymysql.Error) and len(error.args) > 1
             code, text = error.args[:2] if is_coded else (0, error)
-            raise explain(code, str(text), str(self)) from None
+            raise _explain(code, str(text), str(self)) from None
 
     def _check_not_cancelled(self) -> None:
         if self._cancelled.is_set():
             raise CancelledError("The run was cancelled.") from None
 
 
-def _close_all(sessions: list[Session]) -> None:
+def _close_all(sessions: list[MySqlSession]) -> None:
     with suppress(IndexError):
         while True:
             sessions.pop().close()
+
+
+def _explain(code: int, text: str, server: str) -> MigrationError:
+    """Sorts one of MySQL's errors into terminal or transient, and adds the remedy."""
+    text = text[:_MAX_MESSAGE].rstrip(".")
+    if "CERTIFICATE_VERIFY_FAILED" in text:
+        return AccessError(
+            f"The TLS certificate of the {server} is not trusted, or is for another host name. "
+            "Set ca_file to the certificate of its authority."
+        )
+    if code in (_TLS_REQUIRED, _NO_TLS):
+        return AccessError(f"The {server} and source.secure disagree about TLS: {text}.")
+    if code in _LOGIN_CODES:
+        return AccessError(
+            f"The {server} refused the login. Check its user and password, and whether it requires "
+            "TLS."
+        )
+    if code in _GRANT_CODES:
+        return AccessError(f"The user lacks a grant on the {server}: {text}.")
+    if code in _NO_ANSWER_CODES:
+        return UnreachableError(
+            f"No answer from the {server} ({text}). Check that it is up, and its host and port."
+        )
+    kind = TransientError if code in _TRANSIENT_CODES else MigrationError
+    return (LogGoneError if code == _LOG_UNREADABLE else kind)(f"The {server} says: {text}.")

@@ -1,18 +1,28 @@
 """What MySQL stores in a column that an insert omits, in ClickHouse's SQL."""
 
 import re
+import time
 from contextlib import suppress
 from dataclasses import replace
-from datetime import date
+from datetime import UTC, datetime
+from functools import cache
+from itertools import pairwise
+from zoneinfo import ZoneInfo, available_timezones
 
 from migration_assets.clickhouse.quoting import literal
 from migration_assets.model.errors import AccessError
-from migration_assets.sources.mysql import lines
-from migration_assets.sources.mysql.columns import Form, MySqlColumn
-from migration_assets.sources.mysql.connection import Server
-from migration_assets.sources.mysql.local_clock import local_now
-from migration_assets.sources.mysql.quoting import identifier, unescaped
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.quoting import unescaped
 from migration_assets.sources.mysql.schema import MySqlTable
+from migration_assets.sources.sql.database import (
+    EARLIEST,
+    EPOCH,
+    LATEST,
+    UTC_ZONE,
+    Form,
+    is_real_day,
+)
 
 _CLOCK = re.compile(r"(current_timestamp|now|curdate)(?:\((\d?)\))?", re.IGNORECASE)
 _STRING = re.compile(r"(?:_\w+)?'((?:[^'\\]|''|\\.)*)'", re.DOTALL)
@@ -21,8 +31,18 @@ _BITS, _HEX = re.compile(r"b'([01]+)'"), re.compile(r"0x((?:[0-9a-fA-F]{2})*)")
 _TIME = re.compile(r"(-?)(\d+):(\d\d):(\d\d)(?:\.(\d+))?")
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d( \d\d:\d\d:\d\d(\.\d+)?)?")
 
+_HOUR = 3600
+# Many zones change their clocks together. These are tried first, as the best known of each group.
+_BEST_KNOWN = (
+    *("Europe/London", "Europe/Berlin", "Europe/Athens", "America/Halifax", "America/New_York"),
+    *("America/Chicago", "America/Denver", "America/Los_Angeles", "Australia/Sydney"),
+)
 
-def with_defaults(server: Server, table: MySqlTable) -> MySqlTable:
+# Each moment at which the offset from UTC changes, and the seconds that it is from then on.
+_Offsets = tuple[tuple[int, int], ...]
+
+
+def with_defaults(server: MySqlServer, table: MySqlTable) -> MySqlTable:
     """Sets `target_default` on each column whose default ClickHouse can have too."""
     columns = [column for column in table.columns if column.is_known]
     constants = {c.name: v for c in columns if (v := _constant(server, c)) is not None}
@@ -45,7 +65,7 @@ def with_defaults(server: Server, table: MySqlTable) -> MySqlTable:
     )
 
 
-def _constant(server: Server, column: MySqlColumn) -> str | bytes | None:
+def _constant(server: MySqlServer, column: MySqlColumn) -> str | bytes | None:
     """Returns the default's value, or None if it has none or is an expression."""
     text = column.default
     if text is None:
@@ -64,7 +84,7 @@ def _constant(server: Server, column: MySqlColumn) -> str | bytes | None:
     return text if _NUMBER.fullmatch(text) or _BITS.fullmatch(text) else None
 
 
-def _may_be_inexact(server: Server, column: MySqlColumn, value: str | bytes) -> bool:
+def _may_be_inexact(server: MySqlServer, column: MySqlColumn, value: str | bytes) -> bool:
     """information_schema rounds a FLOAT, and shows `?` for emoji and for bytes that are no text."""
     if column.default is None:
         return False
@@ -78,28 +98,26 @@ def _may_be_inexact(server: Server, column: MySqlColumn, value: str | bytes) -> 
 
 
 def _read_exactly(
-    server: Server, table: MySqlTable, columns: list[MySqlColumn]
+    server: MySqlServer, table: MySqlTable, columns: list[MySqlColumn]
 ) -> dict[str, str | bytes]:
     """Reads the defaults themselves, which takes a table with a row."""
     forms = {Form.FLOAT: "CONCAT({} * 1e0)", Form.BYTES: "CAST({} AS BINARY)"}
-    values = [
-        forms.get(c.form, "CONCAT({})").format(f"DEFAULT({identifier(c.name)})") for c in columns
-    ]
+    values = [forms.get(c.form, "CONCAT({})").format(f"DEFAULT({c.sql})") for c in columns]
     with suppress(AccessError):
-        sql = f"SELECT {', '.join(values)} FROM {identifier(*table.name)} LIMIT 1"
+        sql = f"SELECT {', '.join(values)} FROM {table.sql} LIMIT 1"
         for row in server.rows(sql) if columns else ():
             return {c.name: own for c, own in zip(columns, row, strict=True) if own is not None}
     return {}
 
 
-def _clock(server: Server, column: MySqlColumn) -> str:
+def _clock(server: MySqlServer, column: MySqlColumn) -> str:
     found = _CLOCK.fullmatch(column.default or "")
     if not found or column.form is not Form.DATE:
         return ""
     digits, is_day = min(int(found[2] or 0), column.sizes[0]), found[1].lower() == "curdate"
     if column.data_type == "timestamp":
         return "" if is_day else f"now64({digits}, 'UTC')"
-    now = local_now(server, digits)
+    now = _local_now(server, digits)
     return f"toDate32({now})" if now and (is_day or column.data_type == "date") else now
 
 
@@ -128,15 +146,54 @@ def _literal(column: MySqlColumn, value: str | bytes) -> str:
 def _moment(column: MySqlColumn, text: str) -> str:
     """Applies the table's policies for dates, as a load does."""
     digits = column.sizes[0]
-    try:
-        date.fromisoformat(text[:10])
-    except ValueError:
+    if not is_real_day(text):
         if column.dates.zero != "epoch":
             return "NULL" if column.dates.zero == "nullify" else ""
-        text = f"{lines.EPOCH} 00:00:00"
+        text = f"{EPOCH} 00:00:00"
     if column.dates.out_of_range == "clamp":
-        last = f"{lines.LATEST} 23:59:59.{'9' * digits}".rstrip(".")
-        text = min(max(text, f"{lines.EARLIEST} 00:00:00"), last)
+        last = f"{LATEST} 23:59:59.{'9' * digits}".rstrip(".")
+        text = min(max(text, f"{EARLIEST} 00:00:00"), last)
     if column.data_type == "date":
         return f"toDate32({literal(text[:10])})"
     return f"toDateTime64({literal(text)}, {digits}, 'UTC')"
+
+
+def _local_now(server: MySqlServer, digits: int) -> str:
+    """Returns the local time's digits as a DateTime64 in UTC. Empty if the zone is not known."""
+    now = f"now64({digits}, 'UTC')"
+    offsets = _read_offsets(server) if server.time_zone != UTC_ZONE else ((0, 0),)
+    if len(offsets) == 1:
+        return f"addSeconds({now}, {offsets[0][1]})" if offsets[0][1] else now
+    zone = _matching_zone(server.time_zone, offsets)
+    return zone and f"toDateTime64(toString({now}, {literal(zone)}), {digits}, 'UTC')"
+
+
+def _read_offsets(server: MySqlServer) -> _Offsets:
+    """Probes each hour of this year and the next: the zone SYSTEM shows only an abbreviation."""
+    start = int(datetime(time.gmtime().tm_year, 1, 1, tzinfo=UTC).timestamp())
+    digit = f"(SELECT {' UNION ALL SELECT '.join(f'{n} AS n' for n in range(26))})"
+    moments = (
+        f"SELECT {start} + {_HOUR} * (a.n + 26 * b.n + 676 * c.n) AS t "
+        f"FROM {digit} a, {digit} b, {digit} c"
+    )
+    offset = "TIMESTAMPDIFF(SECOND, '1970-01-01', FROM_UNIXTIME({0})) - ({0})".format
+    rows = server.constant_rows(
+        f"SELECT t, {offset('t')} FROM ({moments}) hours "
+        f"WHERE t = {start} OR {offset('t')} != {offset(f't - {_HOUR}')} ORDER BY t"
+    )
+    return tuple((int(moment), int(seconds)) for moment, seconds in rows)
+
+
+@cache
+def _matching_zone(name: str, offsets: _Offsets) -> str:
+    known = available_timezones()
+    before = [(t - _HOUR, seconds) for (_, seconds), (t, _) in pairwise(offsets)]
+    for zone in (name, *_BEST_KNOWN, *sorted(zone for zone in known if "/" in zone)):
+        if zone in known and all(_offset(zone, t) == own for t, own in (*offsets, *before)):
+            return zone
+    return ""
+
+
+def _offset(zone: str, moment: int) -> float:
+    local = datetime.fromtimestamp(moment, ZoneInfo(zone))
+    return local.replace(tzinfo=UTC).timestamp() - moment

@@ -7,8 +7,10 @@ is stable if each of its words is a column of the table, or is listed here.
 import re
 from collections.abc import Sequence
 
-from migration_assets.sources.mysql.columns import Form, MySqlColumn
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.quoting import unquoted
 from migration_assets.sources.mysql.schema import MySqlTable
+from migration_assets.sources.sql.database import Form
 
 _TOKEN = re.compile(
     r"""(?P<blank> \s+ | (?:\#|--(?=\s|$))[^\n]* | /\*(?![!+]|M!).*?\*/ )
@@ -78,7 +80,7 @@ def is_stable(table: MySqlTable, expression: str) -> bool:
 
 
 def is_stable_column(table: MySqlTable, column: MySqlColumn) -> bool:
-    """MariaDB lets a virtual column read the clock."""
+    """Returns whether a column follows from its row. MariaDB's virtual ones may read the clock."""
     return not (column.is_virtual and column.generated_as) or is_stable(table, column.generated_as)
 
 
@@ -87,7 +89,7 @@ def _columns_read(table: MySqlTable, tokens: Sequence[tuple[str, str]]) -> list[
     columns, texts = [], ["", *(text for _, text in tokens), "", ""]
     for place, (kind, text) in enumerate(tokens):
         before, after = texts[place], texts[place + 2 : place + 4]
-        name = text[1:-1].replace("``", "`") if kind == "quoted" else text
+        name = unquoted(text) if kind == "quoted" else text
         if kind in ("literal", "operator"):
             continue
         if kind == "unknown" or (kind == "word" and _RESERVED.fullmatch(text)):

@@ -1,104 +1,125 @@
-"""Tables as MySQL defines them."""
+"""Tables as MySQL defines them: their columns, keys and cascading foreign keys."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from migration_assets.clickhouse.row_hashes.mysql import SEPARATOR
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.columns import MySqlColumn
-from migration_assets.sources.mysql.connection import UTC_ZONE, Row, Server
-from migration_assets.sources.mysql.quoting import literals
+from migration_assets.sources.mysql.columns import SHORT_STRINGS, MySqlColumn
+from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.quoting import identifier, joined, literal, literals, unquoted
+from migration_assets.sources.sql.database import HASH_DIGITS, Form, Row, SqlTable
 
 _UNORDERED = ("FULLTEXT", "SPATIAL", "HASH", "VECTOR")
+_FIELD_BYTES, _CHARACTER_BYTES = 36, 4
+_NAME = r"`(?:[^`]|``)+`"
+_NAMES = rf"{_NAME}(?:, ?{_NAME})*"
+_FOREIGN_KEY = re.compile(
+    rf"^  CONSTRAINT {_NAME} FOREIGN KEY \({_NAMES}\) REFERENCES (?P<parent>{_NAME}(?:\.{_NAME})?)"
+    rf" \((?P<columns>{_NAMES})\)(?P<rules>.*)",
+    re.MULTILINE,
+)
 
 
-@dataclass(frozen=True)
-class MySqlTable:
-    name: TableName
+@dataclass(frozen=True, kw_only=True)
+class MySqlTable(SqlTable[MySqlColumn]):
+    """A table or view as information_schema describes it."""
+
     kind: str
     engine: str
-    comment: str
-    columns: tuple[MySqlColumn, ...]
-    # The primary key, or else a unique one with no NULLs.
-    key: tuple[str, ...] = ()
-    # Columns with which some ordered index starts.
-    indexed: frozenset[str] = frozenset()
     # What acts on writes. Constraints are CHECKs and foreign keys.
     unique_keys: tuple[tuple[str, ...], ...] = ()
     constraints: tuple[str, ...] = ()
     triggers: tuple[str, ...] = ()
-    # Of the sessions that read its rows.
-    time_zone: str = UTC_ZONE
-    # Estimates, which say nothing of the definition.
-    rows: int = field(default=0, compare=False)
-    bytes: int = field(default=0, compare=False)
+
+    @property
+    def sql(self) -> str:
+        return identifier(*self.name)
 
     def column(self, name: str) -> MySqlColumn | None:
-        """MySQL's column names ignore letter case."""
         return next((c for c in self.columns if c.name.lower() == name.lower()), None)
 
+    def line_sql(self, columns: Sequence[MySqlColumn]) -> str:
+        """Also keeps the line in @line, so that the server prints each row once."""
+        fields = [column.field_sql() for column in columns]
+        # A value that outgrows max_allowed_packet turns NULL, which the quicker CONCAT_WS skips.
+        if any(column.may_grow for column in columns):
+            return f"(@line := CONCAT({literal(b'')}, {joined(fields)}))"
+        return f"(@line := CONCAT_WS({literal(SEPARATOR)}, {', '.join(fields)}))"
 
-def read_tables(server: Server, names: Collection[TableName]) -> dict[TableName, MySqlTable]:
+    def hex_hash_sql(self, columns: Sequence[MySqlColumn], *, follows_line: bool = False) -> str:
+        line = "@line" if follows_line else self.line_sql(columns)
+        return f"LEFT(SHA2({line}, 256), {HASH_DIGITS})"
+
+    def row_hash_sql(self, columns: Sequence[MySqlColumn]) -> str:
+        # Converting takes longer than hashing, which is why exports send the hex.
+        return f"CAST(CONV({self.hex_hash_sql(columns)}, 16, 10) AS UNSIGNED)"
+
+    def widest_row(self, columns: Sequence[MySqlColumn]) -> int:
+        strings = [column for column in columns if column.form in (Form.TEXT, Form.BYTES)]
+        if any(column.data_type not in SHORT_STRINGS for column in strings):
+            return 0
+        characters = sum(column.sizes[0] for column in strings)
+        return len(columns) * _FIELD_BYTES + characters * _CHARACTER_BYTES
+
+
+def read_tables(server: MySqlServer, names: Collection[TableName]) -> dict[TableName, MySqlTable]:
+    """Reads the definitions of those of these tables that our user can see."""
+    read = partial(_by_table, server, names)
     # MariaDB quotes a default that is text, so there NULL is the word for none.
     expressions = (
         "NULLIF(BINARY column_default, 'NULL'), generation_expression"
         if server.is_mariadb
         else "column_default, ''"
     )
-    columns = _by_table(
-        server,
-        names,
+    columns = read(
         "column_name, ordinal_position, data_type, column_type, is_nullable, character_set_name, "
         f"extra, column_comment, {expressions} FROM information_schema.columns",
         "ORDER BY ordinal_position",
     )
-    indexes = _by_table(
-        server,
-        names,
+    indexes = read(
         "index_name, non_unique, IF(sub_part IS NULL, IFNULL(column_name, ''), ''), column_name, "
         "nullable, index_type FROM information_schema.statistics",
         "ORDER BY seq_in_index",
     )
-    constraints = _by_table(
-        server,
-        names,
+    constraints = read(
         "constraint_name FROM information_schema.table_constraints",
         "AND constraint_type IN ('CHECK', 'FOREIGN KEY') ORDER BY 3",
     )
-    triggers = _by_table(
-        server,
-        names,
+    triggers = read(
         "trigger_name FROM information_schema.triggers",
         "ORDER BY 3",
         ("event_object_schema", "event_object_table"),
     )
-    tables = _by_table(
-        server,
-        names,
-        "table_type, engine, table_comment, table_rows, data_length FROM information_schema.tables",
+    tables = read(
+        "table_type, engine, table_comment, table_rows, data_length FROM information_schema.tables"
     )
-    return {
-        name: MySqlTable(
-            name,
-            kind,
-            engine or "",
-            comment or "",
-            tuple(_column(*row) for row in columns[name]),
-            *_keys([part for *part, kind in indexes[name] if kind not in _UNORDERED]),
+    found = {}
+    for name, [(kind, engine, comment, rows, size)] in tables.items():
+        key, indexed = _keys([part for *part, method in indexes[name] if method not in _UNORDERED])
+        found[name] = MySqlTable(
+            name=name,
+            kind=kind,
+            engine=engine or "",
+            comment=comment or "",
+            columns=tuple(map(_column, columns[name])),
+            key=key,
+            indexed=indexed,
             unique_keys=_unique_keys(indexes[name]),
             constraints=tuple(own for (own,) in constraints[name]),
             triggers=tuple(own for (own,) in triggers[name]),
             rows=rows or 0,
             bytes=size or 0,
         )
-        for name, [(kind, engine, comment, rows, size)] in tables.items()
-    }
+    return found
 
 
 def _by_table(
-    server: Server,
+    server: MySqlServer,
     names: Collection[TableName],
     selection: str,
     ending: str = "",
@@ -119,18 +140,8 @@ def _by_table(
     return found
 
 
-def _column(
-    name: str,
-    ordinal: int,
-    data_type: str,
-    declared: str,
-    nullable: str,
-    charset: str | None,
-    extra: str,
-    comment: str,
-    default: str | None,
-    generated_as: str | None,
-) -> MySqlColumn:
+def _column(row: Row) -> MySqlColumn:
+    name, ordinal, data_type, declared, nullable, charset, extra, comment, default, formula = row
     return MySqlColumn(
         name=name,
         position=ordinal - 1,
@@ -141,7 +152,7 @@ def _column(
         extra=extra,
         comment=comment,
         default=default,
-        generated_as=generated_as or "",
+        generated_as=formula or "",
     )
 
 
@@ -154,6 +165,7 @@ def _unique_keys(parts: list[Row]) -> tuple[tuple[str, ...], ...]:
 
 
 def _keys(parts: list[list[Any]]) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Returns the table's key, and the columns with which an index starts."""
     by_index: dict[str, list[Row]] = defaultdict(list)
     for index, *part in parts:
         by_index[index].append(tuple(part))
@@ -165,3 +177,62 @@ def _keys(parts: list[list[Any]]) -> tuple[tuple[str, ...], frozenset[str]]:
         )
     ]
     return next(iter(unique), ()), frozenset(parts[0][1] for parts in by_index.values()) - {""}
+
+
+@dataclass(frozen=True)
+class Cascade:
+    """A foreign key through which a change to another table alters rows, unseen by the binlog."""
+
+    parent: TableName
+    on_delete: bool
+    # The positions of the parent's columns whose change cascades.
+    on_update: tuple[int, ...]
+    # False if our user cannot see the parent, nor so what cascades into that.
+    is_known: bool = True
+
+
+class Cascades:
+    """A reader of cascading foreign keys.
+
+    It uses SHOW CREATE TABLE, since MariaDB's information_schema hides the rules from a reader.
+    """
+
+    def __init__(self, server: MySqlServer, tables: dict[TableName, MySqlTable]) -> None:
+        self._server, self._tables = server, dict(tables)
+        self._direct: dict[TableName, list[Cascade]] = {}
+
+    def into(self, name: TableName) -> tuple[Cascade, ...]:
+        """Returns the cascades from a table's parents, and from theirs."""
+        found: list[Cascade] = []
+        waiting, seen = [name], {name}
+        while waiting:
+            for cascade in self._from_parents(waiting.pop()):
+                found.append(cascade)
+                if cascade.is_known and cascade.parent not in seen:
+                    seen.add(cascade.parent)
+                    waiting.append(cascade.parent)
+        return tuple(found)
+
+    def _from_parents(self, name: TableName) -> list[Cascade]:
+        if name not in self._direct:
+            with self._server.session() as session:
+                definition = session.table_definition(name)
+            keys = _FOREIGN_KEY.finditer(definition)
+            self._direct[name] = [found for key in keys if (found := self._cascade(name, key))]
+        return self._direct[name]
+
+    def _cascade(self, child: TableName, key: re.Match[str]) -> Cascade | None:
+        actions = re.findall(r"ON (DELETE|UPDATE) (?:CASCADE|SET)", key["rules"])
+        if not actions:
+            return None
+        name = TableName(*[child.database, *_names_in(key["parent"])][-2:])
+        if name not in self._tables:
+            self._tables |= read_tables(self._server, [name])
+        parent = self._tables.get(name)
+        columns = [parent and parent.column(column) for column in _names_in(key["columns"])]
+        positions = tuple(column.position for column in columns if column and "UPDATE" in actions)
+        return Cascade(name, "DELETE" in actions, positions, is_known=all(columns))
+
+
+def _names_in(names: str) -> list[str]:
+    return [unquoted(name) for name in re.findall(_NAME, names)]

@@ -1,9 +1,15 @@
-"""What a statement in the binlog may have done to rows. In doubt, it changed them."""
+"""What a statement in the binlog may have done to rows. In doubt, it changed them.
+
+Statements are bytes in their client's character set, and the server executes some comments. So
+they are matched against the few forms that leave no doubt, rather than parsed.
+"""
 
 import re
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from migration_assets.model.table import TableName
+from migration_assets.sources.mysql.quoting import unquoted
 
 # Comments, and the openings of those that the server executes.
 _LEAD = re.compile(rb"(?:\s+|/\*M?!\d*|/\*.*?\*/|(?:--\s|#)[^\n]*)*+", re.DOTALL)
@@ -18,16 +24,59 @@ _RUNS_A_QUERY = re.compile(
     rb"CREATE\s+(?:OR\s+REPLACE\s+)?(?:TEMPORARY\s+)?TABLE\b.*\bSELECT\b", re.IGNORECASE | re.DOTALL
 )
 _ON_DATABASE = re.compile(rb"(?:DROP|CREATE\s+OR\s+REPLACE)\s+(?:DATABASE|SCHEMA)\b", re.IGNORECASE)
-NAME = rb"(`(?:[^`]|``)+`|[\w$\x80-\xff]+)"
+_NAME = rb"(`(?:[^`]|``)+`|[\w$\x80-\xff]+)"
 _RENAME = re.compile(
     rb"\b(?:CHANGE|RENAME(?=\s+COLUMN))\s+(?:COLUMN\s+)?(?:IF\s+EXISTS\s+)?%b\s+(?:TO\s+)?%b"
-    % (NAME, NAME),
+    % (_NAME, _NAME),
     re.IGNORECASE,
 )
 _XA = re.compile(rb"XA (END|COMMIT|ROLLBACK) (X'\w*',X'\w*',\d+)")
 
+_TABLE = rb"(?:%b\s*\.\s*)?%b" % (_NAME, _NAME)
+_EXISTS, _WAIT = rb"(?:IF\s+(?:NOT\s+)?EXISTS\s+)?", rb"(?:\s+(?:NOWAIT|WAIT\s+\d+))?"
+_TRAIL = rb"(?:\s|;|/\*[^!M].*?\*/)*$"
+_ALTER = rb"ALTER\s+(?:ONLINE\s+)?TABLE\s+" + _EXISTS
+_ONE = rb"(?P<tables>%b)" % _TABLE
+_LIST = rb"(?P<tables>%b(?:\s*,\s*%b)*)" % (_TABLE, _TABLE)
+_PAIR = rb"%b%b\s+TO\s+%b" % (_TABLE, _WAIT, _TABLE)
+_INDEX = (
+    rb"(?:ADD\s+(?:UNIQUE\s+)?(?:INDEX|KEY)\s*%b?\s*\((?:[^()]|\(\d+\))*\)|DROP\s+(?:INDEX|KEY)\s+%b"
+    rb"|COMMENT\s*=?\s*'(?:[^'\\]|'')*'|(?:ALGORITHM|LOCK)\s*=?\s*\w+)" % (_NAME, _NAME)
+)
+# The first that matches decides.
+_FORMS = {
+    "keep": [
+        rb"(?:CREATE\s+(?:UNIQUE\s+)?|DROP\s+)INDEX\s+%b%b\s+ON\s+%b" % (_EXISTS, _NAME, _ONE),
+        rb"OPTIMIZE\s+TABLE\s+" + _LIST,
+        rb"%b%b\s+%b(?:\s*,\s*%b)*%b" % (_ALTER, _ONE, _INDEX, _INDEX, _TRAIL),
+    ],
+    "truncate": [rb"TRUNCATE\s+(?:TABLE\s+)?" + _ONE + _WAIT + _TRAIL],
+    "drop": [rb"DROP\s+TABLES?\s+" + _EXISTS + _LIST + _WAIT + _TRAIL],
+    "rename": [
+        rb"RENAME\s+TABLES?\s+%b(?P<tables>%b(?:\s*,\s*%b)*)%b" % (_EXISTS, _PAIR, _PAIR, _TRAIL),
+        rb"%b(?P<tables>%b\s+RENAME\s+(?:TO\s+|AS\s+)?%b)%b" % (_ALTER, _TABLE, _TABLE, _TRAIL),
+    ],
+    "change": [
+        rb"%b%b\s(?!\s*[./])(?!.*\b(?:TABLE|RENAME(?!\s+COLUMN))\b)" % (_ALTER, _ONE),
+        rb"CREATE\s+(?:OR\s+REPLACE\s+)?TABLE\s+%b%b\s*(?:\(|LIKE\b)" % (_EXISTS, _ONE),
+    ],
+}
+_PATTERNS = [
+    (verb, re.compile(form, re.IGNORECASE | re.DOTALL))
+    for verb, forms in _FORMS.items()
+    for form in forms
+]
+_NAMES = re.compile(
+    rb"(?:^|\s*,\s*|%b\s+(?:RENAME\s+(?:TO\s+|AS\s+)?|TO\s+))%b" % (_WAIT, _TABLE), re.IGNORECASE
+)
+_DROP_DATABASE = re.compile(
+    rb"DROP\s+(?:DATABASE|SCHEMA)\s+" + _EXISTS + _NAME + _TRAIL, re.IGNORECASE
+)
+
 
 class Reach(Enum):
+    """Which tables a statement can change."""
+
     NOTHING = auto()
     NAMED_TABLES = auto()
     NAMED_DATABASES = auto()
@@ -35,13 +84,19 @@ class Reach(Enum):
     EVERYTHING = auto()
 
 
-def without_lead(statement: bytes) -> bytes:
-    lead = _LEAD.match(statement)
-    return statement[lead.end() if lead else 0 :]
+@dataclass(frozen=True)
+class Definition:
+    """What a DDL statement does, and to which tables."""
+
+    # "keep" changes neither rows nor columns.
+    verb: str
+    # A rename's come in pairs.
+    tables: tuple[TableName, ...]
 
 
 def reach_of(statement: bytes) -> Reach:
-    text = without_lead(statement)
+    """Classifies a statement by its first words."""
+    text = _without_lead(statement)
     if _HARMLESS.match(text):
         return Reach.NOTHING
     if _ON_DATABASE.match(text):
@@ -51,6 +106,7 @@ def reach_of(statement: bytes) -> Reach:
 
 
 def may_touch(statement: bytes, reach: Reach, table: TableName) -> bool:
+    """Returns whether a statement of this reach may have changed the table."""
     if reach in (Reach.NOTHING, Reach.EVERYTHING):
         return reach is Reach.EVERYTHING
     name = table.table if reach is Reach.NAMED_TABLES else table.database
@@ -64,16 +120,41 @@ def may_touch(statement: bytes, reach: Reach, table: TableName) -> bool:
 
 
 def renamed_columns(statement: bytes) -> list[tuple[str, str]]:
-    """Old and new names. A false one does no harm: it applies only to a column that has gone."""
-    return [(unquoted(old), unquoted(new)) for old, new in _RENAME.findall(statement) if old != new]
-
-
-def unquoted(name: bytes) -> str:
-    text = name.decode(errors="replace")
-    return text[1:-1].replace("``", "`") if text.startswith("`") else text
+    """Returns old and new names. A false pair is harmless: only a missing column uses it."""
+    return [(_name(old), _name(new)) for old, new in _RENAME.findall(statement) if old != new]
 
 
 def xa_step(statement: bytes) -> tuple[str, str] | None:
-    """The verb and the transaction's id, which the server spells in hex."""
+    """Returns an XA statement's verb and its transaction's id, which the server spells in hex."""
     found = _XA.match(statement)
     return (found[1].decode(), found[2].decode().lower()) if found else None
+
+
+def definition_in(statement: bytes, database: str) -> Definition | None:
+    """Reads a DDL statement, or returns None if in doubt.
+
+    Only names in ASCII are read, since only those are alike in every client's character set.
+    """
+    text = _without_lead(statement)
+    for verb, pattern in _PATTERNS:
+        if (found := pattern.match(text)) and found["tables"].isascii():
+            names = _NAMES.findall(found["tables"])
+            return Definition(
+                verb, tuple(TableName(_name(own) or database, _name(t)) for own, t in names)
+            )
+    return None
+
+
+def dropped_database(statement: bytes) -> str | None:
+    """Returns the database that the statement drops, if it drops one."""
+    found = _DROP_DATABASE.match(_without_lead(statement))
+    return _name(found[1]) if found else None
+
+
+def _without_lead(statement: bytes) -> bytes:
+    lead = _LEAD.match(statement)
+    return statement[lead.end() if lead else 0 :]
+
+
+def _name(quoted: bytes) -> str:
+    return unquoted(quoted.decode(errors="replace"))

@@ -1,38 +1,158 @@
-"""Turns a result of lines into tab-separated text, by the chunk rather than by the row.
+"""Reads the server's packets directly, for replies too long to go through the driver."""
 
-The query ends each line with a mark, so that arrays can find the rows. The packets' own lengths
-then confirm them. Any packet that they do not confirm is taken singly.
-"""
-
+import re
+import select
+import socket
+import struct
 from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pymysql.constants import COMMAND
+from pymysql.err import raise_mysql_exception
 
-from migration_assets.clickhouse.digests.mysql import ESCAPE, SEPARATOR
+from migration_assets.clickhouse.row_hashes.mysql import ESCAPE, SEPARATOR
 from migration_assets.model.errors import MigrationError
-from migration_assets.sources.mysql.connection import Session
-from migration_assets.sources.mysql.packets import HEADER, Packets, packed_integer
 
 LINE_END = ESCAPE + b"$"
-# Packet headers become a first field of this name, which is cheaper than cutting them out.
-FILLER_COLUMN = "filler"
+
+_HEADER = 4
+_LONGEST = 0xFFFFFF
+_START = struct.Struct("<IB")
+_ERROR, _END = 0xFF, 0xFE
+_INTEGER_BYTES = {0xFC: 2, 0xFD: 3, 0xFE: 8}
+_READ_BYTES = 2**18
+_PATIENCE_SECONDS = 0.05
+_END_PACKET = re.compile(rb"\x05\0\0.\xfe....", re.DOTALL)
 
 _CHUNK_BYTES = 2**19
 _FILLER, _NULL = ord("-"), 0xFB
-_FILLERS = int.from_bytes(bytes([_FILLER]) * HEADER)
-_LONGEST_HEADER = HEADER + 4
+_FILLERS = int.from_bytes(bytes([_FILLER]) * _HEADER)
+_LONGEST_HEADER = _HEADER + 4
 # By its first byte, where in a packet the value's length ends.
-_LAST_OF_PREFIX = HEADER + np.array([0] * 0xFC + [2, 3])
+_LAST_OF_PREFIX = _HEADER + np.array([0] * 0xFC + [2, 3])
 _TO_TSV = bytes.maketrans(SEPARATOR + ESCAPE, b"\t\\")
 _SEPARATOR_TO_TAB = np.uint8((ord("\t") - SEPARATOR[0]) % 256)
 _TSV_ESCAPES = {b"\\": b"\\\\", b"\t": b"\\t", b"\n": b"\\n"}
 
 
-def read_lines(session: Session, sql: str) -> Iterator[bytes]:
-    """Chunks of whole rows, from a query that selects one column."""
-    session.send(sql.encode())
-    packets = Packets(session)
+class Link:
+    """A connection as raw bytes. The only user of PyMySQL's private socket."""
+
+    def __init__(self, connection: Any) -> None:
+        self._connection = connection
+        # Raw bytes leave the driver out of step with the server.
+        self.is_reusable = True
+
+    def send(self, payload: bytes, command: int = COMMAND.COM_QUERY) -> None:
+        """Sends a command, and leaves its reply to be read as bytes."""
+        self.is_reusable = False
+        self._connection._execute_command(command, payload)
+
+    def receive(self, size: int) -> bytes:
+        """Returns whatever has arrived, up to `size` bytes."""
+        data: bytes = self._connection._rfile.read1(size)
+        if not data:
+            raise ConnectionResetError("it closed the connection")
+        return data
+
+    def has_data_within(self, seconds: float) -> bool:
+        """Waits for the server to send something, and returns whether it did."""
+        return bool(select.select([self._connection._sock], [], [], seconds)[0])
+
+    def wait_without_limit(self) -> None:
+        """Lifts the time limit that applied to the greeting."""
+        self._connection._read_timeout = None
+
+    def interrupt(self) -> None:
+        """Shuts the socket down, which wakes the thread that reads it."""
+        with suppress(OSError, AttributeError):
+            socket.socket.shutdown(self._connection._sock, socket.SHUT_RDWR)
+
+
+class Packets:
+    """The packets of one reply. `data[start:]` has arrived and is yet to be taken."""
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self.data, self.start = b"", 0
+
+    def take(self) -> bytes | None:
+        """Returns the next payload, or None at the end of a list. Raises the server's errors."""
+        payload = self._take_one()
+        if len(payload) == _LONGEST:
+            pieces = [payload]
+            while len(pieces[-1]) == _LONGEST:
+                pieces.append(self._take_one())
+            return b"".join(pieces)
+        if payload[0] == _ERROR:
+            raise_mysql_exception(payload)
+        return None if payload[0] == _END and len(payload) < 9 else payload
+
+    def each(self) -> Iterator[bytes]:
+        """Yields what `take` would, but more quickly for payloads that start with a zero byte."""
+        while True:
+            data, start = self.data, self.start
+            last, unpack = len(data) - _START.size, _START.unpack_from
+            while start <= last:
+                header, first = unpack(data, start)
+                end = start + _HEADER + (header & _LONGEST)
+                if first or end > last or end - start > _LONGEST:
+                    break
+                yield data[start + _HEADER : end]
+                start = end
+            self.start = start
+            if (payload := self.take()) is None:
+                return
+            yield payload
+
+    def _wait_for(self, size: int) -> None:
+        pieces, have = [self.data[self.start :]], len(self.data) - self.start
+        while have < size:
+            pieces.append(self._link.receive(_READ_BYTES))
+            have += len(pieces[-1])
+        self.data, self.start = b"".join(pieces), 0
+
+    def gather(self, size: int) -> None:
+        """Collects up to `size` bytes, for as long as they keep coming."""
+        pieces, have = [self.data[self.start :]], len(self.data) - self.start
+        while have < size and not _END_PACKET.fullmatch(pieces[-1][-9:]):
+            if not self._link.has_data_within(_PATIENCE_SECONDS):
+                break
+            pieces.append(self._link.receive(_READ_BYTES))
+            have += len(pieces[-1])
+        self.data, self.start = b"".join(pieces), 0
+
+    def _take_one(self) -> bytes:
+        if len(self.data) - self.start < _HEADER:
+            self._wait_for(_HEADER)
+        size = _HEADER + int.from_bytes(self.data[self.start : self.start + 3], "little")
+        if len(self.data) - self.start < size:
+            self._wait_for(size)
+        start = self.start
+        self.start = start + size
+        return self.data[start + _HEADER : start + size]
+
+
+def packed_integer(data: bytes, at: int) -> tuple[int, int]:
+    """Returns a length-encoded integer, and where it ends."""
+    size = _INTEGER_BYTES.get(data[at])
+    if size is None:
+        return data[at], at + 1
+    return int.from_bytes(data[at + 1 : at + 1 + size], "little"), at + 1 + size
+
+
+def read_lines(link: Link, sql: str) -> Iterator[bytes]:
+    """Yields chunks of whole TSV rows, from a query that selects one column of lines.
+
+    Each line ends in LINE_END, so that arrays can find the rows. The packets' own lengths then
+    confirm them, and any packet that they do not confirm is taken singly. Packet headers become a
+    first field, which is cheaper than cutting them out.
+    """
+    link.send(sql.encode())
+    packets = Packets(link)
     while packets.take() is not None:  # The column's description.
         pass
     while True:
@@ -42,7 +162,7 @@ def read_lines(session: Session, sql: str) -> Iterator[bytes]:
         elif (payload := packets.take()) is not None:
             yield _single(payload)
         else:
-            session.is_reusable = True
+            link.is_reusable = True
             return
 
 
@@ -50,12 +170,12 @@ def _take_many(packets: Packets) -> bytes:
     data = np.frombuffer(packets.data, np.uint8, offset=packets.start)
     marks = np.flatnonzero(data[:-1] == LINE_END[0])
     ends = marks[data[marks + 1] == LINE_END[1]] + len(LINE_END)
-    # A header's bytes may spell the mark by chance.
+    # A header's bytes may spell LINE_END by chance.
     ends = ends[np.diff(ends, prepend=0) > _LONGEST_HEADER + 1]
     starts = np.concatenate(([0], ends))[:-1]
     lengths = _headers(data)[starts] & 0xFFFFFF
-    prefixes = data[starts + HEADER]
-    is_row = (starts + HEADER + lengths == ends) & (prefixes < 0xFE) & (lengths < 0xFFFFFF)
+    prefixes = data[starts + _HEADER]
+    is_row = (starts + _HEADER + lengths == ends) & (prefixes < 0xFE) & (lengths < 0xFFFFFF)
     count = len(ends) if is_row.all() else int(is_row.argmin())
     if not count:
         return b""
@@ -66,11 +186,11 @@ def _take_many(packets: Packets) -> bytes:
     last = starts + _LAST_OF_PREFIX[prefixes]
     _headers(edited)[starts] = _FILLERS
     if prefixes.max() >= 0xFC:
-        _headers(edited)[last - HEADER] = _FILLERS
+        _headers(edited)[last - _HEADER] = _FILLERS
     edited[last] = SEPARATOR[0]
     if any(byte in text for byte in _TSV_ESCAPES):
         return _escaped(bytes(text))
-    # The mark's two bytes end this row and start the next one's filler.
+    # LINE_END's two bytes end this row and start the next one's filler.
     edited[ends - 2], edited[ends - 1] = ord("\n"), _FILLER
     escapes = marks[marks < ends[-1]]
     edited[escapes[edited[escapes] == ESCAPE[0]]] = ord("\\")
@@ -82,8 +202,8 @@ def _take_many(packets: Packets) -> bytes:
 
 
 def _headers(data: NDArray[np.uint8]) -> NDArray[np.uint32]:
-    """A view of the four bytes that start at each place."""
-    return np.ndarray((max(0, len(data) - HEADER + 1),), "<u4", data, strides=(1,))
+    """Returns a view of the four bytes that start at each place."""
+    return np.ndarray((max(0, len(data) - _HEADER + 1),), "<u4", data, strides=(1,))
 
 
 def _single(payload: bytes) -> bytes:

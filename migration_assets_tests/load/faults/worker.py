@@ -18,7 +18,7 @@ PROCESSES.set_forkserver_preload(
         "migration_assets.cli.jobs",
         "migration_assets.orchestration.local",
         "migration_assets.sources.clickhouse.source",
-        "migration_assets.sources.mysql.rows.change_log",
+        "migration_assets.sources.mysql.cdc",
         "migration_assets.sources.mysql.source",
         "migration_assets.targets.clickhouse.target",
     ]

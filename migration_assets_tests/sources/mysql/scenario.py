@@ -1,10 +1,10 @@
 from contextlib import contextmanager
 
-from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.migration import Migration
 from migration_assets.plan.discovery import discover
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.settings import MySqlSettings
 from migration_assets_tests.scenario import Scenario
 
 HITS = """CREATE TABLE hits (
@@ -75,7 +75,7 @@ class MySqlScenario(Scenario):
         return migration.source, discover(migration.settings, migration.source)
 
     def open_server(self):
-        return Server(MySqlSettings(**self.source.config()))
+        return MySqlServer(MySqlSettings(**self.source.config()))
 
     def look(self):
         source, catalogue = self.open()

@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import trustme
 
-from migration_assets.config.mysql import MySqlSettings
 from migration_assets.model.errors import AccessError, CancelledError, UnreachableError
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.server import free_port
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.settings import MySqlSettings
 from migration_assets_tests.sources.mysql.scenario import MySqlScenario
 
 
 def connect(server, **changes):
-    return Server(MySqlSettings(**{**server.config(), **changes}))
+    return MySqlServer(MySqlSettings(**{**server.config(), **changes}))
 
 
 def test_a_wrong_password_is_refused_and_never_shown(scenario):
@@ -80,7 +80,7 @@ def test_a_truncate_that_a_filter_keeps_out_of_the_log_reaches_the_target(
         scenario.run()
         scenario.on_source("USE mysql", "TRUNCATE $db.hits")
         with monkeypatch.context() as an_hour_later:
-            an_hour_later.setattr("migration_assets.sources.mysql.tracking._FILTERED_SECONDS", 0)
+            an_hour_later.setattr("migration_assets.sources.sql.tracking._FILTERED_SECONDS", 0)
             assert scenario.status()["hits"]["stale"] == 3
         scenario.run()
         assert scenario.target_value("SELECT count() FROM $db.hits") == 0

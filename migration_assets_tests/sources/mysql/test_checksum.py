@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from migration_assets.clickhouse.digests import mysql_quick
 from migration_assets.clickhouse.digests.mysql import row_hash
+from migration_assets.clickhouse.row_hashes import mysql
 from migration_assets_tests.sources.mysql.scenario import numbers
 
 FAULTS = {
@@ -52,7 +52,7 @@ def test_each_planted_fault_is_caught(scenario):
 def digest(target, value, source_type, held_type=None):
     held_type = held_type or source_type
     values = [(f"CAST('{value}', $${held_type}$$)", source_type, held_type)]
-    [(plain, quick)] = target.rows(f"SELECT {row_hash(values)}, {mysql_quick.row_hash(values)}")
+    [(plain, quick)] = target.rows(f"SELECT {row_hash(values)}, {mysql.quick_row_hash(values)}")
     assert plain == quick
     return plain
 

@@ -12,17 +12,17 @@ from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import TransientError
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql import wire
-from migration_assets.sources.mysql.binlog.events import HEADER
-from migration_assets.sources.mysql.binlog.stream import LogReader, Position
-from migration_assets.sources.mysql.catalogue import Layout
-from migration_assets.sources.mysql.columns import DatePolicy, MySqlColumn
-from migration_assets.sources.mysql.failures import LogGoneError
-from migration_assets.sources.mysql.marking import EVERY, Marker, Marks
-from migration_assets.sources.mysql.partitioning import ByRange
-from migration_assets.sources.mysql.periods import ByPeriod
+from migration_assets.sources.mysql.binlog import HEADER, LogReader
+from migration_assets.sources.mysql.binlog_changes import ChangeFinder
+from migration_assets.sources.mysql.catalogue import MySqlLayout
+from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.quoting import identifier, literal
 from migration_assets.sources.mysql.schema import MySqlTable
 from migration_assets.sources.mysql.statements import may_touch, reach_of, renamed_columns
+from migration_assets.sources.sql.change_index import Position
+from migration_assets.sources.sql.database import DatePolicy, LogGoneError
+from migration_assets.sources.sql.log import EVERY, TableChanges
+from migration_assets.sources.sql.partitioning import ByPeriod, ByRange
 
 NAME = TableName("d", "t")
 # From MySQL 9.6, for d.t (id int PRIMARY KEY, j json, v vector(2), part int NOT NULL).
@@ -42,10 +42,10 @@ def column(kind, position=0, **more):
 
 def marks_of(events):
     part = column("int", 3)
-    table = MySqlTable(NAME, "BASE TABLE", "InnoDB", "", (part,) * 4)
-    marks = Marks()
-    layout = Layout(table, TableSettings(name="d.t"), ByRange(part, 10), ())
-    Marker([layout], {NAME: marks}, folds_case=False).read(events)
+    table = MySqlTable(name=NAME, kind="BASE TABLE", engine="InnoDB", columns=(part,) * 4)
+    marks = TableChanges()
+    layout = MySqlLayout(table, TableSettings(name="d.t"), ByRange(part, 10), ())
+    ChangeFinder([layout], {NAME: marks}, folds_case=False).read(events)
     return marks
 
 
@@ -61,12 +61,12 @@ def packet(*arguments, **fields):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("insert", Marks(inserted={"2"})),
-        ("compressed", Marks(rewritten={"2", "3"})),
-        ("partial JSON", Marks(rewritten={EVERY})),
-        ("tagged GTID", Marks(rewritten={"3"})),
-        ("XA in one phase", Marks(rewritten={"1"})),
-        ("truncate", Marks(rewritten={EVERY})),
+        ("insert", TableChanges(inserted={"2"})),
+        ("compressed", TableChanges(rewritten={"2", "3"})),
+        ("partial JSON", TableChanges(rewritten={EVERY})),
+        ("tagged GTID", TableChanges(rewritten={"3"})),
+        ("XA in one phase", TableChanges(rewritten={"1"})),
+        ("truncate", TableChanges(rewritten={EVERY})),
     ],
 )
 def test_events_that_mysql_wrote_are_understood(name, expected):
@@ -77,7 +77,7 @@ def test_no_event_that_might_change_rows_is_skipped():
     incident, row_fragment, unheard_of = 26, 172, 99
     for kind in (incident, row_fragment, unheard_of):
         assert marks_of([event(kind)]).rewritten == {EVERY}
-    assert marks_of([event(unheard_of, flags=0x80)]) == Marks()
+    assert marks_of([event(unheard_of, flags=0x80)]) == TableChanges()
     assert marks_of([e for e in RECORDED["insert"] if e[4] != 19]).rewritten == {EVERY}
 
 

@@ -6,8 +6,8 @@ import time
 import pytest
 
 from migration_assets.sandbox.mariadb import MariaDbServer
-from migration_assets.sources.mysql import tracking
-from migration_assets.sources.mysql.log_access import visible_end
+from migration_assets.sources.mysql import binlog_access
+from migration_assets.sources.mysql.binlog_access import visible_end
 from migration_assets_tests.sources.mysql.scenario import BY_WEEK, MySqlScenario
 
 FIRST, SECOND, THIRD, LATER = "20240101", "20240108", "20240115", "20240603"
@@ -203,7 +203,7 @@ def test_marks_are_renewed_until_no_commit_is_under_way(scenario, monkeypatch):
     scenario.create_hits()
     scenario.marked()
     with monkeypatch.context() as patch:
-        patch.setattr(tracking, "visible_end", lambda server: (visible_end(server)[0], False))
+        patch.setattr(binlog_access, "visible_end", lambda server: (visible_end(server)[0], False))
         assert scenario.marked(touch(8)) == {"hits": {SECOND}}
         assert scenario.marked() == {"hits": {SECOND}}
     assert scenario.marked() == {"hits": {SECOND}}

@@ -19,11 +19,10 @@ _COLUMNS = {
     "age": ("int", "to_days(curdate()) - to_days(`at`)"),
 }
 TABLE = MySqlTable(
-    TableName("shop", "t"),
-    "BASE TABLE",
-    "InnoDB",
-    "",
-    tuple(
+    name=TableName("shop", "t"),
+    kind="BASE TABLE",
+    engine="InnoDB",
+    columns=tuple(
         MySqlColumn(
             name=name,
             position=number,

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from migration_assets.sandbox.clickhouse import ClickHouseServer
-from migration_assets.sources.mysql import choice
+from migration_assets.sources.sql import layout
 from migration_assets_tests.sources.mysql.scenario import MySqlScenario, numbers
 
 ODD = "we`ird '\\ %s é"
@@ -50,7 +50,7 @@ def test_tables_of_every_shape_load(either):
 
 
 def test_large_tables_are_cut_whatever_their_key_and_stay_so(either, monkeypatch):
-    monkeypatch.setattr(choice, "PARTITION_ROWS", 100)
+    monkeypatch.setattr(layout, "PARTITION_ROWS", 100)
     rows = numbers(1000)
     either.on_source(
         "CREATE TABLE stray (id bigint PRIMARY KEY)",

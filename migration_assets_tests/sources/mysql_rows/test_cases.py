@@ -6,11 +6,9 @@ import psutil
 import pytest
 
 from migration_assets.sandbox.mariadb import MariaDbServer
-from migration_assets.sources.mysql import tracking
-from migration_assets.sources.mysql.binlog.events import HEADER, Kind
-from migration_assets.sources.mysql.binlog.rows import ROWS_KINDS
-from migration_assets.sources.mysql.binlog.stream import LogReader
-from migration_assets.sources.mysql.log_access import visible_end
+from migration_assets.sources.mysql import binlog_access
+from migration_assets.sources.mysql.binlog import HEADER, ROWS_KINDS, Kind, LogReader
+from migration_assets.sources.mysql.binlog_access import visible_end
 from migration_assets_tests.sources.mysql.scenario import numbers
 from migration_assets_tests.sources.mysql.test_decoding import packet
 from migration_assets_tests.sources.mysql.test_values import (
@@ -269,7 +267,7 @@ def test_changes_past_four_gibibytes_of_one_file_arrive_in_order(scenario, sync,
     scenario.on_source("UPDATE t SET v = 1 WHERE id IN (1, 11)")
     [(_, gap, *_)] = scenario.source_rows("SHOW MASTER STATUS")
     tamper(monkeypatch, padded)
-    monkeypatch.setattr(tracking, "visible_end", true_end)
+    monkeypatch.setattr(binlog_access, "visible_end", true_end)
     for value, partitions in ((2, 2), (3, 1)):
         scenario.on_source(f"UPDATE t SET v = {value} WHERE id = 1")
         result = scenario.run()

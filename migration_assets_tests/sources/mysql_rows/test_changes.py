@@ -7,7 +7,7 @@ import pytest
 from migration_assets.load import merge as patching
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.server import running
-from migration_assets.sources.mysql.rows import batches
+from migration_assets.sources.mysql import cdc
 from migration_assets_tests.load.faults.worker import Trap, Worker
 from migration_assets_tests.sources.mysql.scenario import numbers
 from migration_assets_tests.sources.mysql_rows.scenario import RowScenario
@@ -192,8 +192,8 @@ def test_a_killed_run_is_replayed_without_a_reload(scenario, marker):
 
 
 def test_a_transaction_is_staged_in_bounded_pieces_and_a_huge_one_reloads(scenario, monkeypatch):
-    monkeypatch.setattr(batches, "_SCANNED_BYTES", 10_000)
-    monkeypatch.setattr(batches, "_BATCH_BYTES", 10_000)
+    monkeypatch.setattr(cdc, "_SCANNED_BYTES", 10_000)
+    monkeypatch.setattr(cdc, "_BATCH_BYTES", 10_000)
     scenario.create(partition_by="none")
     scenario.on_source(f"INSERT t SELECT n + 30, n, REPEAT('x', 20) FROM {numbers(5000)}")
     scenario.look()

@@ -20,9 +20,9 @@ from dagster._core.types.loadable_target_origin import LoadableTargetOrigin
 from migration_assets.orchestration import cdc as following
 from migration_assets.sandbox.mariadb import MariaDbServer
 from migration_assets.sandbox.server import free_port
-from migration_assets.sources.mysql.marking import Marker
+from migration_assets.sources.mysql.binlog_changes import ChangeFinder
 from migration_assets.sources.mysql.source import MySqlSource
-from migration_assets.targets.clickhouse.patcher import ClickHouseChangeApplier
+from migration_assets.targets.clickhouse.cdc import ClickHouseChangeApplier
 from migration_assets_tests.orchestration.test_dagster import Sensor, definitions
 from migration_assets_tests.sources.mysql.scenario import numbers
 from migration_assets_tests.sources.mysql_rows.scenario import RowScenario
@@ -218,8 +218,8 @@ def test_readers_of_the_log_take_turns_and_one_serves_all_tables(either, monkeyp
     # More than the sockets hold, so that the server is still sending.
     rows = f"SELECT n, REPEAT('x', 1000000) FROM {numbers(10)}"
     either.on_source(f"INSERT t {rows}", f"INSERT u {rows}")
-    read, reads, released = Marker.read, [], threading.Event()
-    monkeypatch.setattr(Marker, "read", held_read)
+    read, reads, released = ChangeFinder.read, [], threading.Event()
+    monkeypatch.setattr(ChangeFinder, "read", held_read)
     with ThreadPoolExecutor() as pool:
         try:
             looks = [pool.submit(either.look)]

@@ -8,7 +8,7 @@ import pytest
 from migration_assets.config.row_sync import Ddl
 from migration_assets.orchestration import cdc as following
 from migration_assets.orchestration.freshness import FRESHNESS
-from migration_assets.sources.mysql.rows import batches
+from migration_assets.sources.mysql import cdc
 from migration_assets_tests.load.faults.worker import Trap, Worker
 from migration_assets_tests.orchestration.test_dagster import Sensor, definitions
 
@@ -31,8 +31,8 @@ def test_only_the_chosen_kinds_of_change_are_applied_and_the_checks_allow_for_it
     scenario, monkeypatch
 ):
     # A batch for each event, so that a later one must win.
-    monkeypatch.setattr(batches, "_SCANNED_BYTES", 0)
-    monkeypatch.setattr(batches, "_BATCH_BYTES", 0)
+    monkeypatch.setattr(cdc, "_SCANNED_BYTES", 0)
+    monkeypatch.setattr(cdc, "_BATCH_BYTES", 0)
     for name in LEFT:
         create = f"CREATE TABLE `{name}` (id int PRIMARY KEY, v int)"
         scenario.on_source(create, f"INSERT `{name}` VALUES (1, 1), (2, 2)")

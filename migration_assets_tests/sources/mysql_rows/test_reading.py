@@ -12,18 +12,17 @@ import yaml
 
 from migration_assets.cli.main import invoke
 from migration_assets.config.tables import TableSettings
-from migration_assets.sources.mysql.binlog.events import BODY, Kind, UnreadableEventError
-from migration_assets.sources.mysql.binlog.rows import Cell, RowReader, decoder, opened
-from migration_assets.sources.mysql.catalogue import Layout
-from migration_assets.sources.mysql.marking import Marker, Marks
-from migration_assets.sources.mysql.partitioning import ByRange
-from migration_assets.sources.mysql.rows import selections
-from migration_assets.sources.mysql.rows.batches import Collector
-from migration_assets.sources.mysql.rows.definitions import definition_in
-from migration_assets.sources.mysql.rows.scanning import scan
-from migration_assets.sources.mysql.rows.values import value_sql
+from migration_assets.sources.mysql import cdc
+from migration_assets.sources.mysql.binlog import BODY, Cell, Kind, RowReader, decoder, opened
+from migration_assets.sources.mysql.binlog_changes import ChangeFinder
+from migration_assets.sources.mysql.binlog_values import value_sql
+from migration_assets.sources.mysql.catalogue import MySqlLayout
+from migration_assets.sources.mysql.cdc import Collector, scan
 from migration_assets.sources.mysql.schema import MySqlTable
-from migration_assets.sources.mysql.tracking import _thinned
+from migration_assets.sources.mysql.statements import definition_in
+from migration_assets.sources.sql.log import TableChanges, UnreadableEventError
+from migration_assets.sources.sql.partitioning import ByRange
+from migration_assets.sources.sql.tracking import _thinned
 from migration_assets_tests.sources.mysql.test_decoding import NAME, RECORDED, column
 
 
@@ -69,8 +68,10 @@ def test_the_scanner_agrees_with_the_plain_reader_on_sound_and_damaged_rows():
 def test_no_damage_to_any_event_crashes_the_reader_or_loses_a_change_in_silence(dml):
     rng, key, cut = random.Random(0), replace(column("int"), name="id"), column("int", 3)
     columns = (key, column("blob", 1), column("blob", 2), cut)
-    table = MySqlTable(NAME, "BASE TABLE", "InnoDB", "", columns, key=("id",))
-    layout = Layout(table, TableSettings(name="d.t", sync="rows", dml=dml), ByRange(cut, 10), ())
+    table = MySqlTable(name=NAME, kind="BASE TABLE", engine="InnoDB", columns=columns, key=("id",))
+    layout = MySqlLayout(
+        table, TableSettings(name="d.t", sync="rows", dml=dml), ByRange(cut, 10), ()
+    )
     for _ in range(1500):
         events = list(RECORDED[rng.choice(["insert", "compressed", "tagged GTID", "truncate"])])
         at = rng.randrange(len(events))
@@ -78,8 +79,8 @@ def test_no_damage_to_any_event_crashes_the_reader_or_loses_a_change_in_silence(
         for _ in range(rng.randint(1, 3)):
             damaged[rng.randrange(BODY, len(damaged))] = rng.choice([0, 255, rng.randrange(256)])
         events[at] = bytes(damaged[: rng.choice([None, rng.randrange(BODY, len(damaged))])])
-        marks = Marks(collector=Collector(layout, Mock()))
-        Marker([layout], {NAME: marks}, folds_case=False).read(events)
+        marks = TableChanges(collector=Collector(layout, Mock()))
+        ChangeFinder([layout], {NAME: marks}, folds_case=False).read(events)
         has_noticed = marks.batches() or marks.rewritten
         # Damage to a name makes it another table's event, which only the CRC can tell.
         may_name = events[at][4] in (Kind.TABLE_MAP, Kind.QUERY, Kind.PAYLOAD)
@@ -106,7 +107,7 @@ def test_a_timestamp_past_2038_finds_its_partition():
 
 @pytest.mark.parametrize(("kind", "low"), [("bigint", -(2**63)), ("bigint unsigned", 0)])
 def test_conditions_find_each_integer_key_once_and_no_other(either, kind, low, monkeypatch):
-    monkeypatch.setattr(selections, "_LONGEST_MASK", 1024)
+    monkeypatch.setattr(cdc, "_LONGEST_MASK", 1024)
     rng, ends = random.Random(0), (low, low + 2**63 - 1000, low + 2**64 - 2000)
     every = [start + n for start in ends for n in range(2000)]
     values = ", ".join(f"({key})" for key in every)
@@ -114,9 +115,7 @@ def test_conditions_find_each_integer_key_once_and_no_other(either, kind, low, m
     for share in (0.01, 0.2, 0.5, 1):
         wanted = [key for key in every if rng.random() < share or key in (every[0], every[-1])]
         keys = pyarrow.table({"c0": pyarrow.array(wanted, "int64" if low else "uint64")})
-        queries = (
-            f"SELECT c FROM t WHERE {c}" for c in selections.key_conditions([column(kind)], keys)
-        )
+        queries = (f"SELECT c FROM t WHERE {c}" for c in cdc.key_conditions([column(kind)], keys))
         assert sorted(key for sql in queries for (key,) in either.source_rows(sql)) == wanted
 
 

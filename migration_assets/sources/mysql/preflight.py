@@ -1,8 +1,8 @@
-"""Finds out whether the server is a replica that lacks some of its primary's writes."""
+"""Finds writes that were accepted but cannot be read yet: replica lag and prepared transactions."""
 
 import re
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.connection import Server
+from migration_assets.sources.mysql.connection import MySqlServer
 
 _ARRIVAL_SECONDS, _CATCH_UP_SECONDS, _PAUSE_SECONDS = 0.5, 2.0, 0.05
 _OR_PRIMARY = "or point source.host at the primary."
@@ -47,7 +47,7 @@ class Channel:
         return self._position("relay_source_log_file", "exec_source_log_pos")
 
     def replicates(self, table: TableName) -> bool:
-        """Applies the replicate-* filters in the server's order."""
+        """Returns whether the replicate-* filters pass a table, applied in the server's order."""
         if databases := self._filter("do_db"):
             if table.database not in databases:
                 return False
@@ -66,8 +66,8 @@ class Channel:
         return len(self.status[file]), self.status[file], int(self.status[offset])
 
 
-def read_channels(server: Server) -> list[Channel]:
-    """Returns none for a server that is no replica. Raises AccessError without the grant."""
+def read_channels(server: MySqlServer) -> list[Channel]:
+    """Returns the server's replication channels, if any. Raises AccessError without the grant."""
     if server.is_mariadb:
         sql = "SHOW ALL SLAVES STATUS"
     else:
@@ -80,7 +80,7 @@ def read_channels(server: Server) -> list[Channel]:
     ]
 
 
-def check_replication(server: Server, tables: Collection[TableName]) -> list[Finding]:
+def check_replication(server: MySqlServer, tables: Collection[TableName]) -> list[Finding]:
     """Returns an obstacle for each way in which the server may be behind its primary."""
     findings: list[Finding] = [*_cluster_obstacles(server)]
     try:
@@ -88,10 +88,7 @@ def check_replication(server: Server, tables: Collection[TableName]) -> list[Fin
     except AccessError:
         grant = server.grant("SLAVE MONITOR" if server.is_mariadb else "REPLICATION CLIENT")
         if not looks_like_replica(server):
-            return [
-                *findings,
-                Check.REPLICA_LAG.not_made(f"source {server.settings.address}", grant),
-            ]
+            return [*findings, Check.REPLICA_LAG.not_made(str(server), grant)]
         message = (
             "The source is or was a replica, and our user may not see whether it has all of its "
             "primary's writes."
@@ -110,7 +107,7 @@ def check_replication(server: Server, tables: Collection[TableName]) -> list[Fin
     return findings
 
 
-def seconds_behind(server: Server) -> int:
+def seconds_behind(server: MySqlServer) -> int:
     """Returns the replica's lag, which is at least 1 while it is stopped. Otherwise 0."""
     try:
         channels = read_channels(server)
@@ -125,12 +122,12 @@ def seconds_behind(server: Server) -> int:
     return max(lags, default=0)
 
 
-def looks_like_replica(server: Server) -> bool:
-    """Whether there is a sign, which needs no grant, that the server is or was a replica."""
+def looks_like_replica(server: MySqlServer) -> bool:
+    """Returns whether a sign that needs no grant shows that the server is or was a replica."""
     return _is_set_up_as_replica(server) or _has_replicated(server)
 
 
-def _not_caught_up(server: Server, channels: list[Channel]) -> list[Channel]:
+def _not_caught_up(server: MySqlServer, channels: list[Channel]) -> list[Channel]:
     """Gives running channels a moment to apply what they had received, as a busy one needs."""
     if not all(channel.stopped_threads for channel in channels):
         # An IO thread that has just connected shows no lag until its first events arrive.
@@ -169,7 +166,7 @@ def _channel_obstacle(channel: Channel) -> Obstacle:
     return _obstacle(message, remedy, channel.name)
 
 
-def _cluster_obstacles(server: Server) -> Iterator[Obstacle]:
+def _cluster_obstacles(server: MySqlServer) -> Iterator[Obstacle]:
     """Checks this node's state in a Galera cluster or in Group Replication."""
     remedy = "Wait until it has caught up, or point source.host at a node that has."
     if server.variables.get("wsrep_on") == "ON":
@@ -211,7 +208,7 @@ def _obstacle(message: str, remedy: str, item: str = "") -> Obstacle:
     return Check.REPLICA_LAG.obstacle("source", message, remedy, item=item)
 
 
-def _is_set_up_as_replica(server: Server) -> bool:
+def _is_set_up_as_replica(server: MySqlServer) -> bool:
     """Judges by what needs no replication grant. A heartbeat period comes with CHANGE MASTER."""
     if server.is_mariadb:
         return any(map(float, server.status("Slave_heartbeat_period", "Slaves_running").values()))
@@ -220,7 +217,7 @@ def _is_set_up_as_replica(server: Server) -> bool:
     return False
 
 
-def _has_replicated(server: Server) -> bool:
+def _has_replicated(server: MySqlServer) -> bool:
     """Whether the server has ever applied another server's transaction, as GTIDs show."""
     if server.is_mariadb:
         return bool(server.variables.get("gtid_slave_pos"))
@@ -228,7 +225,7 @@ def _has_replicated(server: Server) -> bool:
     return bool({*re.findall(r"[0-9a-f-]{36}", executed)} - {server.variables["server_uuid"]})
 
 
-def _seconds_since_last_applied(server: Server) -> int:
+def _seconds_since_last_applied(server: MySqlServer) -> int:
     """A stopped replica reports no lag, but may lack every write since the last that it applied."""
     if not server.is_mariadb and server.version >= (8,):
         with suppress(AccessError):
@@ -251,3 +248,43 @@ def _seconds_since_last_applied(server: Server) -> int:
 def _like_to_regex(pattern: str) -> str:
     wildcards = {"%": ".*", "_": "."}
     return re.sub(r"\\?(.)", lambda found: wildcards.get(found[0], re.escape(found[1])), pattern)
+
+
+def check_prepared(
+    server: MySqlServer, logged: Mapping[TableName, Mapping[str, list[str]]]
+) -> list[Finding]:
+    """Returns an obstacle for each prepared transaction that may write to one of the tables.
+
+    `logged` has, for each table, the partitions that the binlog shows each transaction to change.
+    """
+    try:
+        xids = _prepared_xids(server)
+    except AccessError:
+        grant = server.grant("XA_RECOVER_ADMIN")
+        if not any(changed for by_xid in logged.values() for changed in by_xid.values()):
+            return [Check.PREPARED_TRANSACTION.not_made(str(server), grant)]
+        message = "The binlog shows an XA transaction that is prepared, and not yet committed."
+        remedy = f"Let it commit or roll back. To see its ID, run on the source: {grant}"
+        return [Check.PREPARED_TRANSACTION.obstacle("source", message, remedy)]
+    return [
+        Check.PREPARED_TRANSACTION.obstacle(
+            "source",
+            f"The XA transaction {xid} is prepared. Its writes appear only when it commits.",
+            f"Let its transaction manager finish it, or run XA COMMIT {xid} or XA ROLLBACK {xid} "
+            "on the source.",
+            item=xid,
+        )
+        for xid in xids
+        if any(by_xid.get(xid.lower()) != [] for by_xid in logged.values())
+    ]
+
+
+def _prepared_xids(server: MySqlServer) -> list[str]:
+    """Returns each ID as the binlog spells it, which XA COMMIT also takes."""
+    xids = []
+    for format_id, length, _, data in server.rows(
+        "XA RECOVER" if server.is_mariadb else "XA RECOVER CONVERT XID"
+    ):
+        digits = data.hex() if server.is_mariadb else data.removeprefix("0x").lower()
+        xids.append(f"X'{digits[: 2 * length]}',X'{digits[2 * length :]}',{format_id}")
+    return sorted(xids)

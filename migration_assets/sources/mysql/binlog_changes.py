@@ -1,70 +1,44 @@
 """Works out from binlog events which partitions changed. What it cannot read, it widens."""
 
-import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from typing import Any
 
+from migration_assets.model.cdc import Departure
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.binlog import events, rows
-from migration_assets.sources.mysql.binlog.events import Kind, UnreadableEventError
-from migration_assets.sources.mysql.binlog.rows import ABSENT, ROWS_KINDS, Change, RowReader
-from migration_assets.sources.mysql.cascades import Cascade
-from migration_assets.sources.mysql.catalogue import Layout
-from migration_assets.sources.mysql.index import Batch
-from migration_assets.sources.mysql.rows.definitions import definition_in
+from migration_assets.sources.mysql import binlog
+from migration_assets.sources.mysql.binlog import ABSENT, ROWS_KINDS, Change, Kind, RowReader
+from migration_assets.sources.mysql.catalogue import MySqlLayout
+from migration_assets.sources.mysql.schema import Cascade
 from migration_assets.sources.mysql.statements import (
     Reach,
+    definition_in,
+    dropped_database,
     may_touch,
     reach_of,
     renamed_columns,
     xa_step,
 )
+from migration_assets.sources.sql.log import EVERY, MALFORMED, TableChanges, UnreadableEventError
 
-# Stands for every partition of a table.
-EVERY = "*"
-
-_MALFORMED = (UnreadableEventError, IndexError, ValueError, TypeError, RuntimeError, struct.error)
 _MOST_TABLE_MAPS = 10_000
 
 Handler = Callable[[bytes, Change], None]
 
 
-class KeyCollector(Protocol):
-    def add(self, cells: tuple[rows.Cell, ...], event: bytes, change: Change) -> None: ...
+class ChangeFinder:
+    """A reader of binlog events that adds what they did to each table's `changes`."""
 
-    def finish(self) -> list[Batch]: ...
-
-
-@dataclass
-class Marks:
-    """What a stretch of the log did to one table."""
-
-    inserted: set[str] = field(default_factory=set)
-    # By an update or a delete, or by something unknown.
-    rewritten: set[str] = field(default_factory=set)
-    # By id, what each XA transaction that is yet to end will change.
-    prepared: dict[str, list[str]] = field(default_factory=dict)
-    renamed_columns: list[tuple[str, str]] = field(default_factory=list)
-    # Under `sync: rows` it takes the row events, which then mark nothing here.
-    collector: KeyCollector | None = None
-
-    def batches(self) -> list[Batch]:
-        try:
-            return self.collector.finish() if self.collector and EVERY not in self.rewritten else []
-        except _MALFORMED:
-            self.rewritten.add(EVERY)
-            return []
-
-
-class Marker:
     def __init__(
-        self, layouts: Iterable[Layout], marks: dict[TableName, Marks], *, folds_case: bool
+        self,
+        layouts: Iterable[MySqlLayout],
+        changes: Mapping[TableName, TableChanges],
+        *,
+        folds_case: bool,
     ) -> None:
-        self._layouts, self._marks = list(layouts), marks
+        self._layouts, self._changes = list(layouts), changes
         self._folds_case = folds_case
         self._own = {self._spelling(layout.name): layout for layout in self._layouts}
         self._children: dict[TableName, list[tuple[TableName, Cascade]]] = defaultdict(list)
@@ -77,88 +51,91 @@ class Marker:
         self._xid = ""
 
     def read(self, log: Iterable[bytes]) -> None:
+        """Reads the events. An unreadable one counts as a change to all that it may concern."""
         for event in log:
-            kind = event[events.KIND_AT]
+            kind = event[binlog.KIND_AT]
             try:
                 if kind in ROWS_KINDS:
                     for handle in self._handlers_of(event):
                         handle(event, ROWS_KINDS[kind].change)
                 elif kind == Kind.TABLE_MAP:
-                    self._mapped[event[rows.TABLE_ID]] = self._handlers_for(event[events.BODY :])
-                elif kind in events.TRANSACTION_STARTS:
+                    self._mapped[event[binlog.TABLE_ID]] = self._handlers_for(event[binlog.BODY :])
+                elif kind in binlog.TRANSACTION_STARTS:
                     self._transaction.clear()
                     self._mapped.clear()
-                elif kind not in events.HARMLESS:
+                elif kind not in binlog.HARMLESS:
                     self._read_other(event, kind)
-            except _MALFORMED:
-                self._widen(self._marks)
+            except MALFORMED:
+                self._widen(self._changes)
 
     def _spelling(self, name: TableName) -> TableName:
         return TableName(*map(str.lower, name)) if self._folds_case else name
 
     def _handlers_of(self, event: bytes) -> list[Handler]:
-        handlers = self._mapped.get(event[rows.TABLE_ID])
+        handlers = self._mapped.get(event[binlog.TABLE_ID])
         if handlers is None:
             raise UnreadableEventError("rows with no table map")
         return handlers
 
     def _read_other(self, event: bytes, kind: int) -> None:
         if kind in (Kind.QUERY, Kind.COMPRESSED_QUERY):
-            self._read_statement(events.statement(event), event)
+            self._read_statement(*binlog.statement(event))
         elif kind == Kind.PAYLOAD:
-            self.read(events.unpacked(event))
+            self.read(binlog.unpacked(event))
         elif kind == Kind.PARTIAL_UPDATE:
             for handle in self._handlers_of(event):
                 handle(event, "update")
         elif kind == Kind.XA_PREPARE:
-            if not event[events.BODY]:  # Otherwise it commits in this one phase.
-                for name, marks in self._marks.items():
-                    marks.prepared[self._xid] = sorted(k for t, k in self._transaction if t == name)
-        elif not event[events.FLAGS_AT] & events.IGNORABLE_FLAG:
+            if not event[binlog.BODY]:  # Otherwise it commits in this one phase.
+                for name, changes in self._changes.items():
+                    changes.prepared[self._xid] = sorted(
+                        k for t, k in self._transaction if t == name
+                    )
+        elif not event[binlog.FLAGS_AT] & binlog.IGNORABLE_FLAG:
             raise UnreadableEventError(f"an event of kind {kind}")
 
-    def _read_statement(self, text: bytes, event: bytes) -> None:
+    def _read_statement(self, text: bytes, database: str) -> None:
         if text == b"BEGIN":
             return
         if step := xa_step(text):
             verb, self._xid = step
-            for marks in self._marks.values() if verb != "END" else ():
+            for changes in self._changes.values() if verb != "END" else ():
                 # Its rows were logged when it was prepared, but only now can a reader see them.
-                changed = marks.prepared.pop(self._xid, [EVERY])
-                marks.rewritten.update(changed if verb == "COMMIT" else ())
+                keys = changes.prepared.pop(self._xid, [EVERY])
+                changes.rewritten.update(keys if verb == "COMMIT" else ())
             return
         reach = reach_of(text)
         if reach is Reach.NAMED_TABLES and (renames := renamed_columns(text)):
-            for name, marks in self._marks.items():
-                marks.renamed_columns += renames if may_touch(text, reach, name) else ()
-        self._widen(t.name for t in self._layouts if self._is_touched(t, text, reach, event))
+            for name, changes in self._changes.items():
+                changes.renamed_columns += renames if may_touch(text, reach, name) else ()
+        self._widen(t.name for t in self._layouts if self._is_touched(t, text, reach, database))
 
-    def _is_touched(self, layout: Layout, text: bytes, reach: Reach, event: bytes) -> bool:
+    def _is_touched(self, layout: MySqlLayout, text: bytes, reach: Reach, database: str) -> bool:
         names = (layout.name, *(cascade.parent for cascade in layout.cascades))
         skipped = layout.entry.skipped_changes
         if skipped and text.startswith(b"ROLLBACK"):  # Its images were logged, but never stood.
             return (layout.name, EVERY) in self._transaction
         if layout.locator and reach is Reach.NAMED_TABLES:
             # A hot table is not compared for nothing.
-            found = definition_in(text, events.default_database(event))
+            found = definition_in(text, database)
             if found and (found.verb == "keep" or (found.verb == "truncate" and skipped)):
                 return False
             if found:
-                return not {*map(self._spelling, found.tables)}.isdisjoint(
-                    map(self._spelling, names)
-                )
+                defined = set(map(self._spelling, found.tables))
+                return any(self._spelling(name) in defined for name in names)
         return any(may_touch(text, reach, name) for name in names)
 
     def _widen(self, tables: Iterable[TableName]) -> None:
+        """Counts every partition of these tables as rewritten."""
         for name in tables:
-            self._marks[name].rewritten.add(EVERY)
+            self._changes[name].rewritten.add(EVERY)
             self._transaction.add((name, EVERY))
 
     def _make_handlers(self, body: bytes) -> list[Handler]:
-        table_map = bytes(events.BODY) + body
-        name = self._spelling(rows.table_name(table_map))
+        table_map = bytes(binlog.BODY) + body
+        name = self._spelling(binlog.table_name(table_map))
         handlers = [
-            self._guarded(child, lambda c=child, k=cascade: self._cascader(table_map, c, k))  # type: ignore[misc]
+            self._guarded(child, partial(self._cascader, table_map, child, cascade))
             for child, cascade in self._children.get(name, ())
         ]
         if layout := self._own.get(name):
@@ -167,24 +144,24 @@ class Marker:
 
     def _guarded(self, name: TableName, make: Callable[[], Handler]) -> Handler:
         """Rows that cannot be read widen only the table that they concern."""
-        marks, made = self._marks[name], lru_cache(maxsize=1)(make)
+        changes, made = self._changes[name], lru_cache(maxsize=1)(make)
 
         def handle(event: bytes, change: Change) -> None:
-            if EVERY in marks.rewritten:
+            if EVERY in changes.rewritten:
                 self._transaction.add((name, EVERY))
                 return
             try:
                 made()(event, change)
-            except _MALFORMED:
+            except MALFORMED:
                 self._widen([name])
 
         return handle
 
-    def _locator(self, table_map: bytes, layout: Layout) -> Handler:
-        name, marks, cut = layout.name, self._marks[layout.name], layout.partitioning
+    def _locator(self, table_map: bytes, layout: MySqlLayout) -> Handler:
+        name, changes, cut = layout.name, self._changes[layout.name], layout.partitioning
 
-        if collector := marks.collector:
-            logged = rows.table_cells(table_map)
+        if collector := changes.collector:
+            logged = binlog.table_cells(table_map)
 
             def collect(event: bytes, change: Change) -> None:
                 collector.add(logged, event, change)
@@ -193,17 +170,17 @@ class Marker:
             return collect
 
         def note(key: str, change: Change) -> None:
-            (marks.inserted if change == "insert" else marks.rewritten).add(key)
+            (changes.inserted if change == "insert" else changes.rewritten).add(key)
             self._transaction.add((name, key))
 
-        column = cut.column
+        column = layout.partition_column
         if column is None:
             return lambda _, change: note(WHOLE_TABLE, change)
-        cells = rows.table_cells(table_map)
+        cells = binlog.table_cells(table_map)
         if column.is_virtual or len(cells) < len(layout.table.columns):
             raise UnreadableEventError("the log lacks the partition column")
         reader = RowReader(cells, (column.position,))
-        decode = rows.decoder(cells[column.position], is_unsigned=column.is_unsigned)
+        decode = binlog.decoder(cells[column.position], is_unsigned=column.is_unsigned)
         id_of_value = lru_cache(maxsize=2**14)(cut.id_of)
         id_of = lru_cache(maxsize=2**14)(
             lambda raw: id_of_value(raw if raw is None else decode(raw))
@@ -220,7 +197,7 @@ class Marker:
         return locate
 
     def _cascader(self, table_map: bytes, child: TableName, cascade: Cascade) -> Handler:
-        reader = RowReader(rows.table_cells(table_map), cascade.on_update)
+        reader = RowReader(binlog.table_cells(table_map), cascade.on_update)
 
         def follow(event: bytes, change: Change) -> None:
             if change == "delete" and cascade.on_delete:
@@ -235,3 +212,29 @@ class Marker:
 
 def _differ(before: list[Any], after: list[Any]) -> bool:
     return any(new is not ABSENT and new != old for old, new in zip(before, after, strict=True))
+
+
+def departure_in(log: Iterable[bytes], table: TableName) -> Departure | None:
+    """Returns what became of a missing table, or None unless the log shows that its name is free.
+
+    A lost grant hides a table too.
+    """
+    departure: Departure | None = None
+    for event in log:
+        if event[binlog.KIND_AT] not in (Kind.QUERY, Kind.COMPRESSED_QUERY):
+            continue
+        text, database = binlog.statement(event)
+        found = definition_in(text, database)
+        if dropped_database(text) == table.database:
+            departure = departure or Departure(table)
+        elif found and found.verb == "rename":
+            for old, new in zip(found.tables[::2], found.tables[1::2], strict=True):
+                if new == table:
+                    departure = None
+                elif old == (departure.renamed_to if departure else table):
+                    departure = Departure(table, new)
+        elif found and table in found.tables:
+            departure = (departure or Departure(table)) if found.verb == "drop" else None
+        elif found and found.verb == "drop" and departure and departure.renamed_to in found.tables:
+            departure = Departure(table)
+    return departure

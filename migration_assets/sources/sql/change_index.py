@@ -1,4 +1,4 @@
-"""The stored record of what changed: a binlog position, and a version for each partition.
+"""The stored record of what changed: a log position, and a version for each partition.
 
 A table's position and versions are only ever stored together, and a version names the place in
 the log up to which it accounts for changes. So an older record that wins a race is read forwards
@@ -8,19 +8,37 @@ again, and a lost one starts over with versions that match nothing. Neither can 
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Annotated, Literal
 
 from migration_assets.model.cdc import Departure
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.partition import Partition
+from migration_assets.model.stored import stored_as
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.binlog.stream import Position
 from migration_assets.staging.keys import folder
 
-INDEX_KEY = "sources/mysql/changes.json"
+
+@dataclass(frozen=True)
+class Position:
+    """A place between two transactions, in a log file whose name ends in a dot and a number."""
+
+    file: str
+    offset: int
+    # When the file was begun, which tells it from a later one of the same name. 0 if unknown.
+    begun_at: int = 0
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return int(self.file.rpartition(".")[2]), self.offset
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.offset}"
 
 
 @dataclass(kw_only=True)
-class Entry:
+class PartitionState:
+    """What is known of one partition's changes."""
+
     # Names the last change of any kind, and the last that did more than insert.
     changed: str
     rewritten: str
@@ -30,7 +48,7 @@ class Entry:
     # Whether the last change was seen in the rows themselves.
     is_sure: bool = False
     # Since when, in epoch seconds, that change may have been logged but not yet visible.
-    unsettled_since: int = 0
+    invisible_since: Annotated[int, stored_as("unsettled_since")] = 0
     # Batches hold all its changes past this place in the log.
     keyed_from: tuple[int, int] = (0, 0)
     # When changes that no batch holds were seen, in epoch seconds: fewer, the older they are.
@@ -43,7 +61,7 @@ class Entry:
 
 @dataclass(kw_only=True)
 class Batch:
-    """Under `sync: rows`, a file of changed keys. Those of one look hold whole transactions."""
+    """A file of changed keys, under `sync: rows`. Those of one poll hold whole transactions."""
 
     file: str
     # How many, by partition.
@@ -54,16 +72,18 @@ class Batch:
 
 @dataclass(kw_only=True)
 class TableIndex:
+    """One table's log position, partitions and batches."""
+
     server: str
     # Tells apart servers that share an identity. Empty if unknown.
     installation: str = ""
-    # Of all in the table's definition that the marks depend on.
+    # See `Layout.basis`.
     basis: str
     # New at each fresh start, since a log that was reset repeats its positions.
     epoch: str
     # None where the log cannot be used.
     position: Position | None
-    partitions: dict[str, Entry] = field(default_factory=dict)
+    partitions: dict[str, PartitionState] = field(default_factory=dict)
     prepared: dict[str, list[str]] = field(default_factory=dict)
     renamed_columns: list[tuple[str, str]] = field(default_factory=list)
     # The rest is for `sync: rows`.
@@ -76,11 +96,14 @@ class TableIndex:
 
     @property
     def place(self) -> str:
-        """A partition's position, as receipts keep it."""
+        """A partition's position, as commit records keep it."""
         return f"{self.position}@{self.epoch}"
 
     def batches_past(self, partition: str, place: str) -> list[Batch] | None:
-        """None if they do not hold all that happened. No place is the partition's beginning."""
+        """Returns a partition's batches after a place, or None if they miss a change.
+
+        An empty place stands for the partition's beginning.
+        """
         entry, order = self.partitions.get(partition), (0, 0)
         if place:
             position, _, epoch = place.rpartition("@")
@@ -94,7 +117,7 @@ class TableIndex:
         """Adds the partitions that it lacks. No batch holds their rows, so they load whole."""
         for key in rows.keys() - self.partitions.keys():
             token = secrets.token_hex(8)
-            self.partitions[key] = Entry(
+            self.partitions[key] = PartitionState(
                 changed=token,
                 rewritten=token,
                 rows=rows[key],
@@ -102,6 +125,7 @@ class TableIndex:
             )
 
     def drop_batches(self, kept: Collection[str]) -> None:
+        """Forgets all batches but those whose files are `kept`."""
         for batch in (batch for batch in self.batches if batch.file not in kept):
             for key in batch.keys:
                 self.partitions[key].keyed_from = max(self.partitions[key].keyed_from, batch.end)
@@ -110,14 +134,22 @@ class TableIndex:
 
 @dataclass(kw_only=True)
 class ChangeIndex:
+    """The stored record, by each table's folder name."""
+
     format: Literal[1] = 1
     tables: dict[str, TableIndex] = field(default_factory=dict)
 
 
 def batches_folder(table: TableName) -> str:
+    """Returns the prefix of a table's batch files."""
     return folder("changes", *table, "batches")
 
 
 def last_rewrite(partition: Partition) -> str:
-    """Stays the same while rows are only inserted. Empty if nothing can tell."""
+    """Returns a token that stays the same while rows are only inserted. Empty if unknown."""
     return partition.version.partition("+")[0] if partition.is_versioned else ""
+
+
+def checksum_text(checksum: Checksum) -> str:
+    """Returns a checksum as a partition's version holds it."""
+    return f"/{checksum.rows}/{checksum.hash_sum}"

@@ -1,35 +1,27 @@
 """A value from the binlog as MySQL's SQL, so that the server can look it up or print it."""
 
-import calendar
 import struct
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
-from migration_assets.sources.mysql import timestamps
-from migration_assets.sources.mysql.columns import DatePolicy, Form, MySqlColumn
-from migration_assets.sources.mysql.quoting import identifier, literal
+from migration_assets.sources.mysql.binlog import DIGIT_BYTES, day_of_date
+from migration_assets.sources.mysql.columns import MySqlColumn
+from migration_assets.sources.mysql.quoting import literal
+from migration_assets.sources.sql.database import Form, is_real_day
 
-_STRINGS = ("char", "varchar", "binary", "varbinary")
-_SAME_ON_TARGET = ("", "binary", "ascii", "utf8", "utf8mb3", "utf8mb4")
 # MySQL's latin1 is Windows' code page, with its five gaps kept as control characters.
 _LATIN1 = {n: bytes([n]).decode("cp1252", "ignore") or chr(n) for n in range(0x80, 0xA0)}
 # The log holds these in forms of the server's own.
 _OPAQUE = ("json", "uuid", "inet4", "inet6")
-_DIGIT_BYTES = (0, 1, 1, 2, 2, 3, 3, 4, 4, 4)
-
-
-def can_locate(column: MySqlColumn) -> bool:
-    """Whether a logged value finds its row both in MySQL and on the target."""
-    if column.is_virtual:
-        return False
-    if column.data_type in _STRINGS:
-        return column.is_raw or column.charset in (*_SAME_ON_TARGET, "latin1")
-    return column.is_integer or (column.form is Form.DATE and column.dates == DatePolicy())
+# More than any clock is put back.
+_SHIFT_SECONDS = 3 * 3600
 
 
 def can_replay(column: MySqlColumn) -> bool:
-    """Whether `value_sql` is exact. MySQL lists a label's rarer characters as question marks."""
+    """Returns whether `value_sql` is exact. MySQL lists a label's rarer characters as `?`."""
     has_lost_labels = column.data_type in ("enum", "set") and (
         "?" in column.declared or column.charset == "binary"
     )
@@ -37,34 +29,35 @@ def can_replay(column: MySqlColumn) -> bool:
 
 
 def key_sql(column: MySqlColumn, value: Any) -> str:
-    """A plain literal, which an index can serve."""
+    """Returns a plain literal for a key, which an index can serve."""
     return f"'{_moment(column, value)}'" if column.form is Form.DATE else value_sql(column, value)
 
 
 def equals_sql(column: MySqlColumn, value: Any) -> str:
-    """A condition that finds the value, also if the session's time zone is not UTC."""
+    """Returns a condition that finds the value, also if the session's time zone is not UTC."""
     if column.is_local:
-        return timestamps.is_at(column, _moment(column, value))
-    return f"{identifier(column.name)} = {key_sql(column, value)}"
+        return _is_at(column, _moment(column, value))
+    return f"{column.sql} = {key_sql(column, value)}"
 
 
 def local_sql(column: MySqlColumn, value: Any) -> str:
-    """As `value_sql`, but a TIMESTAMP is as the session would show it."""
+    """Returns `value_sql`, except that a TIMESTAMP is as the session would show it."""
     if column.is_local and value is not None:
-        return timestamps.local_time(_moment(column, value))
+        return _local_time(_moment(column, value))
     return value_sql(column, value)
 
 
 def key_on_target(column: MySqlColumn, raw: bytes) -> bytes:
+    """Returns a key that is no integer as the text or bytes that the target has."""
     if column.form is Form.DATE:
         return _moment(column, raw).encode()
     if column.charset == "latin1" and not column.is_raw:
         return raw.decode("latin-1").translate(_LATIN1).encode()
-    return _padded(column, raw)
+    return column.stored_bytes(raw)
 
 
 def value_sql(column: MySqlColumn, value: Any) -> str:
-    """For an integer, or any other value's bytes."""
+    """Returns SQL for a logged value, which is None, an integer, or any other type's bytes."""
     if value is None:
         return "NULL"
     if column.is_integer:
@@ -72,12 +65,8 @@ def value_sql(column: MySqlColumn, value: Any) -> str:
     return _WRITERS.get(column.data_type, _string)(column, value)
 
 
-def _padded(column: MySqlColumn, raw: bytes) -> bytes:
-    return raw.ljust(column.sizes[0], b"\0") if column.data_type == "binary" else raw
-
-
 def _string(column: MySqlColumn, raw: bytes) -> str:
-    return f"_{column.charset or 'binary'} X'{_padded(column, raw).hex()}'"
+    return f"_{column.charset or 'binary'} X'{column.stored_bytes(raw).hex()}'"
 
 
 def _decimal(column: MySqlColumn, raw: bytes) -> str:
@@ -87,7 +76,7 @@ def _decimal(column: MySqlColumn, raw: bytes) -> str:
     data = bytes(byte ^ 0xFF * is_negative for byte in bytes([raw[0] ^ 0x80]) + raw[1:])
     digits = ""
     for count in filter(None, (whole % 9, *[9] * (whole // 9 + scale // 9), scale % 9)):
-        size = _DIGIT_BYTES[count]
+        size = DIGIT_BYTES[count]
         digits, data = digits + f"{int.from_bytes(data[:size]):0{count}}", data[size:]
     return f"{'-' * is_negative}{int(digits[:whole] or 0)}{'.' * bool(scale)}{digits[whole:]}"
 
@@ -103,8 +92,7 @@ def _fraction(column: MySqlColumn, hundredths: int, size: int) -> str:
 
 def _moment(column: MySqlColumn, raw: bytes) -> str:
     if column.data_type == "date":
-        packed = int.from_bytes(raw, "little")
-        return f"{packed >> 9:04}-{packed >> 5 & 15:02}-{packed & 31:02}"
+        return day_of_date(raw)
     size = 4 if column.data_type == "timestamp" else 5
     packed = int.from_bytes(raw[:size])
     if column.data_type == "timestamp":
@@ -119,8 +107,7 @@ def _moment(column: MySqlColumn, raw: bytes) -> str:
 def _date(column: MySqlColumn, raw: bytes) -> str:
     """A cast makes NULL of 30 February. Every policy treats that day as it does the zero date."""
     text = _moment(column, raw)
-    year, month, day = map(int, text[:10].split("-"))
-    if not (year and month and 0 < day <= calendar.monthrange(year, month)[1]):
+    if not is_real_day(text):
         text = "0000-00-00"
     kind = "DATE" if column.data_type == "date" else f"DATETIME({column.sizes[0]})"
     return f"CAST('{text}' AS {kind})"
@@ -159,3 +146,29 @@ _WRITERS: dict[str, Callable[[MySqlColumn, bytes], str]] = {
     "enum": _enum,
     "set": _set,
 }
+
+
+def _is_at(column: MySqlColumn, text: str) -> str:
+    """Finds a time in UTC, within a local range that is one point unless clocks change nearby."""
+    name, seconds, shift = column.sql, _epoch_seconds(text), _SHIFT_SECONDS
+    exact = f"UNIX_TIMESTAMP({name}) = {seconds}"
+    if not seconds:
+        return exact
+    around = f"FROM_UNIXTIME({int(seconds) - shift}), FROM_UNIXTIME({int(seconds) + shift})"
+    reach = f"INTERVAL IF(TIMESTAMPDIFF(SECOND, {around}) = {2 * shift}, 0, {shift}) SECOND"
+    local = _local_time(text)
+    return f"{name} BETWEEN {local} - {reach} AND {local} + {reach} AND {exact}"
+
+
+def _local_time(text: str) -> str:
+    """Returns SQL for a time in UTC as the session shows it."""
+    seconds = _epoch_seconds(text)
+    return f"FROM_UNIXTIME({seconds})" if seconds else "CAST('0000-00-00' AS DATETIME)"
+
+
+def _epoch_seconds(text: str) -> Decimal:
+    whole, _, fraction = text.partition(".")
+    if whole.startswith("0000"):
+        return Decimal(0)
+    seconds = int(datetime.fromisoformat(whole).replace(tzinfo=UTC).timestamp())
+    return Decimal(f"{seconds}.{fraction}")

@@ -1,1 +1,0 @@
-"""Reads a binary log: its bytes, its events, and as much of its rows as the caller needs."""

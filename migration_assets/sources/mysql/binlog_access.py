@@ -1,0 +1,183 @@
+"""The binlog as a transaction log: whether it shows a table's changes, and how far to trust it."""
+
+import re
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from migration_assets.model.cdc import Departure
+from migration_assets.model.errors import AccessError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.table import TableName
+from migration_assets.sources.mysql.binlog import LogReader
+from migration_assets.sources.mysql.binlog_changes import ChangeFinder, departure_in
+from migration_assets.sources.mysql.catalogue import MySqlLayout
+from migration_assets.sources.mysql.connection import MySqlServer, MySqlSession
+from migration_assets.sources.mysql.preflight import looks_like_replica, read_channels
+from migration_assets.sources.mysql.quoting import identifier
+from migration_assets.sources.mysql.schema import read_tables
+from migration_assets.sources.sql.change_index import Position
+from migration_assets.sources.sql.database import LogGoneError
+from migration_assets.sources.sql.log import KeyCollector, TableChanges, TransactionLog
+from migration_assets.staging.bucket import Bucket
+
+_LOGGED_ENGINES = ("innodb", "myisam", "aria", "memory", "rocksdb", "tokudb", "archive", "csv")
+_COMMIT_SECONDS, _COMMIT_PAUSE = 1.0, 0.005
+_ADVICE = {
+    "binlog_format": ("ROW", "every write makes us compare every table"),
+    "binlog_row_image": ("FULL", "a write may make us compare its whole table"),
+    "binlog_row_value_options": ("", "a JSON update makes us compare its whole table"),
+}
+_POLLING = (
+    "To find changes, each command and each poll of the sensor has MySQL compute the table's "
+    "checksum. Give refresh.every a value that the server can bear."
+)
+
+
+class Binlog(TransactionLog[MySqlLayout]):
+    """One server's binary log. Making it checks our access."""
+
+    def __init__(self, server: MySqlServer, bucket: Bucket, *, takes_turns: bool) -> None:
+        """With `takes_turns`, all readers for this migration use one connection at a time."""
+        self._server, self._bucket = server, bucket
+        self._lock = f"migration-assets/{short_hash(bucket.location.url())}" if takes_turns else ""
+        # The databases of binlog-do-db and of binlog-ignore-db.
+        self._only: list[str] = []
+        self._ignored: list[str] = []
+        self._obstacle = self._check_access()
+        # Filters judge DDL by its session's default database, whichever table it names.
+        self.is_filtered = bool(self._only or self._ignored)
+
+    def obstacle_for(self, layout: MySqlLayout) -> str:
+        if self._obstacle:
+            return self._obstacle
+        for database, _ in (layout.name, *(cascade.parent for cascade in layout.cascades)):
+            if database not in self._only if self._only else database in self._ignored:
+                return f"binlog-do-db or binlog-ignore-db keeps {database} out of it. Change that."
+        if layout.table.engine.lower() not in _LOGGED_ENGINES:
+            return f"a table of the {layout.table.engine} engine can change without it."
+        for cascade in layout.cascades:
+            if not cascade.is_known:
+                return (
+                    f"changes cascade from {cascade.parent}, which our user cannot read. "
+                    f"GRANT SELECT ON {identifier(*cascade.parent)} to it."
+                )
+        return ""
+
+    def visible_end(self) -> tuple[Position, bool]:
+        return visible_end(self._server)
+
+    def read(
+        self,
+        start: Position,
+        end: Position,
+        layouts: Sequence[MySqlLayout],
+        changes: Mapping[TableName, TableChanges],
+    ) -> Position:
+        folds_case = self._server.variables["lower_case_table_names"] != "0"
+        reader = LogReader(start, end)
+        with self._server.session() as session:
+            ChangeFinder(layouts, changes, folds_case=folds_case).read(
+                reader.read(session, self._lock)
+            )
+        return reader.position
+
+    def collector(self, layout: MySqlLayout) -> KeyCollector:
+        from migration_assets.sources.mysql.cdc import Collector
+
+        return Collector(layout, self._bucket)
+
+    def missing_tables(self, names: Collection[TableName]) -> set[TableName]:
+        return set(names) - read_tables(self._server, names).keys()
+
+    def departure(self, table: TableName, start: Position, end: Position) -> Departure | None:
+        with suppress(LogGoneError), self._server.session() as session:
+            return departure_in(LogReader(start, end).read(session, self._lock), table)
+        return None
+
+    def notes(self, layout: MySqlLayout) -> list[str]:
+        """Returns notes on why a table is polled, or on settings that make its refresh slow."""
+        if obstacle := self.obstacle_for(layout):
+            return [f"The binlog cannot show changes: {obstacle}", _POLLING]
+        if part := layout.unstable_part:
+            return [f"Its {part} may depend on more than the row, such as the time.", _POLLING]
+        variables = self._server.variables
+        notes = [
+            f"With {name} = {variables[name]}, {cost}. Run: SET GLOBAL {name} = '{best}';"
+            for name, (best, cost) in _ADVICE.items()
+            if variables.get(name, best) != best
+        ]
+        if self.is_filtered:
+            notes.append(
+                "binlog-do-db or binlog-ignore-db can keep a TRUNCATE or RENAME of any table "
+                "out of the binlog, so every `run` compares checksums, and the sensor does "
+                "from time to time. Remove the filter."
+            )
+        return notes
+
+    def _check_access(self) -> str:
+        """Reads the log's filters. Returns why the log is of no use, with the remedy, if so."""
+        server = self._server
+        if server.variables["log_bin"] != "ON":
+            return "it is off. Restart the server with --log-bin --binlog-format=ROW."
+        try:
+            [(file, offset, only, ignored, *_)] = server.rows(_status_sql(server))
+            end = Position(file, offset)
+            with server.session() as session:
+                list(LogReader(end, end).read(session, self._lock))
+            if _hides_replicated_changes(server):
+                return (
+                    "this replica leaves its primary's changes out of it. Restart it with "
+                    "--log-slave-updates, or read from the primary."
+                )
+        except AccessError:
+            grant = server.grant("REPLICATION SLAVE, REPLICATION CLIENT")
+            return f"our user may not read it. Run: {grant}"
+        self._only += filter(None, only.split(","))
+        self._ignored += filter(None, ignored.split(","))
+        return ""
+
+
+def visible_end(server: MySqlServer) -> tuple[Position, bool]:
+    """Returns the log's end, and whether a new snapshot is proved to show all before it.
+
+    A commit is logged first and shown later: much later, if it waits for a replica.
+    """
+    is_mariadb, status = server.is_mariadb, _status_sql(server)
+    with server.session() as session:
+        if is_mariadb:
+            with session.snapshot():
+                found = session.named(r"SHOW STATUS LIKE 'binlog\_snapshot\_%'")
+            file, offset = found["binlog_snapshot_file"], found["binlog_snapshot_position"]
+            return Position(file, int(offset)), True
+        [(file, offset, *_)] = session.rows(status)
+        return Position(file, offset), _commits_end(session)
+
+
+def _commits_end(session: MySqlSession) -> bool:
+    """A transaction owns its GTID, or counts as anonymous, from its logging until it is visible."""
+    deadline, waiting = time.monotonic() + _COMMIT_SECONDS, _committing(session)
+    while waiting and time.monotonic() < deadline:
+        time.sleep(_COMMIT_PAUSE)
+        waiting &= _committing(session)
+    return not waiting
+
+
+def _committing(session: MySqlSession) -> set[str]:
+    owned = re.findall(r"\d+#\d+", session.value("SELECT @@global.gtid_owned"))
+    anonymous = session.named("SHOW GLOBAL STATUS LIKE 'Ongoing_anonymous_transaction_count'")
+    return {*owned, *(name for name, count in anonymous.items() if int(count))}
+
+
+def _status_sql(server: MySqlServer) -> str:
+    is_renamed = not server.is_mariadb and server.version >= (8, 2)
+    return "SHOW BINARY LOG STATUS" if is_renamed else "SHOW MASTER STATUS"
+
+
+def _hides_replicated_changes(server: MySqlServer) -> bool:
+    variables = server.variables
+    if variables.get("log_replica_updates", variables.get("log_slave_updates")) == "ON":
+        return False
+    if server.is_mariadb:  # Its SHOW SLAVE STATUS needs a further grant.
+        return looks_like_replica(server) or variables.get("wsrep_on") == "ON"
+    return bool(read_channels(server))

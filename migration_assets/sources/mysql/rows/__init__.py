@@ -1,1 +1,0 @@
-"""`sync: rows`: stages the keys that the binlog shows to have changed, and reads their rows."""

@@ -1,0 +1,89 @@
+"""Settings for a MySQL or MariaDB source."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, FilePath, SecretStr, model_validator
+
+from migration_assets.config.servers import Address, Host, Limits, split_host
+from migration_assets.config.settings import SourceSettings
+from migration_assets.config.values import AnyCase, OneOrMany, Secret, TableOptions
+from migration_assets.sources.sql.database import OutOfRangeDates, ZeroDates
+
+
+class MySqlTableOptions(TableOptions):
+    """From MySQL."""
+
+    zero_dates: Annotated[ZeroDates, AnyCase] = Field(
+        default="stop",
+        description=(
+            "For `0000-00-00`, `2021-00-09`, `2021-02-30` and the year 0. `epoch` gives "
+            "1970-01-01; `nullify` gives NULL and makes every date column Nullable."
+        ),
+    )
+    out_of_range_dates: Annotated[OutOfRangeDates, AnyCase] = Field(
+        default="keep",
+        description=(
+            "`clamp` moves dates into the years 1900 to 2299. Without it, a target that knows "
+            "only those years stops the table."
+        ),
+    )
+    raw_columns: Annotated[tuple[str, ...], OneOrMany] = Field(
+        default=(), description="Text columns to copy in their own character set."
+    )
+    updated_at: str | None = Field(
+        default=None,
+        description="Has no effect. Where the binlog cannot show changes, checksums do.",
+    )
+
+
+class MySqlSettings(SourceSettings):
+    """The `source` section for MySQL and MariaDB."""
+
+    implementation = "migration_assets.sources.mysql.source:MySqlSource"
+    table_options = MySqlTableOptions
+    url_schemes = ("mysql", "mariadb")
+    url_example = "mysql://USER@HOST:PORT"
+    table_hints = (
+        "partition_by: {column: created_at, every: month}",
+        "sync: rows  # for a hot table: move changed rows, not their partitions",
+    )
+    supports_cdc = True
+    has_estimates = True
+    # The server's first name is its identity, and its last is the address that the user gave.
+    address_index = -1
+
+    type: Literal["mysql"]
+    host: Host = Field(description="A name, or `name:port`.")
+    port: int = Field(default=3306, ge=1, le=65535, description="Unless `host` has one.")
+    user: str = Field(description="The user's name.")
+    password: Secret = Field(default=SecretStr(""), description='Best given as `"{{ env.NAME }}"`.')
+    secure: bool | None = Field(
+        default=None,
+        description=(
+            "Unset: TLS if the server offers it, with no check of its certificate. `true`: TLS "
+            "only, checked. `false`: no TLS."
+        ),
+    )
+    verify: bool = Field(
+        default=True, description="`false` requires TLS but accepts any certificate."
+    )
+    ca_file: FilePath | None = Field(
+        default=None, description="The authority to trust. Implies `secure: true`."
+    )
+    limits: Limits = Field(
+        default=Limits(), description="Caps on what the migration may take from each server."
+    )
+
+    @model_validator(mode="after")
+    def _can_be_honoured(self) -> Self:
+        if self.limits.threads or self.limits.memory or self.limits.bandwidth:
+            raise ValueError("of the limits, a MySQL source takes only concurrency")
+        if self.ca_file and self.secure is False:
+            raise ValueError("ca_file needs TLS; remove it, or `secure: false`")
+        return self
+
+    @property
+    def address(self) -> Address:
+        """Returns the host and port to connect to."""
+        host, port = split_host(self.host)
+        return Address(host, port or self.port)

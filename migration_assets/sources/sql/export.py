@@ -1,0 +1,303 @@
+"""Reads a table's rows: as checksums, as staged files, or as an increment past a watermark."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.row_hashes.mysql import big_endian
+from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Snapshot
+from migration_assets.model.plan import TablePlan
+from migration_assets.sources.base import ExportOrder
+from migration_assets.sources.engine import Engine
+from migration_assets.sources.sql.change_index import last_rewrite
+from migration_assets.sources.sql.database import (
+    EPOCH,
+    HASH_DIGITS,
+    Form,
+    LineField,
+    Row,
+    Session,
+    SqlColumn,
+    Trait,
+)
+from migration_assets.sources.sql.layout import AnyLayout
+
+_PARTITION = "partition_id"
+_ROW_HASH = big_endian("unhex(row_hash)")
+
+
+class ConversionError(MigrationError):
+    """A value that no type holds exactly."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The rows and columns that a plan takes from a table."""
+
+    plan: TablePlan
+    layout: AnyLayout
+
+    @cached_property
+    def columns(self) -> list[SqlColumn]:
+        """The copied columns, in the order in which a row is hashed."""
+        by_name = {column.name: column for column in self.layout.table.columns}
+        copied = sorted(self.plan.columns, key=lambda column: column.target_name)
+        return [by_name[column.source_name] for column in copied]
+
+    @cached_property
+    def fields(self) -> dict[str, LineField]:
+        """The field of a line for each column's name."""
+        return {column.name: column.line_field() for column in self.columns}
+
+    @cached_property
+    def values(self) -> list[str]:
+        """The engine's expression for each of the plan's columns."""
+        return [
+            f"CAST({self.fields[c.source_name].value}, {literal(c.type)})"
+            for c in self.plan.columns
+        ]
+
+    @property
+    def key_column(self) -> SqlColumn | None:
+        """An integer that new rows are likely to raise."""
+        integers = [column for column in self.columns if column.is_integer]
+        counters = [column for column in integers if Trait.COUNTER in column.traits]
+        leading = [column for column in integers if column.name in self.layout.table.key[:1]]
+        return next(iter(counters + leading), None)
+
+    def rows_sql(self, ids: Collection[str], condition: str = "") -> str:
+        """Returns the FROM and WHERE clauses for these partitions."""
+        conditions = filter(
+            None, (self.layout.partitioning.condition(ids), condition, self.plan.where)
+        )
+        where = " AND ".join(f"({text}\n)" for text in conditions)
+        return f"FROM {self.layout.table.sql} WHERE {where}"
+
+    def checksums(
+        self, session: Session, ids: Collection[str], condition: str = ""
+    ) -> dict[str, Checksum]:
+        """Has the source compute the checksum of each of these partitions that has rows."""
+        return sum_by_partition(
+            session, self.layout, self.columns, self.rows_sql(ids, condition), ids
+        )
+
+
+def sum_by_partition(
+    session: Session,
+    layout: AnyLayout,
+    columns: Sequence[SqlColumn],
+    rows: str,
+    ids: Collection[str] = (),
+) -> dict[str, Checksum]:
+    """Returns the checksums of `rows`, a FROM and a WHERE clause that may keep to some `ids`."""
+    cut, sums = layout.partitioning, f"COUNT(*), SUM({layout.table.row_hash_sql(columns)}) {rows}"
+    if len(ids) == 1:
+        groups: list[Row] = [(*ids, *row) for row in session.rows(f"SELECT {sums}")]
+    else:
+        grouped = session.rows(f"SELECT {cut.group}, {sums} GROUP BY 1")
+        groups = [(cut.id_of_group(group), *row) for group, *row in grouped]
+    found: dict[str, Checksum] = defaultdict(Checksum)
+    for key, row_count, total in groups:
+        if row_count:
+            found[key] += Checksum(row_count, int(total or 0))
+    return dict(found)
+
+
+def unexpired_checksums(
+    session: Session,
+    selection: Selection,
+    engine: Engine,
+    ids: Collection[str],
+    instant: int | None,
+) -> dict[str, Checksum]:
+    """Returns the checksum of each partition that the target's TTL leaves rows in at that instant.
+
+    A TTL is in ClickHouse's SQL, so the worker's engine applies it. For each row, the source sends
+    the columns that the TTL reads and the hash of the whole row.
+    """
+    plan, table, cut = selection.plan, selection.layout.table, selection.layout.partitioning
+    values = {
+        column.target_name: (value, column.type, column.type)
+        for column, value in zip(plan.columns, selection.values, strict=True)
+    }
+    is_kept = " AND ".join(unexpired(plan, values, instant).conditions)
+    if not is_kept:
+        return selection.checksums(session, ids)
+    used = columns_in(is_kept, [field.name for field in selection.fields.values()])
+    columns = [c for c in selection.columns if selection.fields[c.name].name in used]
+    columns = columns or selection.columns[:1]
+    fields = [selection.fields[column.name] for column in columns]
+    sent = [
+        table.line_sql(columns),
+        f"COALESCE({cut.group}, '')",
+        table.hex_hash_sql(selection.columns),
+    ]
+    chunks = session.stream(sent, selection.rows_sql(ids))
+    # A value that no export would take must not pass for an expired one.
+    errors = [f"notEmpty({field.conversion_error})" for field in fields if field.conversion_error]
+    has_errors = " OR ".join(errors) or "0"
+    sums = f"if({has_errors}, count(), countIf({is_kept})), sumIf({_ROW_HASH}, {is_kept})"
+    found: dict[str, Checksum] = defaultdict(Checksum)
+    structure = _structure(fields, ["part String"])
+    with engine.spool(structure, widest_row=table.widest_row(columns)) as spool:
+        spool.use_time_zone(plan.target.time_zone)
+        for _ in spool.fills(chunks):
+            for group, rows, total in spool.rows(
+                f"SELECT part, {sums} FROM {spool.table} GROUP BY part"
+            ):
+                if rows:
+                    found[cut.id_of_group(group or None)] += Checksum(rows, total)
+    return dict(found)
+
+
+class Export:
+    """One read of some partitions into staged files. It sums the row hashes that come with them."""
+
+    def __init__(self, selection: Selection, engine: Engine, orders: Sequence[ExportOrder]) -> None:
+        self._selection, self._engine, self._plan = selection, engine, selection.plan
+        self._orders = {order.partition.id: order for order in orders}
+        self._checked = {name: f for name, f in selection.fields.items() if f.conversion_error}
+        self._widest = selection.layout.table.widest_row(selection.columns)
+        self._counted = _substitutions(selection.columns)
+        counts = [f"count{number} UInt32" for number in range(len(self._counted))]
+        self._structure = _structure(selection.fields.values(), counts)
+        self._checksums: dict[str, Checksum] = defaultdict(Checksum)
+        self._substitutions: dict[str, Counter[str]] = defaultdict(Counter)
+        self._last_keys: dict[str, int] = {}
+
+    def run(self, session: Session, clauses: Iterable[str]) -> dict[str, Snapshot]:
+        """Stages the rows of each FROM and WHERE clause, and returns what each partition got."""
+        table, columns = self._selection.layout.table, self._selection.columns
+        row_hash = table.hex_hash_sql(columns, follows_line=True)
+        sent = [table.line_sql(columns), *self._counted.values(), row_hash]
+        chunks = (chunk for rows in clauses for chunk in session.stream(sent, rows))
+        (self._sort_out if len(self._orders) > 1 else self._pass_through)(chunks)
+        return {key: self._snapshot(key) for key in self._orders}
+
+    def run_whole(self, session: Session) -> dict[str, Snapshot]:
+        """Stages all rows of the partitions, with a watermark where an increment may follow."""
+        snapshots = self.run(session, [self._selection.rows_sql(self._orders)])
+        for key, last_key in self._last_keys.items():
+            if rewrite := last_rewrite(self._orders[key].partition):
+                snapshots[key] = replace(snapshots[key], watermark=f"{rewrite}/{last_key}")
+        return snapshots
+
+    def _pass_through(self, chunks: Iterator[bytes]) -> None:
+        [(key, order)] = self._orders.items()
+        layout, values = self._layout(order), self._selection.values
+        with self._engine.pipe(
+            self._structure, layout, values, self._summary(), self._widest
+        ) as pipe:
+            for number in count(1):
+                has_more = pipe.fill(chunks)
+                if sum(self._account(key, *summary) for summary in pipe.summaries()):
+                    pipe.write(_file_name(order, number))
+                if not has_more:
+                    return
+
+    def _sort_out(self, chunks: Iterator[bytes]) -> None:
+        cut, values = self._selection.layout.partitioning, self._selection.values
+        key_sql = cut.key(self._selection.fields[cut.column.name].value if cut.column else "")
+        structure = f"{self._structure}, {_PARTITION} String MATERIALIZED toString({key_sql})"
+        with self._engine.spool(structure, sorted_by=_PARTITION, widest_row=self._widest) as spool:
+            summaries = f"SELECT {_PARTITION}, {self._summary()} FROM {spool.table} GROUP BY 1"
+            for number in spool.fills(chunks):
+                for key, *summary in spool.rows(summaries):
+                    self._account(key, *summary)
+                    order, where = self._orders[key], f"{_PARTITION} = {literal(key)}"
+                    spool.write(_file_name(order, number), self._layout(order), values, where)
+
+    def _summary(self) -> str:
+        key = self._selection.key_column
+        last_key = f"max({self._selection.fields[key.name].name})" if key else 0
+        counts = ", ".join(f"sum(count{n})" for n in range(len(self._counted)))
+        errors = ", ".join(field.conversion_error for field in self._checked.values())
+        return (
+            f"count() AS row_count, sum({_ROW_HASH}) AS checksum, {last_key} AS last_key, "
+            f"[{counts}]::Array(UInt64) AS counts, [{errors}]::Array(Nullable(String)) AS errors"
+        )
+
+    def _account(
+        self,
+        key: str,
+        rows: int,
+        checksum: int,
+        last_key: int,
+        counts: list[int],
+        errors: list[str],
+    ) -> int:
+        """Adds one summary to a partition and returns its rows. Raises at a conversion error."""
+        for (name, field), value in zip(self._checked.items(), errors, strict=True):
+            if value:
+                holder = f"Column {name} of {self._plan.name}"
+                raise ConversionError(f"{holder} holds {value}, which {field.complaint}")
+        if rows:
+            self._checksums[key] += Checksum(rows, checksum)
+            self._substitutions[key].update(dict(zip(self._counted, counts, strict=True)))
+            if self._selection.key_column and last_key is not None:
+                self._last_keys[key] = max(last_key, self._last_keys.get(key, last_key))
+        return rows
+
+    def _layout(self, order: ExportOrder) -> FileLayout:
+        return FileLayout(order.route, self._plan.fields, self._plan.conversions)
+
+    def _snapshot(self, key: str) -> Snapshot:
+        checksum = self._checksums.get(key, EMPTY)
+        return Snapshot(
+            route=self._orders[key].route,
+            stored=checksum,
+            final=checksum,
+            substitutions=dict(+self._substitutions[key]),
+        )
+
+
+def export_increment(
+    session: Session, selection: Selection, engine: Engine, order: ExportOrder
+) -> Snapshot | None:
+    """Stages only the rows past an earlier export's watermark. Returns None if that is not safe.
+
+    If the log shows only inserts since that export, an equal count proves that none came late.
+    """
+    base, column, key = order.base, selection.key_column, order.partition.id
+    if not base or not base.watermark or not column:
+        return None
+    rewrite, last_key = base.watermark.split("/")
+    if rewrite != last_rewrite(order.partition):
+        return None
+    earlier = selection.rows_sql([key], f"{column.sql} <= {int(last_key)}")
+    later = selection.rows_sql([key], f"{column.sql} > {int(last_key)}")
+    with session.snapshot():
+        if session.value(f"SELECT COUNT(*) {earlier}") != base.checksum.rows:
+            return None
+        increment = Export(selection, engine, [order]).run(session, [later])[key]
+    return replace(increment, is_increment=True)
+
+
+def _structure(fields: Iterable[LineField], extra: Sequence[str]) -> str:
+    """Returns the engine's columns for the lines of `Session.stream`."""
+    own = [f"{field.name} {field.spooled_as}" for field in fields]
+    return ", ".join(["filler String", *own, *extra, f"row_hash FixedString({HASH_DIGITS})"])
+
+
+def _substitutions(columns: Sequence[SqlColumn]) -> dict[str, str]:
+    """Returns, for each policy in force, SQL that counts the values that it changes in a row."""
+    counts: dict[str, list[str]] = {}
+    for column in columns:
+        if column.form is Form.DATE and column.dates.zero != "stop":
+            became = "NULL" if column.dates.zero == "nullify" else EPOCH
+            counts.setdefault(f"zero dates set to {became}", []).append(column.is_zero_date_sql())
+        if column.form is Form.DATE and column.dates.out_of_range == "clamp":
+            counts.setdefault("dates clamped", []).append(column.is_out_of_range_sql())
+    return {name: " + ".join(tests) for name, tests in counts.items()}
+
+
+def _file_name(order: ExportOrder, number: int) -> str:
+    return f"{order.prefix}rows{number:05d}"

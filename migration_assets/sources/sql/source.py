@@ -1,0 +1,193 @@
+"""The part of the source interface that is the same for every SQL database."""
+
+import threading
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Generic
+
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.manifest import Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import TablePlan
+from migration_assets.model.table import Table, TableName
+from migration_assets.sources.base import (
+    ExportOrder,
+    Source,
+    SupportsCdc,
+    SupportsRenames,
+    SupportsSinglePass,
+)
+from migration_assets.sources.engine import Engine
+from migration_assets.sources.sql.change_index import TableIndex, checksum_text
+from migration_assets.sources.sql.database import Server
+from migration_assets.sources.sql.export import (
+    ConversionError,
+    Export,
+    Selection,
+    export_increment,
+    unexpired_checksums,
+)
+from migration_assets.sources.sql.log import LayoutT, TransactionLog
+from migration_assets.sources.sql.partitioning import Partitioning, list_partitions
+from migration_assets.sources.sql.tracking import Tracker, polled_columns
+from migration_assets.staging.bucket import Bucket
+
+
+class SqlSource(Source, SupportsCdc, SupportsRenames, SupportsSinglePass, Generic[LayoutT]):
+    """A source that lists, checksums and exports partitions through SQL.
+
+    A subclass reads the catalogue: its `describe` puts each table's layout into `_layouts`.
+    """
+
+    # The database's name in messages.
+    product: str
+
+    def __init__(self, server: Server, bucket: Bucket, file_size: int) -> None:
+        self._server, self._bucket = server, bucket
+        # Two, so that changed rows never wait for the export of a whole partition.
+        self._engine = Engine(bucket, file_size, server.concurrency)
+        self._engine_for_changes = Engine(bucket, file_size, server.concurrency)
+        self._layouts: dict[TableName, LayoutT] = {}
+        self._states: dict[TableName, TableIndex] = {}
+        # Kept here too, because another process may overwrite the stored index with an older one.
+        self._listed: dict[TableName, tuple[Partitioning, dict[str, int]]] = {}
+        self._polling = threading.Lock()
+
+    @property
+    @abstractmethod
+    def _log(self) -> TransactionLog[LayoutT]:
+        """The server's log, whose access is checked on first use."""
+
+    def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
+        layouts = [self._layouts[table.name] for table in tables]
+        listed = {
+            name: rows
+            for name, (cut, rows) in self._listed.items()
+            if cut == self._layouts[name].partitioning
+        }
+        with self._polling:
+            states = self._tracker().poll(layouts, listed)
+        self._states |= {t.name: state for t, state in zip(layouts, states, strict=True)}
+        return {layout.name: self._partitions(layout) for layout in layouts}
+
+    def find_unlogged_partitions(self, tables: Collection[Table]) -> None:
+        for layout in (self._layouts[table.name] for table in tables):
+            # Rows that a skipped insert or update put in a partition are meant to stay away.
+            is_copy = {"insert", "update"}.isdisjoint(layout.entry.skipped_changes)
+            if is_copy and not self._log.obstacle_for(layout):
+                rows = list_partitions(self._server, layout.table, layout.partitioning)
+                self._listed[layout.name] = layout.partitioning, rows
+        self.partitions(tables)
+
+    def check(self, plan: TablePlan) -> None:
+        selection = self._selection(plan)
+        if plan.query_settings:
+            raise UsageError(f"{plan.name}: query_settings are for a ClickHouse source.")
+        for column in plan.columns:
+            if column.expression != identifier(column.source_name):
+                raise UsageError(
+                    f"{plan.name}: {self.product} cannot check a value that `conversions` has "
+                    f"changed. Give the rule for {column.source_name} a `decode`, or remove it."
+                )
+        table, where = selection.layout.table, plan.where or "TRUE"
+        line = table.line_sql(selection.columns)
+        try:
+            self._server.rows(f"SELECT {line} FROM {table.sql} WHERE ({where}\n) LIMIT 0")
+        except (AccessError, TransientError):
+            raise
+        except MigrationError as error:
+            kind = UsageError if plan.where else MigrationError
+            raise kind(f"{plan.name} cannot be read as configured. {error}") from None
+
+    def checksums(
+        self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None
+    ) -> dict[str, Checksum]:
+        if not ids:
+            return {}
+        selection = self._selection(plan)
+        with self._server.session(selection.layout.table.time_zone) as session:
+            found = unexpired_checksums(session, selection, self._engine, ids, instant)
+        if instant is None:
+            self._outdate_changed(selection, {key: found.get(key, EMPTY) for key in ids})
+        return found
+
+    def export(
+        self, plan: TablePlan, orders: Sequence[ExportOrder], *, cautious: bool
+    ) -> dict[str, Snapshot | MigrationError]:
+        selection = self._selection(plan)
+        results: dict[str, Snapshot | MigrationError] = {}
+        try:
+            with self._server.session(selection.layout.table.time_zone) as session:
+                # Proving an increment takes a count, which without an index is a scan.
+                for order in orders if selection.layout.is_indexed or len(orders) == 1 else ():
+                    if increment := export_increment(session, selection, self._engine, order):
+                        results[order.partition.id] = increment
+                if whole := [order for order in orders if order.partition.id not in results]:
+                    results |= Export(selection, self._engine, whole).run_whole(session)
+        except ConversionError as error:
+            return {order.partition.id: results.get(order.partition.id, error) for order in orders}
+        read = {key: own.checksum for key, own in results.items() if isinstance(own, Snapshot)}
+        self._outdate_changed(selection, read)
+        return results
+
+    def reads_together(self, plan: TablePlan) -> bool:
+        return not self._layouts[plan.name].is_indexed
+
+    def renamed_columns(self, table: Table) -> list[tuple[str, str]]:
+        state = self._states.get(table.name)
+        return state.renamed_columns if state else []
+
+    def position(self, table: TableName) -> str:
+        return str(self._states[table].position or "")
+
+    def cancel(self) -> None:
+        self._engine.cancel()
+        self._engine_for_changes.cancel()
+        self._server.cancel()
+
+    def _tracker(self) -> Tracker:
+        return Tracker(self._server, self._log, self._bucket)
+
+    def _selection(self, plan: TablePlan) -> Selection:
+        return Selection(plan, self._layouts[plan.name])
+
+    def _outdate_changed(self, selection: Selection, read: Mapping[str, Checksum]) -> None:
+        """Gives new versions to polled partitions that were read with another checksum.
+
+        Rows that changed after a poll may change back, and must then not pass for loaded.
+        """
+        layout, state = self._layouts[selection.plan.name], self._states.get(selection.plan.name)
+        is_polled = state and (self._log.obstacle_for(layout) or layout.unstable_part)
+        if not (state and is_polled and selection.columns == polled_columns(layout)):
+            return
+        polled = {key: entry.checksum for key, entry in state.partitions.items()}
+        if changed := [key for key, own in read.items() if polled.get(key) != checksum_text(own)]:
+            with self._polling:
+                self._tracker().outdate(layout.name, changed)
+
+    def _partitions(self, layout: LayoutT) -> dict[str, Partition]:
+        state, waiting = self._states[layout.name], defaultdict(list)
+        for batch in state.batches:
+            for key in batch.keys:
+                waiting[key].append(batch.oldest_change)
+        row_bytes = layout.table.bytes // max(layout.table.rows, 1)
+        is_logged = state.position is not None and not self._log.is_filtered
+        is_versioned = is_logged and not layout.unstable_part
+        return {
+            key: Partition(
+                id=key,
+                label=layout.partitioning.label(key),
+                rows=entry.rows,
+                bytes=entry.rows * min(row_bytes, 2**20),
+                version=entry.version,
+                has_exact_rows=False,
+                is_versioned=is_versioned,
+                has_changed_for_sure=entry.is_sure and not layout.entry.where,
+                position=state.place if layout.locator and is_versioned else "",
+                written_at=(*waiting[key], *entry.unkeyed_times) if is_logged else (),
+            )
+            for key, entry in sorted(state.partitions.items())
+        }

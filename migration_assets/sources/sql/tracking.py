@@ -1,0 +1,291 @@
+"""Brings the change index up to date: from the transaction log, or else by polling checksums."""
+
+import logging
+import math
+import secrets
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+from migration_assets.clickhouse.sql_text import is_self_contained
+from migration_assets.model.cdc import Departure
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.errors import CancelledError, MigrationError, TransientError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.table import TableName
+from migration_assets.sources.sql.change_index import (
+    Batch,
+    ChangeIndex,
+    PartitionState,
+    Position,
+    TableIndex,
+    batches_folder,
+    checksum_text,
+)
+from migration_assets.sources.sql.database import LogGoneError, Server, SqlColumn
+from migration_assets.sources.sql.export import sum_by_partition
+from migration_assets.sources.sql.layout import AnyLayout
+from migration_assets.sources.sql.log import EVERY, TableChanges, TransactionLog
+from migration_assets.sources.sql.partitioning import list_partitions
+from migration_assets.staging.bucket import Bucket, UnreadableError
+from migration_assets.staging.exports import Exports
+from migration_assets.staging.keys import folder
+
+# Far longer than a commit waits for a replica by default.
+_LONGEST_COMMIT_SECONDS = 120
+_RENAMES_KEPT = 100
+# How often a table under `sync: partitions` is compared if a filter may hide its DDL.
+_FILTERED_SECONDS = 3600
+_BATCHES_KEPT = 1000
+
+_log = logging.getLogger(__name__)
+
+
+class Tracker:
+    """One update of the stored change index. Each method reads the index afresh."""
+
+    def __init__(self, server: Server, log: TransactionLog[Any], bucket: Bucket) -> None:
+        self._server, self._log, self._bucket = server, log, bucket
+        self._key = f"sources/{server.kind}/changes.json"
+        self._index = ChangeIndex()
+
+    def poll(
+        self, layouts: Sequence[AnyLayout], listed: Mapping[TableName, dict[str, int]] | None = None
+    ) -> list[TableIndex]:
+        """Updates these tables' entries. `listed` has partitions that were found in the tables."""
+        before = deepcopy(self._load())
+        if logged := [layout for layout in layouts if not self._log.obstacle_for(layout)]:
+            self._read_log(logged)
+        for layout in layouts:
+            if self._log.obstacle_for(layout) or layout.unstable_part:
+                self._poll_checksums(layout)
+            elif listed and layout.name in listed:
+                self._index.tables[folder(*layout.name)].add_unlogged(listed[layout.name])
+        if self._index != before:
+            self._save()
+        return [self._index.tables[folder(*layout.name)] for layout in layouts]
+
+    def outdate(self, table: TableName, ids: Collection[str]) -> None:
+        """Gives these partitions new versions."""
+        if state := self._load().tables.get(folder(*table)):
+            for key in state.partitions.keys() & ids:
+                state.partitions[key].rewritten = secrets.token_hex(8)
+        self._save()
+
+    def departures(self) -> list[Departure]:
+        """Returns the tables under `sync: rows` that the log shows to be dropped or renamed."""
+        states = {state.table: state for state in self._load().tables.values() if state.table}
+        gone = self._log.missing_tables(states)
+        if news := [name for name in gone if not states[name].is_missing]:
+            end = self._log.visible_end()[0]
+            for name in news:
+                state = states[name]
+                state.is_missing = True
+                if state.position and self._is_same_server(state):
+                    state.departure = self._log.departure(name, state.position, end)
+            self._save()
+        return [found for name in sorted(gone) if (found := states[name].departure)]
+
+    def copy_partitions(self, table: TableName, new_name: TableName) -> None:
+        """Makes a renamed table list the partitions that it had under its old name."""
+        tables = self._load().tables
+        # With no basis it starts over, from the partitions that it knows.
+        state = replace(tables[folder(*table)], table=new_name, basis="", batches=[])
+        tables[folder(*new_name)] = state
+        self._save()
+
+    def remove(self, table: TableName) -> None:
+        """Removes a table from the index."""
+        self._load().tables.pop(folder(*table), None)
+        self._save()
+
+    @cached_property
+    def _installation(self) -> str:
+        return self._server.read_installation()
+
+    def _is_same_server(self, state: TableIndex) -> bool:
+        known = {state.installation, self._installation} - {""}
+        return state.server == self._server.identity and len(known) < 2
+
+    def _load(self) -> ChangeIndex:
+        with suppress(UnreadableError):
+            self._index = self._bucket.read(self._key, ChangeIndex) or self._index
+        return self._index
+
+    def _save(self) -> None:
+        self._bucket.write(self._key, self._index)
+
+    def _read_log(self, layouts: Sequence[AnyLayout]) -> None:
+        end, is_visible = self._log.visible_end()
+        waiting: dict[Position, list[AnyLayout]] = {}
+        changes = {}
+        for layout in layouts:
+            state = self._index.tables.get(folder(*layout.name))
+            if state and state.position and self._is_same_server(state):
+                waiting.setdefault(state.position, []).append(layout)
+                changes[layout.name] = TableChanges(
+                    prepared=state.prepared, renamed_columns=state.renamed_columns
+                )
+                if layout.locator and state.basis == layout.basis:
+                    changes[layout.name].collector = self._log.collector(layout)
+        # Tables that lag catch up with the next ones, so that no stretch is read twice.
+        reached = None
+        while waiting:
+            start = min(waiting, key=lambda position: position.order)
+            group = waiting.pop(start)
+            ahead = [p for p in waiting if start.order < p.order < end.order]
+            goal = min(ahead, key=lambda position: position.order, default=end)
+            try:
+                position = self._log.read(
+                    start, goal, group, {t.name: changes[t.name] for t in group}
+                )
+            except LogGoneError as error:
+                _log.warning("%s Comparing checksums instead.", error)
+                for layout in group:
+                    del changes[layout.name]
+            else:
+                if goal is end:
+                    reached = position
+                else:
+                    waiting.setdefault(position, []).extend(group)
+        reached = reached or self._log.read(end, end, [], {})
+        for layout in layouts:
+            self._advance(layout, changes.get(layout.name), reached, is_visible=is_visible)
+
+    def _advance(
+        self, layout: AnyLayout, changes: TableChanges | None, end: Position, *, is_visible: bool
+    ) -> None:
+        """Moves a table's entry to `end`. If `changes` is None, anything may have happened."""
+        state = self._index.tables.get(folder(*layout.name))
+        if not state or not changes or state.basis != layout.basis:
+            state = self._start_over(layout)
+            renames = changes.renamed_columns if changes else []
+            changes = TableChanges(rewritten={EVERY}, renamed_columns=renames)
+        state.renamed_columns = changes.renamed_columns[-_RENAMES_KEPT:]
+        state.position, state.prepared = end, changes.prepared
+        state.installation = self._installation or state.installation
+        state.table = layout.name if layout.entry.syncs_rows else None
+        state.is_missing, state.departure = False, None
+        batches = changes.batches()
+        now = int(time.time())
+        pause = layout.entry.max_lag / 2 if layout.entry.syncs_rows else _FILTERED_SECONDS
+        if self._log.is_filtered and now >= state.doubted_at + pause:
+            # A check must not vouch for what only a comparison can show.
+            state.doubted_at = now
+            changes.rewritten.add(EVERY)
+        token = short_hash(state.epoch, end.order, state.doubted_at)
+        invisible = {k: e.invisible_since for k, e in state.partitions.items() if e.invisible_since}
+        for key, since in invisible.items():
+            entry = state.partitions[key]
+            entry.changed = entry.rewritten = secrets.token_hex(8)
+            entry.is_sure = False
+            if is_visible or now - since > _LONGEST_COMMIT_SECONDS:
+                entry.invisible_since = 0
+        if EVERY in changes.rewritten:
+            found = list_partitions(self._server, layout.table, layout.partitioning)
+            for key in state.partitions.keys() | found.keys():
+                old = state.partitions.get(key)
+                state.partitions[key] = PartitionState(
+                    changed=token,
+                    rewritten=token,
+                    rows=found.get(key, 0),
+                    unkeyed_times=old.unkeyed_times if old else [],
+                )
+            changed = set(state.partitions)
+        else:
+            changed = changes.inserted.union(changes.rewritten, *(batch.keys for batch in batches))
+            for key in changed:
+                entry = state.partitions.setdefault(
+                    key, PartitionState(changed=token, rewritten=token)
+                )
+                entry.changed, entry.is_sure = token, True
+                entry.rewritten = token if key in changes.rewritten else entry.rewritten
+        unkeyed = changed if EVERY in changes.rewritten else changes.rewritten
+        # An image does not wait to be visible.
+        for key in () if is_visible else unkeyed if layout.entry.skipped_changes else changed:
+            state.partitions[key].invisible_since = now
+        for key in {*unkeyed, *changes.inserted, *invisible} if layout.entry.syncs_rows else ():
+            entry = state.partitions[key]
+            entry.keyed_from, entry.unkeyed_times = end.order, _thinned(entry.unkeyed_times, now)
+        self._keep_batches(layout, state, batches, end)
+
+    def _keep_batches(
+        self, layout: AnyLayout, state: TableIndex, new: list[Batch], end: Position
+    ) -> None:
+        """Adds the new batches, and forgets those whose files are gone.
+
+        Such a batch has been applied. If not, its partitions are compared.
+        """
+        if state.batches:
+            files = [file.key for file in self._bucket.files(batches_folder(layout.name))]
+            surplus = [] if layout.entry.skipped_changes else files[:-_BATCHES_KEPT]
+            self._bucket.delete(surplus)
+            state.drop_batches({*files} - {*surplus})
+        state.batches += [replace(batch, end=end.order) for batch in new]
+
+    def _poll_checksums(self, layout: AnyLayout) -> None:
+        state = self._index.tables.get(folder(*layout.name))
+        has_lost_log = state and state.position and self._log.obstacle_for(layout)
+        if not state or has_lost_log or state.basis != layout.basis:
+            state = self._start_over(layout)
+        found = _read_checksums(self._server, layout)
+        if found is None:
+            rows = list_partitions(self._server, layout.table, layout.partitioning)
+        else:
+            rows = {key: checksum.rows for key, checksum in found.items()}
+        state.add_unlogged(rows)
+        for key, entry in state.partitions.items():
+            entry.rows, entry.is_sure = rows.get(key, 0), False
+            entry.rewritten = entry.rewritten or state.epoch
+            entry.checksum = (
+                secrets.token_hex(8) if found is None else checksum_text(found.get(key, EMPTY))
+            )
+
+    def _start_over(self, layout: AnyLayout) -> TableIndex:
+        """Makes a new entry. It keeps known partitions, so that one without rows is emptied."""
+        old = self._index.tables.get(folder(*layout.name))
+        known = {*(old.partitions if old else ()), *Exports(self._bucket, layout.name).partitions()}
+        state = TableIndex(
+            server=self._server.identity,
+            basis=layout.basis,
+            epoch=secrets.token_hex(8),
+            position=None,
+        )
+        for key in filter(layout.partitioning.has_id, known):
+            state.partitions[key] = PartitionState(changed="", rewritten="")
+        self._index.tables[folder(*layout.name)] = state
+        return state
+
+
+def polled_columns(layout: AnyLayout) -> list[SqlColumn]:
+    """Returns the copied columns in the order in which an export hashes them."""
+    return sorted(layout.copied, key=lambda c: layout.entry.rename.get(c.name, c.name))
+
+
+def _read_checksums(server: Server, layout: AnyLayout) -> dict[str, Checksum] | None:
+    """Returns the checksum of each partition that has rows, or None if the server refuses."""
+    where = layout.entry.where or "TRUE"
+    if not is_self_contained(where):
+        return None
+    rows = f"FROM {layout.table.sql} WHERE ({where}\n)"
+    try:
+        with server.session(layout.table.time_zone) as session:
+            return sum_by_partition(session, layout, polled_columns(layout), rows)
+    except (CancelledError, TransientError):
+        raise
+    except MigrationError:
+        return None  # Loading this one table then fails, and says why.
+
+
+def _thinned(times: list[int], now: int) -> list[int]:
+    """Adds `now`, and drops times as long as a lag seems at most a fifth shorter than it is."""
+    kept = [now]
+    for moment, earlier in pairwise([*reversed(times), -math.inf]):
+        if kept[-1] - earlier > (now - earlier) / 5 or earlier == -math.inf:
+            kept.append(int(moment))
+    return sorted(set(kept))
