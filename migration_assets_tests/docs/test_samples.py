@@ -25,9 +25,10 @@ from migration_assets_tests.docs.world import World, documented_grants
 OWN_TESTS = {
     "dagster.md": "orchestration/test_embedding.py",
     "deployment.md": "orchestration/deployment/test_files.py",
+    "tutorial.md": "docs/test_tutorial.py",
 }
-# A migration with one of these needs a service that cannot run here.
-ELSEWHERE = re.compile("type: (maxcompute|bytehouse)|hosts:|create_external")
+# A migration with one of these needs a service or files that are not here.
+ELSEWHERE = re.compile("type: (maxcompute|bytehouse|staged)|hosts:|create_external")
 
 
 def is_migration(sample):
@@ -42,7 +43,7 @@ def is_ours(sample):
 
 
 MIGRATIONS = list(filter(is_migration, samples("yaml")))
-SCRIPTS = [sample for sample in samples("sh") if sample.page.name != "deployment.md"]
+SCRIPTS = [s for s in samples("sh") if s.page.name not in ("deployment.md", "tutorial.md")]
 
 
 def completed(sample):
@@ -117,7 +118,8 @@ def test_a_pages_commands_succeed_in_their_order(page, world, monkeypatch):
     monkeypatch.setattr("migration_assets.cli.up.serve", lambda *_: None)
     monkeypatch.setattr("migration_assets.cli.demo.run_demo", lambda **_: 0)
     lines = [words for sample in SCRIPTS if sample.page == page for words in sample.commands]
-    if not any("init" in words for words in lines):
+    subcommands = {words[1] for words in lines if words[0] == "migration-assets"}
+    if subcommands and "init" not in subcommands:
         world.write(completed(MIGRATIONS[0]), Path("shop.yaml"))
         world.run("run", "shop.yaml")
         Path("migrations").mkdir()
