@@ -30,6 +30,7 @@ from migration_assets.orchestration.local import run_job
 from migration_assets.orchestration.project import Listener, Project
 from migration_assets.plan.scope import Scope
 from migration_assets.plan.seals import Seals
+from migration_assets.sources.base import SupportsCdc
 
 # A merge can move a version during a scan. A writer would move it every time.
 _MOST_SCANS = 3
@@ -150,7 +151,8 @@ class SignOff:
             if name in scope.tables
             and not (self.depth is Depth.QUICK and recent_verification(self._history, name))
         ]
-        migration.retrying(lambda: migration.source.find_unlogged_partitions(tables))
+        if isinstance(source := migration.source, SupportsCdc):
+            migration.retrying(lambda: source.find_unlogged_partitions(tables))
 
     def _assess(self, located: Located, findings: Sequence[Finding]) -> tuple[Inspection, Report]:
         """Scans what is due, and builds the report.
