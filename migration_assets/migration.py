@@ -14,10 +14,11 @@ from migration_assets.model.errors import CancelledError, MigrationError, Transi
 from migration_assets.model.plan import ServerFacts
 from migration_assets.model.source_record import SourceRecord
 from migration_assets.sources import open_source
-from migration_assets.sources.staged.source import StagedSource
+from migration_assets.sources.base import TargetReader
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.ownership import FolderOwner
 from migration_assets.targets import open_target
+from migration_assets.targets.capabilities import FileReader
 
 T = TypeVar("T")
 
@@ -31,11 +32,9 @@ class Migration:
         self.settings = settings
         self.bucket = Bucket(settings.staging)
         self.target = open_target(settings)
-        self.source = (
-            StagedSource(settings.source, settings, self.bucket, self.target)
-            if settings.source.type == "staged"
-            else open_source(settings, self.bucket)
-        )
+        files = FileReader.optional(self.target)
+        reader = TargetReader(self.target.describe, files.file_reader) if files else None
+        self.source = open_source(settings, self.bucket, reader)
         self._cancelled = threading.Event()
 
     @cached_property

@@ -7,7 +7,7 @@ import click
 import yaml
 
 from migration_assets.config.dts import is_db_list, read_db_list
-from migration_assets.config.ini.documents import read_document, settings_of
+from migration_assets.config.ini_file import read_document, settings_of
 
 # Where each secret is in the document, the variable that replaces it, and its INI key.
 _SECRETS = (
@@ -39,6 +39,7 @@ _SERVERS = {
 
 
 def print_yaml(files: Sequence[Path]) -> int:
+    """Prints INI files or a DTS dbList as a YAML file, with variables in place of secrets."""
     if not files[1:] and is_db_list(files[0]):
         _print({**_SERVERS, "tables": read_db_list(files[0])})
         click.echo("A dbList names no server. Fill those in, or set the variables.", err=True)

@@ -11,10 +11,16 @@ from unittest.mock import patch
 import click
 
 from migration_assets.cli.output import console, count, print_table, printable, size
-from migration_assets.config.first_file import Findings, first_file
+from migration_assets.config.first_file import (
+    ROLES,
+    Findings,
+    UrlSection,
+    first_file,
+    read_url,
+    url_examples,
+)
 from migration_assets.config.patterns import parse_pattern
 from migration_assets.config.schema import SCHEMA_FILE, schema_text
-from migration_assets.config.urls import EXAMPLES, Section, read_url
 from migration_assets.config.yaml_file import BadFileError, parse_yaml
 from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError, MigrationError, UsageError
@@ -27,25 +33,23 @@ _ASKED = ("password", "access_key", "secret_key")
 
 
 def write_first_file(*, file: Path, tables: Sequence[str], **urls: str | None) -> int:
+    """Connects, lists what is there and writes a new migration file. Returns the exit status."""
     _check_is_new(file)
     patterns = list(dict.fromkeys(map(_pattern, tables)))
-    wanted = {role: read_url(role, urls[role] or _ask_for_url(role)) for role in EXAMPLES}
+    wanted = {role: read_url(role, urls[role] or _ask_for_url(role)) for role in ROLES}
     typed = _ask_for_secrets(wanted)
     with patch.dict(os.environ, typed):
-        sections = {
-            role: Section(
-                values, {k: name for k, name in variables.items() if os.environ.get(name)}
-            )
-            for role, (values, variables) in wanted.items()
-        }
+        sections = {role: _with_set_variables(section) for role, section in wanted.items()}
         try:
-            look = _look(first_file(sections, patterns, Findings()), file, strict=bool(patterns))
+            overview = _survey(
+                first_file(sections, patterns, Findings()), file, strict=bool(patterns)
+            )
             # Setting a variable would not mend a file that does not refer to it.
-            if isinstance(look.plan, AccessError) and _unset(look.plan, wanted):
-                raise look.plan
+            if isinstance(overview.plan, AccessError) and _unset(overview.plan, wanted):
+                raise overview.plan
         except (AccessError, BadFileError) as error:
             raise _in_terms_of_the_call(error, wanted) from None
-    found = _findings(look)
+    found = _findings(overview)
     _create(file, first_file(sections, patterns, found))
     with suppress(UsageError):  # One that is there stays, and editors can do without.
         _create(file.with_name(SCHEMA_FILE), schema_text())
@@ -54,9 +58,9 @@ def write_first_file(*, file: Path, tables: Sequence[str], **urls: str | None) -
     out.print(printable(f"\nWrote {file}."), style="green")
     if typed:
         out.print(f"It holds no secret, so set {', '.join(typed)} in the environment.")
-    if isinstance(look.plan, MigrationError):
-        raise MigrationError(f"{look.plan}\nCorrect the file, and then: {command}")
-    if look.plan.problems:
+    if isinstance(overview.plan, MigrationError):
+        raise MigrationError(f"{overview.plan}\nCorrect the file, and then: {command}")
+    if overview.plan.problems:
         raise MigrationError(f"Not all of it can move yet. For details: {command}")
     out.print(printable(f"Read it through, and then: {command}"))
     return 0
@@ -83,11 +87,11 @@ def _pattern(text: str) -> str:
 
 def _ask_for_url(role: str) -> str:
     if not sys.stdin.isatty():
-        raise UsageError(f"Give --{role}: {EXAMPLES[role]}.")
-    return str(click.prompt(f"{role.capitalize()} ({EXAMPLES[role]})"))
+        raise UsageError(f"Give --{role}: {url_examples(role)}.")
+    return str(click.prompt(f"{role.capitalize()} ({url_examples(role)})"))
 
 
-def _ask_for_secrets(sections: dict[str, Section]) -> dict[str, str]:
+def _ask_for_secrets(sections: dict[str, UrlSection]) -> dict[str, str]:
     typed: dict[str, str] = {}
     for section in sections.values() if sys.stdin.isatty() else ():
         for key, name in section.variables.items():
@@ -99,7 +103,12 @@ def _ask_for_secrets(sections: dict[str, Section]) -> dict[str, str]:
     return typed
 
 
-def _look(draft: str, file: Path, *, strict: bool) -> SourceOverview:
+def _with_set_variables(section: UrlSection) -> UrlSection:
+    variables = {key: name for key, name in section.variables.items() if os.environ.get(name)}
+    return section._replace(variables=variables)
+
+
+def _survey(draft: str, file: Path, *, strict: bool) -> SourceOverview:
     migration = Migration(parse_yaml(draft.encode(), file))
     try:
         return look_around(migration, strict=strict)
@@ -107,8 +116,8 @@ def _look(draft: str, file: Path, *, strict: bool) -> SourceOverview:
         migration.cancel()
 
 
-def _unset(error: MigrationError, sections: dict[str, Section]) -> list[str]:
-    """The variables for the keys that the error blames, if they are missing."""
+def _unset(error: MigrationError, sections: dict[str, UrlSection]) -> list[str]:
+    """Lists the missing variables for the keys that the error blames."""
     return [
         name
         for role, section in sections.items()
@@ -117,17 +126,17 @@ def _unset(error: MigrationError, sections: dict[str, Section]) -> list[str]:
     ]
 
 
-def _in_terms_of_the_call(error: MigrationError, sections: dict[str, Section]) -> MigrationError:
+def _in_terms_of_the_call(error: MigrationError, sections: dict[str, UrlSection]) -> MigrationError:
     text = error.problem.rstrip(".") if isinstance(error, BadFileError) else str(error).rstrip(".")
     unset = ", ".join(_unset(error, sections))
     kind = UsageError if isinstance(error, UsageError) else MigrationError
     return kind(text + "." * (not text.endswith("?")) + (unset and f" Not set: {unset}."))
 
 
-def _findings(look: SourceOverview) -> Findings:
-    if not isinstance(look.plan, Preview):
-        return Findings(dict.fromkeys(look.names, ""))
-    plan = look.plan
+def _findings(overview: SourceOverview) -> Findings:
+    if not isinstance(overview.plan, Preview):
+        return Findings(dict.fromkeys(overview.names, ""))
+    plan = overview.plan
     about = {
         t.table: "about " * plan.is_estimate
         + f"{count(t.rows, 'row')}, {size(t.bytes)}, {count(len(t.partitions), 'partition')}"
@@ -137,12 +146,12 @@ def _findings(look: SourceOverview) -> Findings:
     about |= {item.name: item.engine for item in plan.objects if item.name not in about}
     about |= {name: f"not migrated: {why}" for name, why in plan.not_migrated.items()}
     order = {name: place for place, name in enumerate(about)}
-    problems = {n: plan.problems[str(n)] for n in look.names if str(n) in plan.problems}
+    problems = {n: plan.problems[str(n)] for n in overview.names if str(n) in plan.problems}
 
     def largest_first(name: TableName) -> tuple[str, int]:
         return name.database, order.get(str(name), len(order))
 
-    names = sorted(look.names, key=largest_first)
+    names = sorted(overview.names, key=largest_first)
     return Findings(
         {
             name: "cannot move yet" if name in problems else about.get(str(name), "")

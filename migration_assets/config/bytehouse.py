@@ -1,15 +1,26 @@
 """Settings for a ByteHouse target."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import Field, FilePath
 
-from migration_assets.config.servers import ClickHouseSettings, Host, Limits
+from migration_assets.config.servers import (
+    ClickHouseSettings,
+    Host,
+    Limits,
+    ServerLimits,
+    ServerSettings,
+)
 from migration_assets.config.staging import StagingOverride
-from migration_assets.config.values import OneOrMany, Secret, Section, Settings
+from migration_assets.config.values import Secret, Settings
 
 
-class ByteHouseSettings(Section):
+class ByteHouseSettings(ServerSettings):
+    """The `target` section for ByteHouse."""
+
+    url_schemes = ("bytehouse",)
+    url_example = "bytehouse://HOST"
+
     type: Literal["bytehouse"]
     host: Host = Field(description="The tenant's gateway.")
     port: int = Field(default=19000, ge=1, le=65535, description="Of the native protocol.")
@@ -27,9 +38,7 @@ class ByteHouseSettings(Section):
         default="",
         description="Where scratch tables go; created if missing. Unset: beside each live table.",
     )
-    limits: Limits = Field(
-        default=Limits(), description="Caps on what the migration may take from each server."
-    )
+    limits: ServerLimits = Limits()
     query_settings: Settings = Field(
         default={},
         description=(
@@ -44,18 +53,7 @@ class ByteHouseSettings(Section):
 
     @property
     def connection(self) -> ClickHouseSettings:
-        """ByteHouse speaks ClickHouse's native protocol."""
+        """Returns the same connection as ClickHouse's settings, whose native protocol it speaks."""
         own = ("type", "virtual_warehouse", "scratch_database")
         shared = {name: value for name, value in self if name not in own}
         return ClickHouseSettings(type="clickhouse", protocol="native", **shared)
-
-
-class ByteHouseTableOptions(Section):
-    """For a further check."""
-
-    sum_columns: Annotated[tuple[str, ...], OneOrMany] = Field(
-        default=(),
-        description=(
-            "Numeric columns that `verify` also adds up on both sides. Needs a ClickHouse source."
-        ),
-    )

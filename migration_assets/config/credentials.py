@@ -24,13 +24,15 @@ logging.getLogger("botocore.credentials").addHandler(logging.NullHandler())
 
 
 class Keys(NamedTuple):
+    """AWS credentials as plain text."""
+
     access_key: str
     secret_key: str
     session_token: str  # empty unless they are temporary
 
 
 def current_keys(settings: StagingSettings) -> Keys:
-    """Renewed if they are near their end, so ask again for each statement."""
+    """Returns the keys, renewed if they are near their end. Ask again for each statement."""
     with _explained("use the AWS default chain"):
         with _OPENING:
             found = _session(settings.identity).get_credentials()
@@ -44,7 +46,7 @@ def current_keys(settings: StagingSettings) -> Keys:
 
 
 def open_client(settings: StagingSettings, service: Any, config: Config) -> Any:
-    """It renews its credentials by itself."""
+    """Opens a boto3 client that renews its credentials by itself."""
     current_keys(settings)
     location = settings.location
     # Other stores, such as MinIO and Ceph, answer STS calls on their S3 endpoint.
@@ -77,6 +79,7 @@ class _Role(credentials.CredentialProvider):
         self._settings = settings
 
     def load(self) -> credentials.RefreshableCredentials:
+        """Assumes the role, and returns keys that renew themselves."""
         # Made here: a renewal holds botocore's lock, and must not wait for ours.
         self._sts = open_client(
             self._settings.model_copy(update={"role_arn": None}), "sts", Config()

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from migration_assets.config.patterns import exact_pattern
+from migration_assets.config.patterns import exact_pattern, whole_database
 from migration_assets.config.row_sync import Ddl, Dml
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
@@ -31,7 +31,7 @@ class _Column(BaseModel):
 
 
 class _Object(BaseModel):
-    """An unknown key is refused, since it may change what is synchronized."""
+    """A database or a table. An unknown key is refused, as it may change what is synchronized."""
 
     model_config = ConfigDict(extra="forbid", hide_input_in_errors=True)
 
@@ -59,6 +59,7 @@ class _Database(_Object):
 
 
 def is_db_list(file: Path) -> bool:
+    """Says whether the file starts as a dbList does."""
     try:
         return _LEAD.match(file.read_bytes()) is not None
     except OSError:
@@ -66,6 +67,7 @@ def is_db_list(file: Path) -> bool:
 
 
 def read_db_list(file: Path) -> list[dict[str, Any]]:
+    """Returns the entries of `tables` that stand for a dbList."""
     text = _LEAD.sub(b"", file.read_bytes(), count=1)
     try:
         databases = TypeAdapter(dict[str, _Database]).validate_json(text)
@@ -86,8 +88,7 @@ def read_db_list(file: Path) -> list[dict[str, Any]]:
 def _entries(name: str, database: _Database) -> Iterator[dict[str, Any]]:
     target = database.name or name
     if database.all:
-        every = [exact_pattern(TableName(own, "t"))[:-1] + "*" for own in (name, target)]
-        yield _entry(every[0], every[1], database, database)
+        yield _entry(whole_database(name), whole_database(target), database, database)
     for own, table in database.tables.items():
         names = TableName(name, own), TableName(target, table.name or own)
         entry = _entry(exact_pattern(names[0]), exact_pattern(names[1]), database, table)

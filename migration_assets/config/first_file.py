@@ -1,21 +1,31 @@
-"""The text of the file that `init` writes. Whatever came from a server stays text in it."""
+"""The file that `init` writes, from the URLs that it is given and the tables that it finds."""
 
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 import yaml
+from pydantic import SecretStr
 
-from migration_assets.config.patterns import exact_part, exact_pattern, parse_pattern
+from migration_assets.config.patterns import exact_pattern, parse_pattern, whole_database
+from migration_assets.config.registry import settings_model
 from migration_assets.config.schema import SCHEMA_FILE
-from migration_assets.config.urls import Section
+from migration_assets.config.servers import ServerSettings
+from migration_assets.config.staging import StagingSettings
+from migration_assets.config.values import classes_in
 from migration_assets.config.yaml_file import as_text
+from migration_assets.model.errors import UsageError
 from migration_assets.model.table import TableName
 
+ROLES = ("source", "staging", "target")
+
+_STAGING_EXAMPLES = ("s3://BUCKET/DIR", "http://HOST:PORT/BUCKET/DIR")
+_ANY_SECRET = re.compile("password|passwd|pwd|secret|key|token|external_id", re.IGNORECASE)
 _MOST_LISTED = 30
 _LONGEST_COMMENT = 200
-
 _HEADINGS = {
     "source": "The source is only read.",
     "staging": "Files pass through this folder. Keep it for this migration alone, until the end.",
@@ -25,26 +35,87 @@ _HINTS = {
     "source": ("limits: {concurrency: 4}  # the load that it can bear",),
     "staging": ("named_collection: staging  # ClickHouse servers are then sent no keys",),
 }
-_TABLE_HINTS = {
-    "clickhouse": ("order_by: [country, id]  # another design on the target",),
-    "mysql": (
-        "partition_by: {column: created_at, every: month}",
-        "sync: rows  # for a hot table: move changed rows, not their partitions",
-    ),
-    "maxcompute": ("partitions: ds=${bizdate}  # yesterday's alone",),
-}
+
+
+class UrlSection(NamedTuple):
+    """One section of the new file."""
+
+    values: dict[str, str]
+    # The environment variable for each secret that it may have.
+    variables: dict[str, str]
+    # Lines to suggest for an entry of `tables`.
+    table_hints: tuple[str, ...]
+
+
+def url_examples(role: str) -> str:
+    """Lists the forms that the URL of the source, the staging area or the target may take."""
+    own = [model.url_example for model in _servers(role).values()]
+    *others, last = dict.fromkeys(own or _STAGING_EXAMPLES)
+    return f"{', '.join(others)} or {last}"
+
+
+def read_url(role: str, url: str) -> UrlSection:
+    """Turns a URL into a section. Errors never quote the URL, which may hold a secret."""
+    address, _, query = url.strip().partition("?")
+    options = dict(parse_qsl(query, keep_blank_values=True))
+    has_password = re.search(r":.*@", url.partition("://")[2].split("?")[0] or url)
+    if has_password or any(map(_ANY_SECRET.search, options)):
+        raise UsageError(
+            f"--{role} takes no secret, since others can read a command line. Leave it out, and "
+            f"set {_variable(role, 'secret_key' if role == 'staging' else 'password')}; "
+            "`init --help` names the other variables."
+        )
+    if not all(key.isidentifier() for key in options) or "@" in "".join(options):
+        raise UsageError(f"--{role}: what follows ? must read KEY=VALUE&KEY=VALUE.")
+    model, values = (
+        (StagingSettings, {"url": address}) if role == "staging" else _server(role, address)
+    )
+    variables = {
+        key: _variable(role, key)
+        for key, declared in model.model_fields.items()
+        if classes_in(declared.annotation, SecretStr)
+    }
+    return UrlSection(values | options, variables, getattr(model, "table_hints", ()))
+
+
+def _servers(role: str) -> dict[str, type[ServerSettings]]:
+    """Returns the settings class for each URL scheme."""
+    models = classes_in(settings_model().model_fields[role].annotation, ServerSettings)
+    return {scheme: model for model in models for scheme in model.url_schemes}
+
+
+def _server(role: str, address: str) -> tuple[type[ServerSettings], dict[str, str]]:
+    try:
+        parts = urlsplit(address)
+        model, _ = _servers(role)[parts.scheme], parts.port  # Reading the port checks it.
+    except (KeyError, ValueError):
+        parts = None
+    if not parts or not parts.hostname or parts.fragment:
+        raise UsageError(f"--{role} must read {url_examples(role)}.")
+    if parts.path.strip("/"):
+        raise UsageError(f"--{role} takes no database. Choose one with --table 'DATABASE.*'.")
+    return model, {"type": model.type_name(), **model.keys_from_url(parts)}
+
+
+def _variable(role: str, key: str) -> str:
+    return f"{'s3' if role == 'staging' else role}_{key}".upper()
 
 
 @dataclass
 class Findings:
+    """What `init` found on the source."""
+
     # A few words on each table and view.
     tables: dict[TableName, str] = field(default_factory=dict)
     # Those that cannot move as they are, with the reason.
     problems: dict[TableName, str] = field(default_factory=dict)
 
 
-def first_file(sections: Mapping[str, Section], patterns: Sequence[str], found: Findings) -> str:
-    """With no patterns, it covers each database in which something was found."""
+def first_file(sections: Mapping[str, UrlSection], patterns: Sequence[str], found: Findings) -> str:
+    """Returns the file's text. Whatever came from a server stays text in it.
+
+    With no patterns, it covers each database in which something was found.
+    """
     databases = dict.fromkeys(name.database for name in sorted(found.tables))
     lines = [
         f"# yaml-language-server: $schema={SCHEMA_FILE}",
@@ -53,9 +124,9 @@ def first_file(sections: Mapping[str, Section], patterns: Sequence[str], found: 
     for role, section in sections.items():
         lines += ["", f"# {_HEADINGS[role]}", f"{role}:", *(f"  {x}" for x in _keys(role, section))]
     lines += ["", "# Patterns also cover tables that are created later.", "tables:"]
-    for text in patterns or [f"{exact_part(database)}.*" for database in databases] or ["*.*"]:
+    for text in patterns or [*map(whole_database, databases)] or ["*.*"]:
         lines += [f"  - {_scalar(text)}", *_listing(text, found)]
-    lines += _example(sections["source"].values["type"], found)
+    lines += _example(sections["source"].table_hints, found)
     if found.problems:
         lines += ["", "# These cannot move yet. Mend each, or leave it behind:", "# exclude:"]
         for name, reason in found.problems.items():
@@ -65,7 +136,7 @@ def first_file(sections: Mapping[str, Section], patterns: Sequence[str], found: 
     return "\n".join(lines) + "\n"
 
 
-def _keys(role: str, section: Section) -> Iterator[str]:
+def _keys(role: str, section: UrlSection) -> Iterator[str]:
     yield from (f"{key}: {_scalar(value)}" for key, value in section.values.items())
     yield from (f'{key}: "{{{{ env.{name} }}}}"' for key, name in section.variables.items())
     yield from (f"# {h}" for h in _HINTS.get(role, ()) if h.split(":")[0] not in section.values)
@@ -82,16 +153,16 @@ def _listing(text: str, found: Findings) -> Iterator[str]:
         yield f"    # and {more:,} more"
 
 
-def _example(kind: str, found: Findings) -> Iterator[str]:
+def _example(hints: Sequence[str], found: Findings) -> Iterator[str]:
     name = next(iter(found.tables), TableName("shop", "orders"))
     yield "\n  # An entry that names a table outranks the patterns:"
     yield f"  # - name: {_scalar(exact_pattern(name))}"
-    for hint in ("to: archive.*", "where: id > 0", "exclude_columns: [notes]", *_TABLE_HINTS[kind]):
+    for hint in ("to: archive.*", "where: id > 0", "exclude_columns: [notes]", *hints):
         yield f"  #   {hint}"
 
 
 def _scalar(value: str) -> str:
-    """On one line, and bare only where every YAML reader takes it as it looks."""
+    """Writes a value on one line, bare only where every YAML reader takes it literally."""
     is_bare = re.fullmatch(r"[A-Za-z0-9_][\w.*/-]*(:[\w./-]+)*", value, re.ASCII)
     if is_bare and value.lower() != "null":
         return value
@@ -102,5 +173,5 @@ def _scalar(value: str) -> str:
 
 
 def _comment(text: str) -> str:
-    """With nothing that ends a line, or that YAML forbids even in a comment."""
+    """Escapes whatever ends a line, or YAML forbids even in a comment."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:_LONGEST_COMMENT])

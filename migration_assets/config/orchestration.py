@@ -25,7 +25,7 @@ def _matching(pattern: str, expected: str) -> AfterValidator:
 
 
 def _web_address(secret: SecretStr) -> SecretStr:
-    """The library's own errors would quote it."""
+    """Checks a webhook's URL here, since the library's own errors would quote it."""
     url = secret.get_secret_value()
     try:
         parts = urlsplit(url)
@@ -42,6 +42,8 @@ Pool = Annotated[str, _matching(r"\S*", "a name with no spaces")]
 
 
 class DagsterSettings(Section):
+    """The `dagster` section."""
+
     name: Annotated[str, _matching(rf"{_WORD}*", "letters, digits and _")] = Field(
         default="",
         description="Goes before the names of the jobs, sensors and schedules. Unset: the file's "
@@ -81,6 +83,8 @@ class DagsterSettings(Section):
 
 
 class NotifySettings(Section):
+    """The `notify` section."""
+
     shorthand = "webhook"
 
     webhook: Annotated[Secret, AfterValidator(_web_address)] | None = Field(
@@ -89,13 +93,15 @@ class NotifySettings(Section):
 
 
 class DeploymentSettings(Section):
+    """The `deployment` section."""
+
     name: str = Field(
         min_length=1,
         max_length=100,
         description="Stands for the file's path, which need not be the same on every machine.",
     )
     runs: int = Field(
-        default=8, ge=1, le=256, description="The most runs that one look's work is split into."
+        default=8, ge=1, le=256, description="The most runs that one poll's work is split into."
     )
     min_run_size: ByteSize = Field(
         default=ByteSize(256 * 2**20),

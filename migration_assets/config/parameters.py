@@ -122,15 +122,17 @@ def _parameters(text: str) -> list[_Parameter]:
 
 
 def has_parameters(text: str) -> bool:
+    """Says whether the text has a scheduling parameter. Raises ValueError for a bad one."""
     return bool(_parameters(text))
 
 
 def depends_on_time_of_day(text: str) -> bool:
+    """Says whether a parameter in the text changes within a day."""
     return any(parameter.has_time for parameter in _parameters(text))
 
 
 def expand(text: str, scheduled: datetime, others: Mapping[str, str] | None = None) -> str:
-    """`others` gives further `${name}`s, already quoted. Any other name is a ValueError."""
+    """Fills in the parameters. `others` gives further `${name}`s, already quoted."""
 
     def value(match: re.Match[str]) -> str:
         if others and _name(match[0]) in others:
@@ -141,7 +143,7 @@ def expand(text: str, scheduled: datetime, others: Mapping[str, str] | None = No
 
 
 def as_regex(text: str, plain: Callable[[str], str] = re.escape) -> str:
-    """Matches the text as of any date, with a group for each parameter."""
+    """Returns a regular expression for the text on any date, with a group for each parameter."""
     first, *between = map(plain, _REFERENCE.split(text))
     for reference, after in zip(_REFERENCE.findall(text), between, strict=True):
         if reference == _ESCAPE:
@@ -155,7 +157,7 @@ def as_regex(text: str, plain: Callable[[str], str] = re.escape) -> str:
 def business_date_in(
     text: str, expanded: str, plain: Callable[[str], str] = re.escape
 ) -> date | None:
-    """The business date on which the text reads as `expanded`, if a parameter in it tells."""
+    """Returns the business date on which the text reads as `expanded`, if a parameter tells."""
     match = re.fullmatch(as_regex(text, plain), expanded, re.DOTALL)
     for parameter, value in zip(_parameters(text), match.groups(), strict=True) if match else ():
         is_date = re.search("%[Yy]", parameter.format) and {"%m", "%d"} <= set(
@@ -171,7 +173,7 @@ def business_date_in(
 
 
 def business_dates(text: str) -> list[date]:
-    """From 20240131 or 2024-01-31, or from two of them with `..` between."""
+    """Parses 20240131 or 2024-01-31, or two of them with `..` between."""
     ends = text.split("..", 1)
     try:
         first, last = (date.fromisoformat(end.strip()) for end in (ends[0], ends[-1]))
@@ -207,6 +209,8 @@ TimeZone = Annotated[str, AfterValidator(_valid_zone)]
 
 
 class ScheduleSettings(Section):
+    """The `schedule` section."""
+
     cron: str | None = Field(
         default=None, description="From MaxCompute: load on this schedule while `up` runs."
     )
@@ -224,7 +228,7 @@ class ScheduleSettings(Section):
     )
 
     def scheduled_times(self) -> list[datetime]:
-        """What this run's parameters count from: one time for each of its business dates."""
+        """Returns what this run's parameters count from: one time for each business date."""
         zone = ZoneInfo(self.time_zone)
         try:
             at = datetime.fromisoformat(self.scheduled_at) if self.scheduled_at else None
@@ -238,4 +242,5 @@ class ScheduleSettings(Section):
         return [self.scheduled_time_of(day, clock) for day in business_dates(self.bizdate)]
 
     def scheduled_time_of(self, business_date: date, clock: time = time()) -> datetime:
+        """Returns the time at which a business date is loaded, which is on the next day."""
         return datetime.combine(business_date + _DAY, clock, ZoneInfo(self.time_zone))

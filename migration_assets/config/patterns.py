@@ -11,15 +11,19 @@ _DOTTED = re.compile(r"\s*(`(?:[^`]|``)+`|[^.`]+?)\s*\.\s*(`(?:[^`]|``)+`|[^`]+?
 
 @dataclass(frozen=True)
 class NamePart:
+    """The database or the table of a pattern."""
+
     text: str
     is_wild: bool
 
     @property
     def regex(self) -> str:
+        """Returns a regular expression for the same names."""
         escaped = re.escape(self.text)
         return escaped.replace(r"\*", ".*").replace(r"\?", ".") if self.is_wild else escaped
 
     def matches(self, name: str) -> bool:
+        """Says whether the name fits."""
         if not self.is_wild:
             return name == self.text
         return re.fullmatch(self.regex, name, re.DOTALL) is not None
@@ -27,20 +31,24 @@ class NamePart:
 
 @dataclass(frozen=True)
 class Pattern:
+    """A parsed `database.table`."""
+
     database: NamePart
     table: NamePart
 
     @property
     def exact_name(self) -> TableName | None:
+        """Returns the one table that it names, or None if it has wildcards."""
         if self.database.is_wild or self.table.is_wild:
             return None
         return TableName(self.database.text, self.table.text)
 
     def matches(self, name: TableName) -> bool:
+        """Says whether the table fits."""
         return self.database.matches(name.database) and self.table.matches(name.table)
 
     def applied_to(self, name: TableName) -> TableName:
-        """As a `to`, where * stands for the source's name."""
+        """Returns the name that it gives as a `to`, where * stands for the source's."""
         database, table = (
             part.text.replace("*", original) if part.is_wild else part.text
             for part, original in zip((self.database, self.table), name, strict=True)
@@ -56,6 +64,7 @@ def _part(text: str) -> NamePart:
 
 @cache
 def parse_pattern(text: str) -> Pattern:
+    """Parses `database.table`, or raises ValueError."""
     match = _DOTTED.fullmatch(text)
     if not match:
         raise ValueError(f"{text!r} is not database.table (write {text}.* for a whole database)")
@@ -63,9 +72,15 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def exact_part(name: str) -> str:
+    """Returns a database's or a table's name in a form that has no wildcards."""
     return name if re.fullmatch(r"[\w-]+", name) else f"`{name.replace('`', '``')}`"
 
 
 def exact_pattern(name: TableName) -> str:
-    """The text that matches this table alone."""
+    """Returns the pattern that matches this table alone."""
     return ".".join(map(exact_part, name))
+
+
+def whole_database(database: str) -> str:
+    """Returns the pattern that matches every table of this database."""
+    return f"{exact_part(database)}.*"

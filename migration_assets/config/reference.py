@@ -10,16 +10,18 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic import BaseModel, ByteSize, SecretStr
 from pydantic.fields import FieldInfo
 
+from migration_assets.config.registry import settings_model
 from migration_assets.config.schema import SCHEMA_FILE, schema_text
-from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.yaml_file import models_in
+from migration_assets.config.servers import ServerSettings
+from migration_assets.config.tables import TableSettings
+from migration_assets.config.values import TableOptions, classes_in
 
 Model = type[BaseModel]
 
 _PREFACE = """\
 # Configuration reference
 
-<!-- Generated from the descriptions in migration_assets/config/ by `make docs`. -->
+<!-- Generated from the descriptions in the settings classes by `make docs`. -->
 
 Every key of a migration file. [Configuration](configuration.md) explains the syntax. Keys in bold
 are required, and one value will do in place of a list.
@@ -38,22 +40,26 @@ _UNITS = (("h", 3600), ("m", 60), ("s", 1))
 
 
 def generated_files() -> dict[str, str]:
+    """Returns the text of each generated file, by its name."""
     return {"reference.md": _Page().text(), SCHEMA_FILE: schema_text()}
 
 
 class _Page:
+    """The reference page."""
+
     def __init__(self) -> None:
         # Each section comes once, under the first path that leads to it.
-        self._titles: dict[Model, str] = {MigrationSettings: "Top level"}
-        self._name_sections(MigrationSettings, "")
+        self._titles: dict[Model, str] = {settings_model(): "Top level"}
+        self._name_sections(settings_model(), "")
 
     def text(self) -> str:
+        """Returns the page as Markdown."""
         lines = [line for model in self._titles for line in self._section(model)]
         return "\n".join([_PREFACE, *lines])
 
     def _name_sections(self, parent: Model, path: str) -> None:
         for key, field in parent.model_fields.items():
-            for model in models_in(field.annotation):
+            for model in classes_in(field.annotation, BaseModel):
                 if model not in self._titles:
                     kind = _kind_of(model)
                     self._titles[model] = f"`{path}{key}`" + (f" of type `{kind}`" if kind else "")
@@ -61,13 +67,10 @@ class _Page:
 
     def _section(self, model: Model) -> Iterator[str]:
         yield f"## {self._titles[model]}\n"
-        left = {
-            k: field
-            for k, field in model.model_fields.items()
-            if k != "type" or not _kind_of(model)
-        }
-        # A model that is put together from several shows their keys in groups.
-        groups = {base: {key: left.pop(key) for key in base.model_fields} for base in _parts(model)}
+        left = dict(model.model_fields)
+        if _kind_of(model):
+            del left["type"]
+        groups = {base: {key: left.pop(key) for key in keys} for base, keys in _groups(model)}
         yield from self._table(left)
         for base, fields in groups.items():
             heading, _, more = inspect.cleandoc(base.__doc__ or base.__name__).partition("\n\n")
@@ -99,15 +102,19 @@ class _Page:
             yield _KINDS[annotation]
 
 
-def _parts(model: Model) -> list[Model]:
-    bases = [base for base in reversed(model.__bases__) if issubclass(base, BaseModel)]
-    return bases if len(bases) > 1 else []
+def _groups(model: Model) -> Iterator[tuple[Model, list[str]]]:
+    """Yields the classes that add keys to an entry of `tables`, each with those keys."""
+    if not issubclass(model, TableSettings):
+        return
+    of_sources = (base for base in model.__mro__[1:] if issubclass(base, TableOptions))
+    for base in (*reversed(TableSettings.__bases__), *of_sources):
+        if keys := [key for key in inspect.get_annotations(base) if key in model.model_fields]:
+            yield base, keys
 
 
 def _kind_of(model: Model) -> str:
-    """The value of `type` that chooses this model, if one does."""
-    field = model.model_fields.get("type")
-    return "".join(get_args(field.annotation)) if field else ""
+    """Returns the value of `type` that chooses this model, if one does."""
+    return model.type_name() if issubclass(model, ServerSettings) else ""
 
 
 def _default(field: FieldInfo) -> str:

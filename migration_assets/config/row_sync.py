@@ -9,12 +9,16 @@ from migration_assets.config.values import AnyCase, OneOrMany, Seconds, Section
 
 
 class Dml(StrEnum):
+    """A kind of change to rows."""
+
     INSERT = auto()
     UPDATE = auto()
     DELETE = auto()
 
 
 class Ddl(StrEnum):
+    """A kind of change to a schema."""
+
     CREATE_TABLE = auto()
     RENAME_TABLE = auto()
     TRUNCATE_TABLE = auto()
@@ -59,11 +63,12 @@ class RowSyncOptions(Section):
 
     @property
     def syncs_rows(self) -> bool:
+        """Says whether the table is under `sync: rows`."""
         return self.sync == "rows"
 
     @property
     def skipped_changes(self) -> tuple[str, ...]:
-        """If there are any, the target is no copy of the source, and cannot be rebuilt from it."""
+        """Lists the changes not applied. With any, the target cannot be rebuilt from the source."""
         skipped = [kind.value for kind in Dml if kind not in self.dml]
         if skipped or Ddl.TRUNCATE_TABLE not in self.ddl:
             return (*skipped, Ddl.TRUNCATE_TABLE.value)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from migration_assets.config.settings import MigrationSettings
+from migration_assets.config.registry import settings_model
 from migration_assets.config.values import OneOrMany
 from migration_assets.config.yaml_file import VARIABLE
 
@@ -27,12 +27,15 @@ _SCALARS = ("string", "integer", "number", "boolean")
 
 
 def schema_text() -> str:
-    schema = _widened(MigrationSettings.model_json_schema(schema_generator=_WithShorthands))
+    """Returns the schema as JSON."""
+    schema = _widened(settings_model().model_json_schema(schema_generator=_WithShorthands))
     schema["$defs"]["Variable"] = _LATER
     return json.dumps({"$schema": _WithShorthands.schema_dialect, **schema}, indent=1) + "\n"
 
 
 class _WithShorthands(GenerateJsonSchema):
+    """A generator that also allows a bare value for a list or a section."""
+
     def function_before_schema(
         self, schema: core_schema.BeforeValidatorFunctionSchema
     ) -> JsonSchemaValue:
@@ -46,6 +49,11 @@ class _WithShorthands(GenerateJsonSchema):
         full.pop("description", None)  # a docstring, which is for programmers
         if key := schema["cls"].shorthand:
             return {"anyOf": [full["properties"][key], full]}
+        return full
+
+    def enum_schema(self, schema: core_schema.EnumSchema) -> JsonSchemaValue:
+        full = super().enum_schema(schema)
+        full.pop("description", None)
         return full
 
     def tagged_union_schema(self, schema: core_schema.TaggedUnionSchema) -> JsonSchemaValue:

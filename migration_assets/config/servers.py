@@ -1,18 +1,21 @@
 """How to reach a source or a target."""
 
-from typing import Annotated, Literal, NamedTuple, Self
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, NamedTuple, Self, get_args
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import AfterValidator, ByteSize, Field, FilePath, SecretStr, model_validator
 
 from migration_assets.config.staging import StagingOverride
 from migration_assets.config.values import AnyCase, OneOrMany, Secret, Section, Settings
+from migration_assets.model.plan import ServerFacts
 
 _NATIVE_PORTS = (9000, 9440)
 _TLS_PORTS = (443, 8443, 9440)
 
 
 class Address(NamedTuple):
+    """A server's host and port."""
+
     host: str
     port: int
 
@@ -21,6 +24,7 @@ class Address(NamedTuple):
 
 
 def split_host(text: str) -> tuple[str, int | None]:
+    """Splits `name`, `name:port` or an IPv6 address into the host and any port."""
     if any(mark in text for mark in "/@, "):
         raise ValueError("expected one host name or host:port, with no scheme, user or path")
     if text.count(":") > 1 and not text.startswith("["):
@@ -71,7 +75,49 @@ class Limits(Section):
     )
 
 
-class ClickHouseSettings(Section):
+ServerLimits = Annotated[
+    Limits, Field(description="Caps on what the migration may take from each server.")
+]
+
+
+class ServerSettings(Section):
+    """A `source` or `target` section. Its `type` chooses the subclass."""
+
+    if TYPE_CHECKING:  # Each subclass declares both, the first as a Literal.
+        type: str
+        limits: Limits
+
+    # For `init`: the URL schemes that stand for this type, and a URL to show.
+    url_schemes: ClassVar[tuple[str, ...]] = ()
+    url_example: ClassVar[str] = ""
+    # For messages: what it is called if not by its type, and which of its names is its address.
+    called: ClassVar[str] = ""
+    address_index: ClassVar[int] = 0
+
+    @classmethod
+    def type_name(cls) -> str:
+        """Returns the value of `type` that chooses this class."""
+        return str(get_args(cls.model_fields["type"].annotation)[0])
+
+    @classmethod
+    def keys_from_url(cls, url: SplitResult) -> dict[str, str]:
+        """Returns the keys that the address in a URL stands for."""
+        given = {"host": url.hostname, "port": url.port, "user": unquote(url.username or "")}
+        return {key: str(value) for key, value in given.items() if value not in (None, "")}
+
+    def describe_server(self, facts: ServerFacts) -> str:
+        """Says in a few words what the server is, and where."""
+        what = self.called or self.type
+        place = facts.names[self.address_index].removeprefix(f"{self.type}/")
+        return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
+
+
+class ClickHouseSettings(ServerSettings):
+    """The way to ClickHouse servers, as a source or as a target."""
+
+    url_schemes = ("clickhouse",)
+    url_example = "clickhouse://USER@HOST:PORT"
+
     type: Literal["clickhouse"]
     host: Host | None = Field(default=None, description="A name, or `name:port`.")
     hosts: tuple[Annotated[tuple[Host, ...], OneOrMany, Field(min_length=1)], ...] = Field(
@@ -97,9 +143,7 @@ class ClickHouseSettings(Section):
     ca_file: FilePath | None = Field(
         default=None, description="The authority to trust. Unset: the system's."
     )
-    limits: Limits = Field(
-        default=Limits(), description="Caps on what the migration may take from each server."
-    )
+    limits: ServerLimits = Limits()
     query_settings: Settings = Field(
         default={},
         description=(
@@ -121,13 +165,16 @@ class ClickHouseSettings(Section):
 
     @property
     def shards(self) -> list[list[Address]]:
+        """Returns the addresses of each shard's replicas."""
         shards = ((self.host,),) if self.host else self.hosts
         return [[self._address(host) for host in replicas] for replicas in shards]
 
     def uses_native(self, port: int) -> bool:
+        """Says whether this port is spoken to in the native protocol."""
         return self.protocol == "native" if self.protocol else port in _NATIVE_PORTS
 
     def uses_tls(self, port: int) -> bool:
+        """Says whether this port is reached over TLS."""
         implied = port in _TLS_PORTS or self.ca_file is not None
         return implied if self.secure is None else self.secure
 
@@ -138,6 +185,8 @@ class ClickHouseSettings(Section):
 
 
 class ClickHouseTargetSettings(ClickHouseSettings):
+    """The `target` section for ClickHouse."""
+
     cluster: str = Field(
         default="", description="Create local and Distributed tables on this cluster."
     )

@@ -1,25 +1,23 @@
-"""A whole migration."""
+"""The settings of a whole migration, and the base of each source's own."""
 
 from collections import Counter
 from functools import cached_property
 from typing import Annotated, ClassVar, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
 from migration_assets.config.bytehouse import ByteHouseSettings
-from migration_assets.config.maxcompute import MaxComputeSettings, MaxComputeTableOptions
-from migration_assets.config.mysql import MySqlSettings
 from migration_assets.config.orchestration import (
     DagsterSettings,
     DeploymentSettings,
     NotifySettings,
 )
 from migration_assets.config.parameters import ScheduleSettings
-from migration_assets.config.servers import ClickHouseSettings, ClickHouseTargetSettings
-from migration_assets.config.staged import NoTargetSettings, StagedSettings
+from migration_assets.config.servers import ClickHouseTargetSettings, ServerSettings
+from migration_assets.config.staged import NoTargetSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
-from migration_assets.config.values import OneOrMany, Seconds, Section, TableOptions, normal_key
+from migration_assets.config.values import Seconds, Section, TableOptions, normal_key
 from migration_assets.model.table import TableName
 
 
@@ -30,36 +28,40 @@ def _with_normal_type(data: object) -> object:
     return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
 
 
-# The daemon looks at its sensors every 5 s, and would often skip one that asked for just that.
+# The daemon visits its sensors every 5 s, and would often skip one that asked for just that.
 _EAGER_SECONDS = 3
-_BY_TYPE = Field(discriminator="type")
-_AnySource = Annotated[
-    ClickHouseSettings | MySqlSettings | StagedSettings | MaxComputeSettings,
-    _BY_TYPE,
-    BeforeValidator(_with_normal_type),
-]
-TargetSettings = Annotated[
-    ClickHouseTargetSettings | ByteHouseSettings | NoTargetSettings,
-    _BY_TYPE,
-    BeforeValidator(_with_normal_type),
-]
+BY_TYPE = (Field(discriminator="type"), BeforeValidator(_with_normal_type))
+TargetSettings = ClickHouseTargetSettings | ByteHouseSettings | NoTargetSettings
 
 
-class SourceSettings(Section):
-    """The `source` section. Its subclass describes one kind of source to the core."""
+class SourceSettings(ServerSettings):
+    """The `source` section. A subclass tells the core all that it knows of one kind of source.
 
+    Its module must load without the source's optional packages.
+    """
+
+    # The `Source` class as "module:name". It is imported only when a migration uses it.
     implementation: ClassVar[str]
-    table_options: ClassVar[type[TableOptions] | None] = None
-    url_schemes: ClassVar[tuple[str, ...]] = ()
-    url_example: ClassVar[str] = ""
+    # Its own keys for an entry of `tables`, and the lines that `init` suggests for an entry.
+    table_options: ClassVar[type[TableOptions]] = TableOptions
     table_hints: ClassVar[tuple[str, ...]] = ()
+    # Whether it allows `sync: rows`. Its implementation is then a `SupportsCdc`.
     supports_cdc: ClassVar[bool] = False
+    # Whether it allows `layout: vendor`, `limit` and the split keys.
     supports_vendor_layout: ClassVar[bool] = False
+    # Whether the rows and sizes in its listings are only estimates.
     has_estimates: ClassVar[bool] = False
-    address_index: ClassVar[int] = 0
+    # Whether its tables are files in the staging folder, with the columns of the target's tables.
+    # Its implementation then takes a `TargetReader` as a fourth argument.
+    reads_staged_files: ClassVar[bool] = False
+
+    def check_migration(self, settings: "MigrationSettings") -> None:
+        """Raises ValueError if the other sections do not suit this source."""
 
 
 class RetrySettings(Section):
+    """The `retries` section."""
+
     attempts: int = Field(
         default=6,
         ge=1,
@@ -70,10 +72,12 @@ class RetrySettings(Section):
 
 
 class RefreshSettings(Section):
+    """The `refresh` section."""
+
     every: Seconds = Field(
         default=15.0,
         ge=1,
-        description="How often the sensor looks. With `sync: rows` the default is 5s.",
+        description="How often the sensor polls. With `sync: rows` the default is 5s.",
     )
     min_interval: Seconds = Field(
         default=30.0,
@@ -86,10 +90,14 @@ class RefreshSettings(Section):
 
 
 class MigrationSettings(Section):
-    source: _AnySource = Field(description="Where the tables are.")
+    """A whole migration. `registry.settings_model` adds the sources' keys, to validate one."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    source: SourceSettings = Field(description="Where the tables are.")
     staging: StagingSettings = Field(description="The S3 folder that the files pass through.")
-    target: TargetSettings = Field(description="Where the tables go.")
-    tables: Annotated[tuple[TableSettings, ...], OneOrMany, Field(min_length=1)] = Field(
+    target: Annotated[TargetSettings, *BY_TYPE] = Field(description="Where the tables go.")
+    tables: tuple[TableSettings, ...] = Field(
         description="What moves. An entry is a name or pattern, or a mapping with `name`."
     )
     exclude: Names = Field(default=(), description="Patterns to leave out of every pattern.")
@@ -127,45 +135,52 @@ class MigrationSettings(Section):
 
     @model_validator(mode="after")
     def _has_ends_that_fit(self) -> Self:
-        kind, is_vendor = self.source.type, self.staging.layout == "vendor"
-        if (kind == "staged" or not self.imports) and not is_vendor:
-            raise ValueError("a staged source, or no target, needs `layout: vendor` under staging")
-        if kind == "staged" and not self.imports:
-            raise ValueError("a staged source needs a target")
-        shaped = any(entry.is_whole or entry.split_count > 1 for entry in self.tables)
-        if (is_vendor or shaped) and kind not in ("clickhouse", "staged"):
+        source, is_vendor = self.source, self.staging.layout == "vendor"
+        source.check_migration(self)
+        if not self.imports and not is_vendor:
+            raise ValueError("a target of type none needs `layout: vendor` under staging")
+        is_split = any(entry.is_whole or entry.split_count > 1 for entry in self.tables)
+        if (is_vendor or is_split) and not source.supports_vendor_layout:
             raise ValueError("layout, limit and the split keys need a ClickHouse source")
-        given = {key for entry in self.tables for key in entry.model_fields_set}
-        if kind != "maxcompute" and (keys := given & MaxComputeTableOptions.model_fields.keys()):
-            raise ValueError(f"{min(keys)} needs a MaxCompute source")
-        reading = {"header", "encoding", "ambiguous_times"}
-        reading |= set() if kind == "maxcompute" else {"null_collections"}
-        if kind != "staged" and (keys := given & reading):
-            raise ValueError(f"{min(keys)} has no effect on a source of type {kind}; remove it")
+        if keys := self._keys_of_other_sources():
+            raise ValueError(
+                f"{min(keys)} has no effect on a source of type {source.type}; remove it"
+            )
         if any(entry.is_whole and entry.sum_columns for entry in self.tables):
             raise ValueError("sum_columns cannot go with limit or `split_by_partition: false`")
-        if self.syncs_rows and (kind, self.target.type) != ("mysql", "clickhouse"):
-            raise ValueError("`sync: rows` needs a MySQL source and a ClickHouse target")
+        if self.syncs_rows and not (source.supports_cdc and self.target.type == "clickhouse"):
+            raise ValueError(
+                "`sync: rows` needs a source with a change log, such as MySQL, and a ClickHouse "
+                "target"
+            )
         return self
+
+    def _keys_of_other_sources(self) -> set[str]:
+        given = {key for entry in self.tables for key in entry.model_fields_set}
+        groups = (base for base in type(self.tables[0]).__bases__ if issubclass(base, TableOptions))
+        exclusive = {key for group in groups for key in group.exclusive_keys}
+        return (given & exclusive) - self.source.table_options.model_fields.keys()
 
     @property
     def poll_every(self) -> float:
-        """In seconds. Unless the user says, the sensor looks more often for `sync: rows`."""
+        """Returns the seconds between polls. Their default is lower under `sync: rows`."""
         is_eager = self.syncs_rows and "every" not in self.refresh.model_fields_set
         return _EAGER_SECONDS if is_eager else self.refresh.every
 
     @property
     def syncs_rows(self) -> bool:
+        """Says whether any table is under `sync: rows`."""
         return any(entry.syncs_rows for entry in self.tables)
 
     @property
     def imports(self) -> bool:
+        """Says whether there is a target to load."""
         return self.target.type != "none"
 
     @property
     def hands_over(self) -> bool:
-        """Whether finished exports are put where the vendor's import script looks for them."""
-        return self.staging.layout == "vendor" and self.source.type != "staged"
+        """Says whether finished exports are put where the vendor's import script expects them."""
+        return self.staging.layout == "vendor" and not self.source.reads_staged_files
 
     @model_validator(mode="after")
     def _names_each_table_once(self) -> Self:
@@ -184,13 +199,18 @@ class MigrationSettings(Section):
         return [entry for entry in reversed(self.tables) if not entry.pattern.exact_name]
 
     def entry_for(self, name: TableName) -> TableSettings | None:
-        """An entry that names the table wins; then the last pattern that covers it."""
+        """Finds the entry that names the table, or else the last pattern that covers it."""
         if name in self._named:
             return self._named[name]
         if is_excluded(name, self.exclude):
             return None
         return next((entry for entry in self._patterned if entry.covers(name)), None)
 
+    def entry_or_default(self, name: TableName) -> TableSettings:
+        """Returns the table's entry, or one with the defaults."""
+        return self.entry_for(name) or TableSettings(name="*.*")
+
     def target_of(self, name: TableName) -> TableName:
+        """Returns the table's name on the target."""
         entry = self.entry_for(name)
         return entry.target_of(name) if entry else name

@@ -29,6 +29,8 @@ _DISPLACES = {
 
 @dataclass(frozen=True)
 class Location:
+    """A folder in a bucket, and the endpoint that serves it."""
+
     endpoint: str | None  # None for AWS's own
     bucket: str
     prefix: str  # empty, or ending in a slash
@@ -37,13 +39,15 @@ class Location:
 
     @property
     def is_aws(self) -> bool:
+        """Says whether the store is Amazon's own."""
         return not self.endpoint or bool(re.search(r"\.amazonaws\.com(\.cn)?$", self.endpoint))
 
     def path(self, key: str = "") -> str:
-        """From the root of the bucket, as a URL spells it."""
+        """Returns a key's path from the root of the bucket, as a URL spells it."""
         return quote(self.prefix) + key
 
     def url(self, key: str = "") -> str:
+        """Returns a key's http(s) URL."""
         path = self.path(key)
         if self.endpoint is None:
             region = f".{self.region}" if self.region else ""
@@ -54,6 +58,7 @@ class Location:
 
 
 def locate(url: str, region: str | None = None) -> Location:
+    """Parses a staging URL, or raises ValueError."""
     if re.search(r"[*?{}#]", url) or re.search(r"[*?{}]", unquote(url)):
         raise ValueError("the URL may not hold any of * ? { } #")
     parts = urlsplit(url)
@@ -87,7 +92,7 @@ StagingUrl = Annotated[str, AfterValidator(_valid_url)]
 
 
 class StagingOverride(Section):
-    """What it leaves unset is as under the top-level `staging`."""
+    """One server's own way to the staging folder. Unset keys are as under `staging`."""
 
     url: StagingUrl | None = Field(
         default=None, description="The address by which this server reaches the folder."
@@ -139,6 +144,8 @@ class StagingOverride(Section):
 
 
 class StagingSettings(StagingOverride):
+    """The `staging` section."""
+
     url: StagingUrl = Field(
         description=(
             "`s3://bucket/dir`, or an http(s) URL, path-style or virtual-hosted (S3, MinIO, TOS, "
@@ -168,33 +175,39 @@ class StagingSettings(StagingOverride):
     _worker_url: str = PrivateAttr()
 
     def model_post_init(self, _: object) -> None:
+        """Remembers the worker's own URL."""
         self._worker_url = self.url
 
     @property
     def identity(self) -> "StagingSettings":
-        """What the worker needs to get these credentials. Equal for all who share them."""
+        """Returns what the worker needs to get these credentials, equal for all who use them."""
         return self.model_copy(
             update={"url": self._worker_url, "layout": "own", **dict.fromkeys(_WAYS_IN)}
         )
 
     @property
     def sends_keys(self) -> bool:
-        """Those that the worker merely found may be a person's own, so they go only on request."""
+        """Says whether servers are sent the worker's keys.
+
+        Those that the worker merely found may be a person's own, so they go only on request.
+        """
         if self.named_collection or self.server_credentials:
             return self.server_credentials == "worker"
         return bool(self.access_key or self.role_arn)
 
     @property
     def location(self) -> Location:
+        """Returns the folder that holds this migration's own files."""
         found = locate(self.url, self.region)
         return replace(found, prefix=found.prefix + OWN_FOLDER * (self.layout == "vendor"))
 
     @property
     def outer(self) -> "StagingSettings":
-        """With keys that start at `url`, whatever the layout."""
+        """Returns settings whose keys start at `url`, whatever the layout."""
         return self.model_copy(update={"layout": "own"})
 
     def seen_from(self, override: StagingOverride) -> "StagingSettings":
+        """Returns the settings as they are for a server with this override."""
         given = {name: value for name, value in override if value is not None}
         displaced = {name: None for key in given for name in _DISPLACES.get(key, ())}
         return self.model_copy(update=displaced | given)

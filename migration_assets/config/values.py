@@ -1,7 +1,7 @@
 """The building blocks of settings, forgiving about letter case and stray spaces."""
 
 import re
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -10,20 +10,25 @@ from pydantic import (
     ConfigDict,
     Field,
     SecretStr,
+    ValidationError,
     model_validator,
 )
 
 from migration_assets.model import secrets
-from migration_assets.model.plan import ServerFacts
+
+T = TypeVar("T")
 
 _SECONDS_IN = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def normal_key(key: object) -> str:
+    """Returns a key or a choice in lower case, without surrounding spaces."""
     return str(key).strip().lower()
 
 
 class Section(BaseModel):
+    """A frozen group of settings, which refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -34,20 +39,6 @@ class Section(BaseModel):
     # The key that a bare value, written in place of the section, stands for.
     shorthand: ClassVar[str] = ""
 
-    @property
-    def reads_staged_files(self) -> bool:
-        return getattr(self, "type", "") == "staged"
-
-    @property
-    def has_estimates(self) -> bool:
-        return getattr(self, "type", "") == "mysql"
-
-    def describe_server(self, facts: ServerFacts) -> str:
-        kind = getattr(self, "type", "")
-        place = facts.names[-1 if kind == "mysql" else 0].removeprefix(f"{kind}/")
-        what = "files" if kind in ("staged", "none") else kind
-        return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
-
     @model_validator(mode="before")
     @classmethod
     def _with_normal_keys(cls, data: Any) -> Any:
@@ -57,6 +48,33 @@ class Section(BaseModel):
         if len(normal) < len(data):
             raise ValueError("two keys differ only in letter case; remove one")
         return normal
+
+
+class TableOptions(Section):
+    """The keys that one kind of source adds to an entry of `tables`.
+
+    A subclass's docstring becomes the heading of its keys in the reference.
+    """
+
+    # Those of its keys that are an error with a source that lacks them. The rest are ignored.
+    exclusive_keys: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def of(cls, entry: Section) -> Self:
+        """Returns these keys of an entry. One that was not read from a file has the defaults."""
+        return entry if isinstance(entry, cls) else cls()
+
+
+def classes_in(annotation: Any, base: type[T]) -> list[type[T]]:
+    """Finds the subclasses of `base` in a type annotation, at any depth."""
+    if isinstance(annotation, type) and issubclass(annotation, base):
+        return [annotation]
+    return [found for argument in get_args(annotation) for found in classes_in(argument, base)]
+
+
+def first_reason(error: ValidationError) -> str:
+    """Returns the message of the first error, without pydantic's prefix."""
+    return error.errors()[0]["msg"].removeprefix("Value error, ")
 
 
 def _seconds(value: object) -> object:
@@ -88,12 +106,3 @@ Secret = Annotated[
     AfterValidator(_remembered),
 ]
 Settings = dict[Annotated[str, AfterValidator(_setting_name)], str]
-
-
-class TableOptions(Section):
-    """The keys that one kind of source adds to an entry of `tables`."""
-
-    @classmethod
-    def of(cls, entry: Section) -> Self:
-        """Returns the entry with these keys visible to the type checker."""
-        return cast(Self, entry)

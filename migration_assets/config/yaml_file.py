@@ -4,14 +4,15 @@ import difflib
 import os
 import re
 from pathlib import Path
-from typing import Any, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from migration_assets.config.registry import settings_model
+from migration_assets.config.servers import ServerSettings
 from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.values import normal_key
+from migration_assets.config.values import classes_in, normal_key
 from migration_assets.model.errors import UsageError
 
 MAX_FILE_BYTES = 4 * 2**20
@@ -27,17 +28,20 @@ KeyPath = tuple[str, ...]
 
 
 class BadFileError(UsageError):
+    """A mistake on one line of a migration file."""
+
     def __init__(self, path: Path, line: int, problem: str) -> None:
         super().__init__(f"{path}, line {line}: {problem}")
         self.problem = problem
 
 
 def as_text(value: str) -> str:
-    """What to write in a file so that this value is read, with no variable taken from it."""
+    """Escapes a value for a file, so that no variable is taken from it."""
     return value.replace("{", _BRACE) if "{{" in value else value
 
 
 def read_yaml(path: Path) -> MigrationSettings:
+    """Reads and validates a migration file."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
@@ -50,12 +54,13 @@ def read_yaml(path: Path) -> MigrationSettings:
 
 
 def parse_yaml(content: bytes, path: Path) -> MigrationSettings:
+    """Validates a file's content. `path` only names it in errors."""
     if len(content) > MAX_FILE_BYTES:
         raise UsageError(f"{path} is over 4 MiB. Use patterns such as shop.*")
     reader = _Reader(path)
     data = reader.read(content)
     try:
-        return MigrationSettings.model_validate(data)
+        return settings_model().model_validate(data)
     except ValidationError as error:
         # A misspelt key also shows as a missing one, so it goes first.
         first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
@@ -63,7 +68,7 @@ def parse_yaml(content: bytes, path: Path) -> MigrationSettings:
 
 
 class _Reader:
-    """Keeps every scalar as text: YAML's own typing reads the password 0123 as 83."""
+    """A YAML reader that keeps every scalar as text, since YAML reads the password 0123 as 83."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -71,6 +76,7 @@ class _Reader:
         self._values = 0
 
     def read(self, content: bytes) -> object:
+        """Returns the document, with its variables filled in."""
         try:
             root = yaml.compose(content, yaml.SafeLoader)
             if not isinstance(root, yaml.MappingNode):
@@ -91,6 +97,7 @@ class _Reader:
         raise problem
 
     def explain(self, details: ErrorDetails) -> UsageError:
+        """Turns one of pydantic's errors into a message with the line and the key."""
         path = tuple(normal_key(part) for part in details["loc"])
         keys = _keys_under(path[:-1])
         # The location also names the alternative that pydantic tried, which is not in the file.
@@ -108,7 +115,7 @@ class _Reader:
             hint = f"Did you mean {close[0]}?" if close else f"The keys here are: {', '.join(keys)}"
             message = f"unknown key {where}. {hint}"
         elif details["type"] in ("union_tag_not_found", "union_tag_invalid"):
-            kinds = [get_args(m.model_fields["type"].annotation)[0] for m in _models_under(path)]
+            kinds = [m.type_name() for m in _models_under(path) if issubclass(m, ServerSettings)]
             known = (*path, "type") if (*path, "type") in self._lines else known
             message = f"{where}.type must be one of: {', '.join(kinds)}"
         elif details["type"] == "missing":
@@ -162,23 +169,14 @@ class _Reader:
         return BadFileError(self._path, line, message)
 
 
-def models_in(annotation: Any) -> list[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [model for argument in get_args(annotation) for model in models_in(argument)]
-
-
 def _models_under(path: KeyPath) -> list[type[BaseModel]]:
-    models: list[type[BaseModel]] = [MigrationSettings]
+    """Finds the models that may apply at a location, whose parts are keys or a server's type."""
+    models: list[type[BaseModel]] = [settings_model()]
     for key in path:
         fields = [model.model_fields[key] for model in models if key in model.model_fields]
-        inner = [model for field in fields for model in models_in(field.annotation)]
-        of_type = [
-            m
-            for m in models
-            if (kind := m.model_fields.get("type")) and key in get_args(kind.annotation)
-        ]
-        models = inner or of_type or models
+        inner = [model for field in fields for model in classes_in(field.annotation, BaseModel)]
+        of_type = [m for m in models if issubclass(m, ServerSettings) and m.type_name() == key]
+        models = inner or [*of_type] or models
     return models
 
 

@@ -1,31 +1,25 @@
-"""Where tables come from. A new source is one folder and one line in `_SOURCES`."""
+"""Where tables come from. `base` has the interface, and `config.registry` lists the kinds."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.sources.base import Source, TargetReader
 from migration_assets.staging.bucket import Bucket
 
-# Imported on use, because each has its own optional packages.
-_SOURCES = {
-    "clickhouse": "ClickHouseSource",
-    "maxcompute": "MaxComputeSource",
-    "mysql": "MySqlSource",
-    "staged": "StagedSource",
-}
-
 
 def open_source(
     settings: MigrationSettings, bucket: Bucket, reader: TargetReader | None = None
 ) -> Source:
-    kind = settings.source.type
-    lent = (reader,) if settings.source.reads_staged_files else ()
+    """Builds the migration's source, without connecting. Only a source of files gets `reader`."""
+    own = settings.source
     try:
-        module = import_module(f"{__name__}.{kind}.source")
+        implementation = resolve_name(own.implementation)
     except ModuleNotFoundError as error:
         raise UsageError(
-            f'A {kind} source needs {error.name}. In the clone, run: pip install ".[{kind}]"'
+            f"A {own.type} source needs {error.name}. "
+            f'In the clone, run: pip install ".[{own.type}]"'
         ) from None
-    source: Source = getattr(module, _SOURCES[kind])(settings.source, settings, bucket, *lent)
+    further = (reader,) if own.reads_staged_files else ()
+    source: Source = implementation(own, settings, bucket, *further)
     return source

@@ -12,6 +12,7 @@ from migration_assets.model.table import TableName
 from migration_assets.plan.discovery import discover
 from migration_assets.plan.survey import survey
 from migration_assets.sources.base import ExportOrder
+from migration_assets_tests.contracts.toy.scenario import toy  # noqa: F401
 from migration_assets_tests.scenario import Scenario
 from migration_assets_tests.sources.maxcompute.conftest import maxcompute  # noqa: F401
 from migration_assets_tests.sources.maxcompute.scenario import MaxComputeScenario
@@ -68,7 +69,21 @@ class MaxCompute(MaxComputeScenario):
         self.table.write(rows, str(date(2024, month, 1)))
 
 
-_SOURCES = [ClickHouse, MySql, MaxCompute]
+class Toy(Scenario):
+    fixture, secret, entry = "toy", "password", {}
+
+    def create_table(self):
+        columns = {"id": "Int64", "note": "Nullable(String)", "day": "Date"}
+        self.table = self.source.tables[f"{self.db}.t"] = {"columns": columns, "rows": []}
+
+    def set_month(self, month, rows):
+        day = str(date(2024, month, 1))
+        others = [row for row in self.table["rows"] if row["day"] != day]
+        self.table["rows"] = others + [{"id": n, "note": note, "day": day} for n, note in rows]
+        self.source.save()
+
+
+_SOURCES = [ClickHouse, MySql, MaxCompute, Toy]
 
 
 @pytest.fixture(params=_SOURCES)
@@ -87,7 +102,7 @@ def configure(scenario, source=None, **options):
     scenario.configure(entry, source=one | (source or {}), target=one)
 
 
-def look(scenario):
+def open_plan(scenario):
     """The source as a command opens it, the table's plan, and its partitions by month."""
     migration = Migration(read_yaml(scenario.file))
     catalogue = discover(migration.settings, migration.source)
@@ -104,7 +119,7 @@ def assert_holds(scenario, months):
 def test_rows_arrive_in_partitions_of_the_ids_listed_and_changes_follow(scenario):
     assert scenario.run().total("moved") == 3
     assert_holds(scenario, MONTHS)
-    _, plan, partitions = look(scenario)
+    _, plan, partitions = open_plan(scenario)
     assert plan.aligned
     on_target = dict(scenario.target_rows("SELECT _partition_id, count() FROM $db.t GROUP BY 1"))
     assert on_target == {partitions[month].id: len(rows) for month, rows in MONTHS.items()}
@@ -116,9 +131,9 @@ def test_rows_arrive_in_partitions_of_the_ids_listed_and_changes_follow(scenario
     assert_holds(scenario, changed)
 
 
-def test_versions_and_fingerprints_change_with_the_rows_and_only_then(scenario):
+def test_versions_and_checksums_change_with_the_rows_and_only_then(scenario):
     def state():
-        source, plan, partitions = look(scenario)
+        source, plan, partitions = open_plan(scenario)
         found = source.checksums(plan, [partition.id for partition in partitions.values()])
         return {month: (p.version, found[p.id]) for month, p in partitions.items()}
 
@@ -130,8 +145,8 @@ def test_versions_and_fingerprints_change_with_the_rows_and_only_then(scenario):
     assert all(old != new for old, new in zip(before[3], after[3], strict=True))
 
 
-def test_an_export_in_any_format_has_the_fingerprint_of_its_partition(scenario):
-    source, plan, partitions = look(scenario)
+def test_an_export_in_any_format_has_the_checksum_of_its_partition(scenario):
+    source, plan, partitions = open_plan(scenario)
     key = partitions[1].id
     for route in set(source.facts().routes) - {Route.PARTS}:
         order = ExportOrder(partitions[1], route, f"out/{route}/")
@@ -157,14 +172,14 @@ def test_a_filter_a_rename_and_a_choice_of_columns_apply(scenario):
 
 
 def test_a_name_that_does_not_exist_is_left_out_and_a_bad_filter_is_a_usage_error(scenario):
-    source, plan, _ = look(scenario)
+    source, plan, _ = open_plan(scenario)
     assert source.describe([plan.name, TableName(scenario.db, "absent")]).names == [plan.name]
     configure(scenario, where="no_such_column = 1")
     assert "no_such_column" in scenario.cli("plan", expect=2).text
 
 
 def test_a_cancelled_source_exports_nothing(scenario):
-    source, plan, partitions = look(scenario)
+    source, plan, partitions = open_plan(scenario)
     source.cancel()
     with pytest.raises(CancelledError):
         source.export(plan, [ExportOrder(partitions[1], Route.NATIVE, "out/")], cautious=False)

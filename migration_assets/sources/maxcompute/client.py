@@ -1,5 +1,9 @@
-"""pyodps with a deadline on every retry, and with none of its process-wide options touched."""
+"""Talks to MaxCompute through pyodps, sorts its errors, and puts a deadline on every retry.
 
+None of pyodps's process-wide options is touched.
+"""
+
+import random
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +23,6 @@ from odps.tunnel.retry import NoRetryPolicy, TunnelRetryHandler
 from odps.tunnel.tabletunnel import TableDownloadSession, TableTunnel
 from odps.types import PartitionSpec
 
-from migration_assets.config.maxcompute import MaxComputeSettings
 from migration_assets.model.errors import (
     AccessError,
     CancelledError,
@@ -28,13 +31,28 @@ from migration_assets.model.errors import (
     UnreachableError,
 )
 from migration_assets.model.table import TableName
-from migration_assets.sources.maxcompute.failures import (
-    DeadlineError,
-    GoneError,
-    Patience,
-    RestartError,
-    explain,
-)
+from migration_assets.sources.maxcompute.settings import MaxComputeSettings
+
+_LOGIN_CODES = {
+    "Unauthorized",
+    "AuthorizationRequired",
+    "SignatureNotMatch",
+    "AccessKeyIdNotFound",
+    "AuthenticationRequestExpired",
+}
+_GRANT_CODES = {"NoPermission", "AccessDenied"}
+_RESTART_CODES = {"StatusConflict", "TableModified", "DataVersionError"}
+_BUSY_CODES = {"RequestQuotaExceeded", "SlotExceeded", "QPSExceeded", "FlowExceeded"}
+_BUSY_STATUSES = {308, 408, 429, *range(500, 600)}
+_REMEDIES = {
+    "NoSuchProject": "Check source.project, and that source.endpoint is in its region.",
+    "QuotaNotExist": "Check source.quota.",
+    "RequestTimeTooSkewed": "Correct this machine's clock.",
+    "MethodNotAllowed": "If Tunnel cannot download this kind of table, set `read_by_sql: true`.",
+    "SchemaModified": "The next run takes up the new columns.",
+}
+_MAX_MESSAGE = 600
+_LONGEST_PAUSE = 30
 
 _CONNECT_SECONDS, _READ_SECONDS = 10, 120
 _LONGEST_POLL = 5
@@ -46,13 +64,77 @@ _HINTS = {
 }
 
 
+class GoneError(MigrationError):
+    """The table or partition does not exist."""
+
+
+class RestartError(MigrationError):
+    """The download has expired or its data has changed. Another has its own order of rows."""
+
+
+class DeadlineError(MigrationError):
+    """The retry deadline has passed. Nothing retries this, or the deadline would mean nothing."""
+
+
+class RefusedError(MigrationError):
+    """The service will not do what was asked."""
+
+
+def _explain(error: Any) -> MigrationError:
+    """Turns one of pyodps's errors into ours, with the remedy."""
+    code = error.code or type(error).__name__
+    names = {code, type(error).__name__}
+    cause = " ".join(str(error.args[0]).split())[:_MAX_MESSAGE].rstrip(".")
+    request = f" (request {error.request_id})" if error.request_id else ""
+    text = f"MaxCompute says {code}: {cause}{request}. {_REMEDIES.get(code, '')}".strip()
+    if names & _LOGIN_CODES or error.status_code == 401:
+        return AccessError(f"{text} Check source.access_key and source.secret_key.")
+    if names & _GRANT_CODES:
+        return AccessError(f"{text} The account needs Describe, Select and Download on the table.")
+    if names & _RESTART_CODES:
+        return RestartError(text)
+    if names & _BUSY_CODES or error.status_code in _BUSY_STATUSES:
+        return TransientError(text)
+    is_gone = error.code in ("NoSuchObject", "NoSuchTable", "NoSuchPartition")
+    return (GoneError if is_gone else RefusedError)(text)
+
+
+class Backoff:
+    """Growing pauses between tries, until a deadline that starts with the first failure."""
+
+    def __init__(self, deadline: float, first_pause: float, cancelled: threading.Event) -> None:
+        self._deadline, self._first_pause, self._cancelled = deadline, first_pause, cancelled
+        self.reset()
+
+    def reset(self) -> None:
+        """Starts afresh, after progress."""
+        self._pause = max(self._first_pause, 0.01)
+        self._ends_at: float | None = None
+
+    def wait(self, cause: object) -> None:
+        """Pauses before the next try, or raises if the deadline has passed."""
+        self._ends_at = self._ends_at or time.monotonic() + self._deadline
+        if (left := self._ends_at - time.monotonic()) <= 0:
+            raise DeadlineError(
+                f"Gave up after {self._deadline:g} s with no progress. {str(cause).rstrip('.')}. "
+                "Lower source.limits.concurrency, set source.quota, or raise "
+                "source.retry_deadline."
+            )
+        if self._cancelled.wait(min(self._pause * random.uniform(1, 1.5), left)):  # noqa: S311
+            raise CancelledError("The run was cancelled.")
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+
+
 class _Rest(RestClient):  # type: ignore[misc]
+    """pyodps's HTTP client, with our timeouts, retries and errors."""
+
     def __init__(self, *arguments: Any, owner: "Client", **options: Any) -> None:
         super().__init__(*arguments, **options, retry_enabled=False)
         self._owner = owner
 
     def request(self, url: str, method: str, stream: bool = False, **options: Any) -> Any:
-        owner, patience = self._owner, self._owner.patience()
+        """Sends a request, and repeats it while the service is busy."""
+        owner, backoff = self._owner, self._owner.backoff()
         longest = max(min(_READ_SECONDS, owner.settings.retry_deadline), _CONNECT_SECONDS)
         while True:
             owner.check_not_cancelled()
@@ -62,7 +144,7 @@ class _Rest(RestClient):  # type: ignore[misc]
                 if "expectmarker" in (options.get("params") or ()):
                     _check_listing(response.content)
             except TransientError as error:
-                patience.wait(error)
+                backoff.wait(error)
             except requests.exceptions.SSLError:
                 raise AccessError(
                     f"The TLS handshake with {self.endpoint} failed. Check the URL, or name its "
@@ -74,19 +156,18 @@ class _Rest(RestClient):  # type: ignore[misc]
                     "Check source.endpoint and source.tunnel_endpoint."
                 ) from None
             except errors.BaseODPSError as error:
-                if not isinstance(failure := explain(error), TransientError):
+                if not isinstance(failure := _explain(error), TransientError):
                     raise failure from None
-                patience.wait(failure)
+                backoff.wait(failure)
             else:
                 with suppress(ValueError):
-                    owner.clock = parsedate_to_datetime(
-                        response.headers.get("Date", "")
-                    ).timestamp()
+                    sent_at = parsedate_to_datetime(response.headers.get("Date", ""))
+                    owner.clock = sent_at.timestamp()
                 return response
 
 
 def _check_listing(page: bytes) -> None:
-    """pyodps would take any other XML document for the last page of a list with no items."""
+    """Refuses any other XML document, which pyodps would take for an empty last page."""
     with suppress(ParseError):
         if fromstring(page).tag in ("Partitions", "Tables"):  # noqa: S314
             return
@@ -94,7 +175,7 @@ def _check_listing(page: bytes) -> None:
 
 
 class _OneTry(TunnelRetryHandler):  # type: ignore[misc]
-    """The sessions' own handler would retry throttled requests for ever."""
+    """A handler that never retries. The sessions' own would retry throttled requests for ever."""
 
     def get_retry_policy(self, status_code: int | None) -> Any:
         return NoRetryPolicy()
@@ -109,35 +190,41 @@ class _ResultSession(InstanceDownloadSession):  # type: ignore[misc]
 
 
 class Client:
-    """Connects on first use. Safe across threads."""
+    """A connection to one endpoint, made on first use. Safe across threads."""
 
     def __init__(self, settings: MaxComputeSettings, first_pause: float) -> None:
         self.settings, self._first_pause = settings, first_pause
-        # One for each open download request, as the service counts them.
-        self.shard_partitions = threading.Semaphore(settings.limits.concurrency)
+        # One for each open download request, which is what the service counts.
+        self.download_permits = threading.Semaphore(settings.limits.concurrency)
         # The service's time, as of its last answer.
         self.clock = time.time()
         self._cancelled = threading.Event()
 
-    def patience(self) -> Patience:
-        return Patience(self.settings.retry_deadline, self._first_pause, self._cancelled)
+    def backoff(self) -> Backoff:
+        """Returns a new series of pauses."""
+        return Backoff(self.settings.retry_deadline, self._first_pause, self._cancelled)
 
     def cancel(self) -> None:
+        """Stops the requests and jobs under way, and refuses further ones."""
         self._cancelled.set()
 
     def check_not_cancelled(self) -> None:
+        """Raises if the run was cancelled."""
         if self._cancelled.is_set():
             raise CancelledError("The run was cancelled.")
 
     def find_tunnel(self) -> str:
+        """Returns Tunnel's endpoint, asking the service if the settings name none."""
         return str(self._tunnel.tunnel_rest.endpoint)
 
     def table_names(self, project: str) -> list[TableName]:
+        """Lists a project's tables."""
         with self._understood():
             tables = self._odps.list_tables(project, schema=self.settings.default_schema)
             return [TableName(project, table.name) for table in tables]
 
     def has_table(self, name: TableName) -> bool:
+        """Says whether the table exists."""
         try:
             self.load_table(name)
         except GoneError:
@@ -145,13 +232,14 @@ class Client:
         return True
 
     def load_table(self, name: TableName) -> Any:
-        """pyodps's object, which otherwise keeps what it read before."""
+        """Returns pyodps's object for a table, read afresh."""
         with self._understood():
             table = self._table(name)
             table.reload()
         return table
 
     def open_partition(self, name: TableName, values: Mapping[str, str]) -> Any:
+        """Opens a download session for the partition with these values."""
         table = self._tunnel._get_tunnel_table(self._table(name), self.settings.default_schema)
         spec = PartitionSpec(dict(values)) if values else None
         own = self.settings
@@ -165,14 +253,15 @@ class Client:
             ) from None
 
     def open_result(self, sql: str) -> Any:
-        """Runs a job, which is billed. Without `limit=False` a result may stop at 10,000 rows."""
+        """Runs a job, which is billed, and opens a download session for its result."""
         rest = self._tunnel.tunnel_rest
         instance = Projects(client=rest)[self.settings.project].instances[self.execute(sql)]
         quota = self.settings.quota
+        # Without `limit=False` a result may stop at 10,000 rows.
         return self._ready(partial(_ResultSession, rest, instance, limit=False, quota_name=quota))
 
     def execute(self, sql: str) -> str:
-        """Returns the job's id once it has succeeded."""
+        """Runs a job, and returns its id once it has succeeded."""
         own, task = self.settings, SQLTask(query=sql)
         hints = _HINTS | ({"odps.sql.timezone": own.time_zone} if own.time_zone else {})
         if own.default_schema:
@@ -185,7 +274,7 @@ class Client:
                 self._cancelled.wait(pause := min(pause * 2, _LONGEST_POLL))
             instance.wait_for_success()
         except errors.BaseODPSError as error:
-            raise explain(error) from None
+            raise _explain(error) from None
         except MigrationError:
             self._stop(instance.id)
             raise
@@ -196,11 +285,11 @@ class Client:
 
     def _ready(self, create: Callable[[], Any]) -> Any:
         """Creates a download session. Its row count means something only in status NORMAL."""
-        patience = self.patience()
+        backoff = self.backoff()
         try:
             session = create()
             while session.status is session.Status.Initiating:
-                patience.wait("Tunnel is still preparing the download")
+                backoff.wait("Tunnel is still preparing the download")
                 session.reload()
         except (ValueError, AttributeError) as error:
             raise RestartError(f"Tunnel's answer is unknown: {str(error)[:200]}.") from None
@@ -225,7 +314,7 @@ class Client:
             ) from None
 
     def _stop(self, job: str) -> None:
-        """Through a client that has not been cancelled: a job left running is still billed."""
+        """Stops a job, which is billed while it runs, through a client that is not cancelled."""
         briefly = self.settings.model_copy(update={"retry_deadline": 1})
         with suppress(MigrationError):
             Client(briefly, self._first_pause)._odps.stop_instance(job)

@@ -7,10 +7,8 @@ from datetime import date
 
 from migration_assets.clickhouse.digests import native, portable
 from migration_assets.clickhouse.quoting import literal
-from migration_assets.config.maxcompute import MaxComputeSettings
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.tables import TableSettings
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import (
@@ -24,27 +22,41 @@ from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.sources.base import Choice, ExportOrder, Source
+from migration_assets.sources.base import (
+    Choice,
+    ExportOrder,
+    Source,
+    SupportsDryRun,
+    SupportsSchedule,
+)
 from migration_assets.sources.engine import Engine
-from migration_assets.sources.maxcompute.catalogue import Layout, describe, notes, virtual_kind
+from migration_assets.sources.maxcompute.catalogue import (
+    Layout,
+    ListedPartition,
+    describe,
+    list_partitions,
+    notes,
+    virtual_kind,
+)
 from migration_assets.sources.maxcompute.choice import Chooser
-from migration_assets.sources.maxcompute.client import Client
-from migration_assets.sources.maxcompute.export import Export
-from migration_assets.sources.maxcompute.failures import (
+from migration_assets.sources.maxcompute.client import (
+    Client,
     DeadlineError,
     GoneError,
     RefusedError,
     RestartError,
 )
-from migration_assets.sources.maxcompute.listing import Listed, list_partitions
-from migration_assets.sources.maxcompute.reading import Reading
+from migration_assets.sources.maxcompute.export import Export, Reading
+from migration_assets.sources.maxcompute.settings import MaxComputeSettings
 from migration_assets.staging.bucket import Bucket
 
 _ROUTES = (Route.NATIVE, Route.PARQUET, Route.JSON)
 _MOST_RESTARTS = 3
 
 
-class MaxComputeSource(Source):
+class MaxComputeSource(Source, SupportsDryRun, SupportsSchedule):
+    """A MaxCompute project, whose rows the worker downloads through Tunnel."""
+
     def __init__(
         self, own: MaxComputeSettings, settings: MigrationSettings, bucket: Bucket
     ) -> None:
@@ -53,7 +65,7 @@ class MaxComputeSource(Source):
         self._engine = Engine(bucket, settings.staging.file_size)
         self._times = settings.schedule.scheduled_times()
         self._layouts: dict[TableName, Layout] = {}
-        self._listed: dict[TableName, dict[str, Listed]] = {}
+        self._listed: dict[TableName, dict[str, ListedPartition]] = {}
 
     def facts(self) -> ServerFacts:
         # A project has one name and several endpoints: public, VPC and internal.
@@ -65,7 +77,7 @@ class MaxComputeSource(Source):
         return []
 
     def list_tables(self, patterns: Sequence[Pattern]) -> list[TableName]:
-        """An account cannot list projects, so a wildcard there means its own."""
+        """Lists the tables. An account cannot list projects, so a wildcard there means its own."""
         own = self._own.project
         named = {name for pattern in patterns if (name := pattern.exact_name)}
         parts = {pattern.database for pattern in patterns if not pattern.exact_name}
@@ -144,7 +156,7 @@ class MaxComputeSource(Source):
         self._engine.cancel()
 
     def _describe(self, name: TableName, catalogue: Catalogue) -> None:
-        entry = self._settings.entry_for(name) or TableSettings(name="*.*")
+        entry = self._settings.entry_or_default(name)
         try:
             remote = self._client.load_table(name)
             if (kind := virtual_kind(remote)) and not entry.pattern.exact_name:
@@ -153,9 +165,8 @@ class MaxComputeSource(Source):
                     "rows."
                 )
                 return
-            self._layouts[name] = layout = describe(
-                name, remote, entry, self._own.time_zone or "UTC"
-            )
+            layout = describe(name, remote, entry, self._own.time_zone or "UTC")
+            self._layouts[name] = layout
             catalogue.tables[name] = replace(layout.table, notes=notes(layout))
         except GoneError:
             return
@@ -164,7 +175,7 @@ class MaxComputeSource(Source):
         except MigrationError as error:
             catalogue.problems[name] = str(error)
 
-    def _list(self, name: TableName) -> dict[str, Listed]:
+    def _list(self, name: TableName) -> dict[str, ListedPartition]:
         layout, config_hash = self._layouts[name], self._chooser(name).config_hash
         try:
             listed = list_partitions(layout, self._engine, self._client.clock, config_hash)
@@ -176,7 +187,7 @@ class MaxComputeSource(Source):
     def _read(
         self, plan: TablePlan, key: str, order: ExportOrder | None, instant: int | None
     ) -> tuple[Checksum, dict[str, int]] | None:
-        """With what was substituted. None if the partition has gone."""
+        """Returns a partition's checksum and substitutions, or None if it has gone."""
         restarts = 0
         while item := self._listed[plan.name].get(key):
             if item.obstacle:
@@ -185,7 +196,7 @@ class MaxComputeSource(Source):
                 )
             export = Export(self._reading(plan), self._engine, item.values, order, instant)
             try:
-                return export.run(), export.substitutions
+                return export.run()
             except (RestartError, GoneError) as error:
                 if order:
                     self._bucket.delete([file.key for file in self._bucket.files(order.prefix)])

@@ -39,14 +39,17 @@ TIMESTAMPS = ("timestamp", "timestamp_ntz")
 
 
 def family(kind: Any) -> str:
+    """Returns the type's name in lower case, without its parameters."""
     return str(kind.name).split("(")[0].split("<")[0].lower()
 
 
 def is_collection(kind: Any) -> bool:
+    """Says whether the type is an array, a vector, a map or a struct."""
     return family(kind) in _COLLECTIONS
 
 
 def children(kind: Any) -> list[Any]:
+    """Returns the types directly inside a collection."""
     if family(kind) == "struct":
         return list(kind.field_types.values())
     names = ("key_type", "value_type", "element_type")
@@ -60,11 +63,12 @@ def _parts(kind: Any) -> Iterator[Any]:
 
 
 def has_timestamp(kind: Any) -> bool:
+    """Says whether there is a TIMESTAMP at any depth."""
     return any(family(part) in TIMESTAMPS for part in _parts(kind))
 
 
 def needs_records(kind: Any) -> bool:
-    """Tunnel's Arrow stream has no JSON, and no documented form for a DECIMAL with no precision."""
+    """Says whether the type has JSON or a bare DECIMAL, which the Arrow stream cannot carry."""
     return any(
         family(part) == "json" or (family(part) == "decimal" and part.precision is None)
         for part in _parts(kind)
@@ -72,6 +76,7 @@ def needs_records(kind: Any) -> bool:
 
 
 def is_supported(kind: Any) -> bool:
+    """Says whether values of the type can be read exactly."""
     families = {family(part) for part in _parts(kind)}
     is_known = families <= {*_SCALARS, *_COLLECTIONS, "decimal"}
     # The record stream's reader would pass a TIMESTAMP through the host's time zone.
@@ -79,12 +84,12 @@ def is_supported(kind: Any) -> bool:
 
 
 def _digits(kind: Any) -> tuple[int, int]:
-    """pyodps takes a scale of 0 for none, and so for 18."""
+    """Returns precision and scale. pyodps takes a scale of 0 for none, and so for 18."""
     return (kind.precision, kind.scale or 0) if kind.precision else _BARE_DECIMAL
 
 
 def arrow_type(kind: Any) -> Any:
-    """The stream carries no schema, so this alone says what its bytes mean."""
+    """Returns the type in Tunnel's Arrow stream, which carries no schema of its own."""
     inner = [arrow_type(child) for child in children(kind)]
     match family(kind):
         case "array" | "vector":
@@ -100,7 +105,7 @@ def arrow_type(kind: Any) -> Any:
 
 
 def record_type(kind: Any) -> Any:
-    """A type with the same encoding, whose values pyodps hands over without interpreting them."""
+    """Returns a type with the same encoding, whose values pyodps does not interpret."""
     inner = [record_type(child) for child in children(kind)]
     match family(kind):
         case "array":
@@ -115,7 +120,7 @@ def record_type(kind: Any) -> Any:
 
 
 def clickhouse_type(kind: Any, zone: str, *, nullable: bool = True, digits: int = 9) -> str:
-    """`digits` is the precision of a column that is itself a TIMESTAMP."""
+    """Returns the ClickHouse type. `digits` is for a column that is itself a TIMESTAMP."""
     name = family(kind)
     inner = [
         clickhouse_type(child, zone, nullable=name != "map" or position > 0)
@@ -137,5 +142,5 @@ def clickhouse_type(kind: Any, zone: str, *, nullable: bool = True, digits: int 
 
 
 def are_alike(found: Any, expected: Any) -> bool:
-    """A SQL job may spell a type otherwise, such as STRING for VARCHAR."""
+    """Says whether two types map alike. A SQL job may give STRING for VARCHAR, for example."""
     return is_supported(found) and clickhouse_type(found, "") == clickhouse_type(expected, "")

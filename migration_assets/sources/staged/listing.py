@@ -1,25 +1,37 @@
-"""Sorts the files under a table's folder into partitions, by their names and Hive folders."""
+"""Sorts the files under a table's folder into partitions, and opens them in the worker."""
 
+import io
+import lzma
 import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import IO, Any
 from urllib.parse import unquote
 
-from migration_assets.config.staged import FILE_FORMATS
+import pyarrow as pa
+
+from migration_assets.config.file_options import FILE_FORMATS
 from migration_assets.config.tables import TableSettings
-from migration_assets.model.errors import MigrationError
+from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import SUFFIXES, PlainFiles, StagedFile
 from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.table import TableName
+from migration_assets.sources.staged.settings import StagedTableOptions
 from migration_assets.staging.vendor_layout import VendorFolder, folder_of, partition_in, state_of
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _WILDCARDS = {"**": ".*", "*": "[^/]*", "?": "[^/]"}
 
+_REQUEST_BYTES = 4 * 2**20
+
 
 @dataclass
 class FileGroup:
-    """One partition."""
+    """The files of one partition."""
 
     id: str
     kind: PlainFiles
@@ -29,6 +41,7 @@ class FileGroup:
 
     @property
     def partition(self) -> Partition:
+        """Returns the partition, whose version follows the files and the way they are read."""
         size = sum(file.size for file in self.files)
         version = short_hash(state_of(self.files).version, repr(self.kind), *self.options)
         return Partition(self.id, self.id, 0, size, version, has_exact_rows=False)
@@ -37,11 +50,15 @@ class FileGroup:
 def list_groups(
     folder: VendorFolder, table: TableName, entry: TableSettings, time_zone: str
 ) -> dict[str, FileGroup]:
-    """Raises if there are none: a wrong path must never read as an empty table."""
-    root, wanted = folder_of(table), path_regex(entry.path)
+    """Groups a table's files by their names and Hive folders.
+
+    Raises if there are none: a wrong path must never read as an empty table.
+    """
+    options = StagedTableOptions.of(entry)
+    root, wanted = folder_of(table), path_regex(options.path)
     groups: dict[str, FileGroup] = {}
-    is_default = entry.header is None and entry.encoding == "utf-8"
-    options = () if is_default else (entry.header, entry.encoding)
+    is_default = options.header is None and options.encoding == "utf-8"
+    unusual = () if is_default else (options.header, options.encoding)
     listed = [file for file in folder.files(root) if _holds_rows(file, root)]
     for file in listed:
         path, _, name = file.key.removeprefix(root).rpartition("/")
@@ -49,7 +66,7 @@ def list_groups(
             # Files of any name may arrive later. As partitions of their own, they load once each.
             key = path or partition_in(name, table) or name
             kind = _kind(path, name, entry, time_zone)
-            group = groups.setdefault(key, FileGroup(key, kind, options))
+            group = groups.setdefault(key, FileGroup(key, kind, unusual))
             if group.kind != kind:
                 raise MigrationError(
                     f"{group.files[0].key} and {file.key} are one partition in two formats. "
@@ -57,7 +74,7 @@ def list_groups(
                 )
             group.files.append(file)
     if not groups:
-        where = folder.location.url(root) + "/".join(filter(None, [entry.path.strip("/"), "*"]))
+        where = folder.location.url(root) + "/".join(filter(None, [options.path.strip("/"), "*"]))
         hint = (
             f" There is {listed[0].key}: set `path` (table_paths) to its folders." if listed else ""
         )
@@ -77,7 +94,7 @@ def list_groups(
 
 
 def path_regex(path: str) -> re.Pattern[str]:
-    """Takes * and ? within a level, ** across levels, {a,b} and {1..9}."""
+    """Compiles `path`, which takes * and ? within a level, ** across levels, {a,b} and {1..9}."""
 
     def translate(match: re.Match[str]) -> str:
         if span := re.fullmatch(r"\{(\d{1,8})\.\.(\d{1,8})\}", match[0]):
@@ -93,7 +110,7 @@ def path_regex(path: str) -> re.Pattern[str]:
 
 
 def _holds_rows(file: StagedFile, root: str) -> bool:
-    """Not a folder's marker, nor Hadoop's _SUCCESS, _temporary/ or .crc."""
+    """Says whether a file is data: no folder's marker, nor Hadoop's _SUCCESS or .crc."""
     *folders, name = file.key.removeprefix(root).split("/")
     is_hidden = any(part.startswith(("_", ".")) and "=" not in part for part in folders)
     is_marker = name.startswith(("_", ".")) and not name.startswith(root.split("/", maxsplit=1)[0])
@@ -105,7 +122,8 @@ def _kind(path: str, name: str, entry: TableSettings, time_zone: str) -> PlainFi
     codec = next((c for c, suffix in SUFFIXES.items() if endings[-1:] == [suffix[1:]]), None)
     named = next((f for f in FILE_FORMATS if f.lower() in endings), None)
     # A .csv file may or may not have a header.
-    chosen = entry.format if not named or entry.format.startswith(named) else named
+    configured = StagedTableOptions.of(entry).format
+    chosen = configured if not named or configured.startswith(named) else named
     is_bare = bool(named) and not codec
     levels = (level.split("=", 1) for level in path.split("/") if "=" in level)
     return PlainFiles(
@@ -115,3 +133,77 @@ def _kind(path: str, name: str, entry: TableSettings, time_zone: str) -> PlainFi
         compression=codec or ("none" if is_bare else entry.compression or "none"),
         constants=tuple((unquote(k), None if v == _HIVE_NULL else unquote(v)) for k, v in levels),
     )
+
+
+class ReadableFolder(VendorFolder):
+    """The vendor's folder, with files that the worker can read and decompress."""
+
+    @contextmanager
+    def open(
+        self, key: str, compression: str, name: str, *, seekable: bool = False
+    ) -> Iterator[IO[bytes]]:
+        """Yields the file's bytes. An error about them starts with `name`."""
+        try:
+            stream = self._stream(key, compression, seekable=seekable)
+            if seekable and compression != "none":
+                with tempfile.TemporaryFile() as copy:
+                    shutil.copyfileobj(stream, copy)
+                    yield copy
+            else:
+                yield stream
+        except TransientError:
+            raise
+        except MigrationError as error:
+            raise type(error)(f"{name}: {error}") from None
+        except (OSError, EOFError, lzma.LZMAError, pa.ArrowException) as error:
+            raise MigrationError(
+                f"{name} cannot be read: {error}. If it is whole, check `format` and `compression` "
+                "(s3_table_format and data_compression_method in an INI file)."
+            ) from None
+
+    def _stream(self, key: str, compression: str, *, seekable: bool) -> Any:
+        place: dict[str, Any] = {"Bucket": self._name, "Key": self._prefix + key}
+        head = self._call(lambda s3: s3.head_object(**place))
+
+        def fetch(s3: Any, first: int, last: int) -> bytes:
+            reply = s3.get_object(**place, Range=f"bytes={first}-{last}")
+            if reply["ETag"] != head["ETag"]:
+                raise TransientError(f"{key} changed while it was read.")
+            return bytes(reply["Body"].read())
+
+        raw = _Ranges(head["ContentLength"], lambda *span: self._call(lambda s3: fetch(s3, *span)))
+        if compression == "none":
+            return raw if seekable else io.BufferedReader(raw, _REQUEST_BYTES)
+        buffered = io.BufferedReader(raw, _REQUEST_BYTES)
+        if compression == "xz":
+            return lzma.LZMAFile(buffered)
+        codec = {"bzip2": "bz2"}.get(compression, compression)
+        return io.BufferedReader(pa.CompressedInputStream(buffered, codec))
+
+
+class _Ranges(io.RawIOBase):
+    """An object that is fetched one range at a time, so that no connection idles."""
+
+    def __init__(self, size: int, fetch: Callable[[int, int], bytes]) -> None:
+        self._size, self._fetch, self._position = size, fetch, 0
+
+    def readable(self) -> bool:
+        """Returns True."""
+        return True
+
+    def seekable(self) -> bool:
+        """Returns True."""
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        """Moves the position, without a request."""
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        """Fetches the next bytes in one request."""
+        end = min(self._position + len(buffer), self._size)
+        data = self._fetch(self._position, end - 1) if end > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

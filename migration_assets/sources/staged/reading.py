@@ -23,17 +23,17 @@ from migration_assets.model.errors import (
 )
 from migration_assets.model.manifest import PlainFiles
 from migration_assets.model.plan import TablePlan
-from migration_assets.sources.staged.columnar import ColumnarFile
-from migration_assets.sources.staged.content import ReadableFolder
-from migration_assets.sources.staged.deletions import (
+from migration_assets.sources.staged.inspection import (
     MARKERS,
+    ColumnarFile,
+    first_json_row,
     read_flags,
     refuse_deleted_rows,
+    with_quoted_numbers,
 )
-from migration_assets.sources.staged.header import IF_MISSING, cells_of
-from migration_assets.sources.staged.json_lines import first_json_row, with_quoted_numbers
-from migration_assets.sources.staged.listing import FileGroup
-from migration_assets.sources.staged.text import TextFile
+from migration_assets.sources.staged.listing import FileGroup, ReadableFolder
+from migration_assets.sources.staged.settings import StagedTableOptions
+from migration_assets.sources.staged.text import IF_MISSING, TextFile, cells_of
 from migration_assets.sources.staged.values import READS_NUMBERS_AS_TEXT, Probe, ValueCheck
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.exports import Exports
@@ -69,7 +69,7 @@ class Reading:
         kind: PlainFiles,
         settings: Mapping[str, str],
     ) -> None:
-        self._settings = settings
+        self._settings, self._options = settings, StagedTableOptions.of(entry)
         self._place, self._plan, self._entry, self._group = place, plan, entry, group
         self._fields = [field for field in plan.fields if field.name not in dict(kind.constants)]
         self.is_delimited = kind.format.startswith(("CSV", "TSV"))
@@ -77,6 +77,7 @@ class Reading:
         self.kind = kind
         if self.is_delimited:
             self.kind = replace(kind, format=kind.format[:3], compression="zstd", is_rewritten=True)
+        self._time_zone = kind.time_zone or plan.target.time_zone
         self.substitutions = Counter[str]()
         self._probes: dict[str, Probe] = {}
         self._inspected: Sequence[str] = ()
@@ -104,7 +105,7 @@ class Reading:
 
     @contextmanager
     def _temporary_prefix(self) -> Iterator[str]:
-        """What a crash leaves here goes with the next refresh, as an unfinished export does."""
+        """Yields an empty folder. What a crash leaves there goes with the next refresh."""
         bucket = self._place.bucket
         prefix = Exports(bucket, self._plan.name).prefix(self._group.id, new_attempt())
         try:
@@ -126,17 +127,15 @@ class Reading:
 
     def _inspect(self, keys: Sequence[str]) -> None:
         """Reads what the files say of their columns. The keys are those of the vendor's folder."""
-        is_json = self.kind.format == "JSONEachRow"
+        folder, is_json = self._place.folder, self.kind.format == "JSONEachRow"
         self._flags |= {name: set() for name in MARKERS}
         self._inspected = keys
         for key, file in zip(keys, self._group.files, strict=True):
-            with self._place.folder.open(
-                key, self.kind.compression, file.key, seekable=not is_json
-            ) as f:
+            with folder.open(key, self.kind.compression, file.key, seekable=not is_json) as stream:
                 if is_json:
-                    self._inspect_json(first_json_row(f))
+                    self._inspect_json(first_json_row(stream))
                 else:
-                    self._inspect_columnar(ColumnarFile(f, self.kind.format, self._fields))
+                    self._inspect_columnar(ColumnarFile(stream, self.kind.format, self._fields))
 
     def _checksum(self, staging: StagingSql, keys: Sequence[str], instant: int | None) -> Checksum:
         plan, entry, target, node = self._plan, self._entry, self._plan.target, self._place.node
@@ -160,30 +159,30 @@ class Reading:
     def _check_values(self, kind: PlainFiles, staging: StagingSql, keys: Sequence[str]) -> None:
         check = ValueCheck(
             kind,
-            kind.time_zone or self._plan.target.time_zone,
+            self._time_zone,
             needs_utf8=self._needs_utf8,
-            accepts_ambiguous_times=self._entry.ambiguous_times == "accept",
+            accepts_ambiguous_times=self._options.ambiguous_times == "accept",
         )
         node, constants = self._place.node, dict(kind.constants)
         in_folders = [Probe(n, parse_type(t)) for n, t in self._plan.fields if n in constants]
         with self._explained():
-            conversion_error = check.find_in_folders(node, in_folders) or check.find(
-                node, staging, keys, list(self._probes.values())
-            )
-        if conversion_error:
-            raise MigrationError(f"{self._group.files[0].key}{self._others}: {conversion_error}")
+            problem = check.find_in_folders(node, in_folders)
+            problem = problem or check.find(node, staging, keys, list(self._probes.values()))
+        if problem:
+            raise MigrationError(f"{self._subject}: {problem}")
 
     @property
-    def _others(self) -> str:
-        return " or a file beside it" * (len(self._group.files) > 1)
+    def _subject(self) -> str:
+        first, *others = self._group.files
+        return f"{first.key} or a file beside it" if others else first.key
 
     @property
     def _needs_utf8(self) -> bool:
-        """A ClickHouse export in the vendor's layout holds the source's own bytes."""
+        """Says whether JSON text must be UTF-8. An export holds the source's own bytes."""
         names = (file.key.rpartition("/")[2] for file in self._group.files)
         is_export = all(partition_in(n, self._plan.name) and ".JSONEachRow" in n for n in names)
         is_json = self.kind.format == "JSONEachRow"
-        return is_json and not is_export and self._entry.encoding != "binary"
+        return is_json and not is_export and self._options.encoding != "binary"
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -193,7 +192,7 @@ class Reading:
             raise
         except MigrationError as error:
             raise MigrationError(
-                f"{self._group.files[0].key}{self._others} does not read as {self.kind.format} "
+                f"{self._subject} does not read as {self.kind.format} "
                 f"with the columns of {self._plan.target.name}. {error} "
                 f"{IF_MISSING * (not self.is_delimited)}".rstrip()
             ) from None
@@ -202,7 +201,7 @@ class Reading:
         kind = self._group.kind
         for file in self._group.files:
             with self._place.folder.open(file.key, kind.compression, file.key) as stream:
-                text = TextFile(stream, kind.format, self._fields, self._entry, self._settings)
+                text = TextFile(stream, kind.format, self._fields, self._options, self._settings)
                 yield from text.blocks()
             for name, values in text.other_values.items():
                 self._flags[name] |= values
@@ -215,7 +214,7 @@ class Reading:
                 yield from (block.removeprefix(codecs.BOM_UTF8) for block in blocks)
 
     def _inspect_json(self, row: dict[str, object] | None) -> None:
-        """A JSON reader fills in what a row lacks, so a misnamed column would load as NULLs."""
+        """Refuses a first row that lacks a column, since a misnamed one would load as NULLs."""
         if row is None:
             return
         if absent := [field.name for field in self._fields if field.name not in row]:
@@ -231,7 +230,7 @@ class Reading:
         for name in file.local_time_columns():
             self._refuse_local_times(name, kinds[name])
         for name, count in file.null_collections().items():
-            if self._entry.null_collections != "empty":
+            if self._options.null_collections != "empty":
                 raise MigrationError(
                     f"A NULL array, map or struct does not fit the column {name}: ClickHouse has "
                     "no such value. To store it empty, set `null_collections: empty`."
@@ -239,11 +238,10 @@ class Reading:
             self.substitutions[f"NULL collections in {name} became empty"] += count
 
     def _refuse_local_times(self, name: str, kind: str) -> None:
-        """A server takes them for UTC, which shifts what a column in another zone shows."""
-        zone = self.kind.time_zone or self._plan.target.time_zone
-        shown = pin_time_zone(kind, zone).replace("Etc/UTC", "UTC")
+        """Refuses times with no zone. A server takes them for UTC, which shifts other zones."""
+        shown = pin_time_zone(kind, self._time_zone).replace("Etc/UTC", "UTC")
         is_utc = shown.count("DateTime") == shown.count("'UTC'") or self.kind.time_zone == "UTC"
-        if not is_utc and self._entry.ambiguous_times != "accept":
+        if not is_utc and self._options.ambiguous_times != "accept":
             raise MigrationError(
                 f"The timestamps of the column {name} have no time zone, so they may be in UTC or "
                 f"in that of {shown}. Write them with a zone, or if they are in UTC, set "

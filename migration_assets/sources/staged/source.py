@@ -4,20 +4,14 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Protocol
 
 from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.digests import native, portable
-from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.plain_files import PlainLayout
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import columns_in, key_items
-from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.staged import StagedSettings
-from migration_assets.config.staging import StagingSettings
-from migration_assets.config.tables import TableSettings
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
@@ -32,10 +26,10 @@ from migration_assets.model.partition import WHOLE_TABLE, Partition
 from migration_assets.model.plan import Mode, ServerFacts, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import Column, Engine, Table, TableName
-from migration_assets.sources.base import ExportOrder, Source
-from migration_assets.sources.staged.content import ReadableFolder
-from migration_assets.sources.staged.listing import FileGroup, list_groups
+from migration_assets.sources.base import ExportOrder, Source, SupportsDryRun, TargetReader
+from migration_assets.sources.staged.listing import FileGroup, ReadableFolder, list_groups
 from migration_assets.sources.staged.reading import Place, Reading
+from migration_assets.sources.staged.settings import StagedSettings
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.vendor_layout import in_url
@@ -49,25 +43,18 @@ _REFUSED_SETTINGS = {
 }
 
 
-class Reader(Protocol):
-    """What this source needs of the target."""
-
-    def describe(self, names: Collection[TableName]) -> dict[TableName, Table | str]: ...
-
-    def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]: ...
-
-
-class StagedSource(Source):
-    """An export is a copy of the files, which their owner may overwrite."""
+class StagedSource(Source, SupportsDryRun):
+    """Files in the vendor's layout. An export is a copy, since their owner may overwrite them."""
 
     def __init__(
-        self, own: StagedSettings, settings: MigrationSettings, bucket: Bucket, target: Reader
+        self, own: StagedSettings, settings: MigrationSettings, bucket: Bucket, reader: TargetReader
     ) -> None:
-        self._own, self._settings, self._bucket, self._target = own, settings, bucket, target
+        self._own, self._settings, self._bucket, self._reader = own, settings, bucket, reader
         self._folder = ReadableFolder(settings.staging)
-        self._node, self._theirs = target.file_reader(settings.staging.outer)
-        ours = target.file_reader(settings.staging)[1]
+        self._node, self._theirs = reader.file_reader(settings.staging.outer)
+        ours = reader.file_reader(settings.staging)[1]
         self._place = Place(self._node, self._folder, self._theirs, bucket, ours)
+        self._entry = settings.entry_or_default
         self._groups: dict[TableName, dict[str, FileGroup]] = {}
         self._stable_filters: dict[tuple[TableName, str], bool] = {}
 
@@ -91,7 +78,7 @@ class StagedSource(Source):
 
     def describe(self, names: Collection[TableName]) -> Catalogue:
         catalogue, target_of = Catalogue(), self._settings.target_of
-        existing = self._target.describe({target_of(name) for name in names})
+        existing = self._reader.describe({target_of(name) for name in names})
         for name in sorted(names):
             absent = (
                 f"{target_of(name)} does not exist on the target, and files do not define a "
@@ -175,10 +162,7 @@ class StagedSource(Source):
         return [redact(f"{note}INSERT INTO {into} SELECT * FROM {rows}")]
 
     def cancel(self) -> None:
-        """Its statements are the target's, which stops them."""
-
-    def _entry(self, name: TableName) -> TableSettings:
-        return self._settings.entry_for(name) or TableSettings(name="*.*")
+        """Does nothing: its statements run on the target, which stops them."""
 
     def _table(self, name: TableName, target: Table) -> Table:
         groups, notes = self._groups[name].values(), ["Rows are counted when the files are read."]
@@ -228,7 +212,7 @@ class StagedSource(Source):
         return replace(kind, key=tuple(k.removesuffix(" DESC") for k in key), version=version)
 
     def _is_stable(self, table: Table) -> bool:
-        """The target evaluates `where`, so it is the one to ask."""
+        """Asks the server that evaluates `where` whether it always chooses the same rows."""
         key = table.name, self._entry(table.name).where
         if key not in self._stable_filters:
             self._stable_filters[key] = not key[1] or is_stable(self._node, table, key[1])

@@ -48,6 +48,8 @@ class _Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class ValueCheck:
+    """A query that finds a value which its column would not hold exactly."""
+
     files: PlainFiles
     # Of times whose column names none.
     time_zone: str
@@ -62,18 +64,18 @@ class ValueCheck:
         columns, tests = [], []
         for number, probe in enumerate(probes):
             name = f"c{number}" if is_delimited else identifier(probe.name)
-            value, shape = name, _as_text(probe.kind)
-            if is_delimited and shape.name in _COLLECTIONS:
+            value, as_text = name, _as_text(probe.kind)
+            if is_delimited and as_text.name in _COLLECTIONS:
                 quoted = f"replaceRegexpAll({name}, {literal(_ELEMENT)}, {literal(_REQUOTED)})"
                 # Text casts to a map only inside an array.
-                listed = f"CAST(concat('[', {quoted}, ']'), {literal(f'Array({shape})')})"
-                value, shape = f"arrayElement({listed}, 1)", DataType("String")
+                listed = f"CAST(concat('[', {quoted}, ']'), {literal(f'Array({as_text})')})"
+                value, as_text = f"arrayElement({listed}, 1)", DataType("String")
             own = self._tests(value, probe, probe.kind, 0)
             if self.files.format == "JSONEachRow" and underlying(probe.kind).name not in _HOLD_NULL:
                 remedy = "Fill it in, or make the column Nullable."
                 own.append((f"if(isNull({name}), [hex('null')], emptyArrayString())", remedy))
             tests += [(probe, *test) for test in own]
-            columns += [f"{name} {shape}"] if own or is_delimited else []
+            columns += [f"{name} {as_text}"] if own or is_delimited else []
         layout = PlainLayout(self.files, (), ())
         return self._first(node, tests, staging.files(keys, layout.format, ", ".join(columns)))
 
@@ -196,14 +198,14 @@ def _matches(text: str, pattern: str) -> str:
 
 
 def _integer(text: str, kind: DataType) -> _Rule:
-    """The load tests the range of a short number. A longer one could wrap before that."""
+    """Returns the rule for an integer. The load checks a short one's range; a long one may wrap."""
     short = rf"[{'+' if kind.name.startswith('U') else '-+'}]?0*\d{{1,18}}"
     fits = f"toString(to{kind.name}OrZero({text})) = {text} OR {_matches(text, short)}"
     return _Rule(fits, "Write a whole number in the type's range, or change the column's type.")
 
 
 def _float(text: str, kind: DataType, *, is_text: bool) -> _Rule:
-    """A fraction becomes the nearest float. A whole number must stay the same."""
+    """Returns the rule for a float. A fraction may be rounded, and a whole number may not."""
     number = f"to{kind.name}OrZero({text})"
     form = _matches(text, r"[-+]?((\d{1,7}|\d+\.\d*|\.\d+)|(\d+\.?\d*|\.\d+)e[-+]?\d+)")
     special = _matches(text, "[-+]?(nan|inf|infinity)")
@@ -227,7 +229,7 @@ def _decimal(text: str, kind: DataType) -> _Rule:
 
 
 def _date(text: str, kind: DataType, *, is_text: bool) -> _Rule:
-    """A reader takes 30 February for a day in March, and drops the time of a timestamp."""
+    """Returns the rule for a date. A reader would move 30 February, and drop a time of day."""
     form = _matches(text, _ISO_DAY + (r"|\d{8}" if is_text else r"( 00:00:00(\.0*)?)?"))
     padded = f"replaceRegexpAll({text}, {literal(_LONE_DIGIT)}, {literal(_PADDED)})"
     digits = f"substring(replaceRegexpAll({padded}, '[^0-9]', ''), 1, 8)"

@@ -8,7 +8,7 @@ import pytest
 
 from migration_assets.cli.main import invoke
 from migration_assets.config.files import read_settings
-from migration_assets.config.ini import export_file, import_file, shared
+from migration_assets.config.ini_file import KNOWN_KEYS
 from migration_assets.config.staging import OWN_FOLDER
 from migration_assets.model.errors import UsageError
 from migration_assets.model.table import TableName
@@ -233,5 +233,4 @@ def test_a_path_chooses_folders_by_their_wildcards(path, taken, left):
 
 def test_the_manual_has_every_key():
     manual = (Path(__file__).parents[3] / "docs" / "ini.md").read_text()
-    keys = (*shared.SHARED_KEYS, *export_file.OWN_KEYS, *import_file.OWN_KEYS)
-    assert [key for key in keys if f"`{key}`" not in manual] == []
+    assert [key for key in KNOWN_KEYS if f"`{key}`" not in manual] == []

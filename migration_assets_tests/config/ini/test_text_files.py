@@ -10,10 +10,10 @@ import random
 import pyarrow as pa
 import pytest
 
-from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field
 from migration_assets.sources.staged import reading, text
+from migration_assets.sources.staged.settings import StagedTableOptions
 
 PEOPLE = {"city": "String", "name": "String"}
 SALES = {"id": "UInt32", "name": "String", "price": "Decimal(9, 2)", "day": "Date"}
@@ -23,7 +23,7 @@ ROWS = '1,José,9.50,2024-03-04\n2,"Li, Wei",12,2024-03-05\n'
 
 def rewritten(content, columns=SALES, file_format="CSV", settings=None, **keys):
     stream = io.BytesIO(content if isinstance(content, bytes) else content.encode())
-    fields, entry = [Field(*pair) for pair in columns.items()], TableSettings(name="a.b", **keys)
+    fields, entry = [Field(*pair) for pair in columns.items()], StagedTableOptions(**keys)
     file = text.TextFile(stream, file_format, fields, entry, settings or {})
     return b"".join(file.blocks()).decode(errors="surrogateescape")
 

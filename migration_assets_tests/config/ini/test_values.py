@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import orc, parquet
 
-from migration_assets.config.ini.documents import read_ini
+from migration_assets.config.ini_file import read_ini
 from migration_assets.migration import Migration
 from migration_assets.model.errors import MigrationError
 from migration_assets.plan.discovery import discover

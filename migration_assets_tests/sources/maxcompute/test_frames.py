@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from migration_assets.sources.maxcompute.frames import Unframed
+from migration_assets.sources.maxcompute.download import Unframed
 from migration_assets_tests.sources.maxcompute.stand_in.wire import CHUNK, frames
 
 

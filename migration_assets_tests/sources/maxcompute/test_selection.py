@@ -5,8 +5,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from migration_assets.sources.maxcompute.expressions import parse_expression
-from migration_assets.sources.maxcompute.filters import is_deterministic
+from migration_assets.sources.maxcompute.catalogue import is_deterministic
+from migration_assets.sources.maxcompute.choice import parse_expression
 from migration_assets_tests.sources.maxcompute.scenario import ORDERS
 
 DAYS = ("20240101", "20240102", "20240103")

@@ -1,12 +1,14 @@
 """Settings for a MaxCompute source."""
 
 from typing import Annotated, Literal, Self
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from pydantic import AfterValidator, Field, model_validator
 
+from migration_assets.config.file_options import NullCollectionOptions
 from migration_assets.config.parameters import Template, TimeZone
-from migration_assets.config.servers import Limits
+from migration_assets.config.servers import Limits, ServerLimits
+from migration_assets.config.settings import SourceSettings
 from migration_assets.config.values import AnyCase, Seconds, Secret, Section
 
 
@@ -22,7 +24,62 @@ Endpoint = Annotated[str, AfterValidator(_valid_endpoint)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]+$")]
 
 
-class MaxComputeSettings(Section):
+class Constant(Section):
+    """A further column, with one value throughout a partition."""
+
+    shorthand = "value"
+
+    value: Template = Field(description="Text, which may hold parameters such as `${yyyy-mm-dd}`.")
+    type: str = Field(
+        default="String",
+        pattern=r"^\w+(\([\w ,'/()+-]*\))?$",
+        description="The column's ClickHouse type.",
+    )
+
+
+class MaxComputeTableOptions(NullCollectionOptions):
+    """From MaxCompute."""
+
+    exclusive_keys = (
+        *("missing_partitions", "constants", "null_collections"),
+        *("wide_timestamps", "read_by_sql", "compare_by_sql"),
+    )
+
+    missing_partitions: Annotated[Literal["error", "ignore"], AnyCase] = Field(
+        default="error",
+        description=(
+            "For an expression in `partitions` that matches nothing. The other partitions move "
+            "either way."
+        ),
+    )
+    constants: dict[Annotated[str, Field(min_length=1)], Constant] = Field(
+        default={}, description="Further columns, by name: each a value, or a mapping with `value`."
+    )
+    wide_timestamps: bool = Field(
+        default=False,
+        description="TIMESTAMP in microseconds, which reach the years 1 to 9999. Billed.",
+    )
+    read_by_sql: bool = Field(
+        default=False,
+        description="For tables that Tunnel cannot download, such as transactional ones. Billed.",
+    )
+    compare_by_sql: bool = Field(
+        default=False,
+        description=(
+            "Also compare what was received with aggregates that MaxCompute computes. Billed."
+        ),
+    )
+
+
+class MaxComputeSettings(SourceSettings):
+    """The `source` section for MaxCompute."""
+
+    implementation = "migration_assets.sources.maxcompute.source:MaxComputeSource"
+    table_options = MaxComputeTableOptions
+    url_schemes = ("maxcompute",)
+    url_example = "maxcompute://PROJECT?endpoint=URL"
+    table_hints = ("partitions: ds=${bizdate}  # yesterday's alone",)
+
     type: Literal["maxcompute"]
     endpoint: Endpoint = Field(
         description="Such as `https://service.cn-hangzhou.maxcompute.aliyun.com/api`."
@@ -55,9 +112,7 @@ class MaxComputeSettings(Section):
         gt=0,
         description="How long a request may be throttled or fail without bringing a row.",
     )
-    limits: Limits = Field(
-        default=Limits(), description="Caps on what the migration may take from each server."
-    )
+    limits: ServerLimits = Limits()
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
@@ -67,42 +122,7 @@ class MaxComputeSettings(Section):
             raise ValueError("access_key and secret_key must not be empty")
         return self
 
-
-class Constant(Section):
-    shorthand = "value"
-
-    value: Template = Field(description="Text, which may hold parameters such as `${yyyy-mm-dd}`.")
-    type: str = Field(
-        default="String",
-        pattern=r"^\w+(\([\w ,'/()+-]*\))?$",
-        description="The column's ClickHouse type.",
-    )
-
-
-class MaxComputeTableOptions(Section):
-    """From MaxCompute."""
-
-    missing_partitions: Annotated[Literal["error", "ignore"], AnyCase] = Field(
-        default="error",
-        description=(
-            "For an expression in `partitions` that matches nothing. The other partitions move "
-            "either way."
-        ),
-    )
-    constants: dict[Annotated[str, Field(min_length=1)], Constant] = Field(
-        default={}, description="Further columns, by name: each a value, or a mapping with `value`."
-    )
-    wide_timestamps: bool = Field(
-        default=False,
-        description="TIMESTAMP in microseconds, which reach the years 1 to 9999. Billed.",
-    )
-    read_by_sql: bool = Field(
-        default=False,
-        description="For tables that Tunnel cannot download, such as transactional ones. Billed.",
-    )
-    compare_by_sql: bool = Field(
-        default=False,
-        description=(
-            "Also compare what was received with aggregates that MaxCompute computes. Billed."
-        ),
-    )
+    @classmethod
+    def keys_from_url(cls, url: SplitResult) -> dict[str, str]:
+        """Takes the URL's host for the project."""
+        return {"project": url.netloc}

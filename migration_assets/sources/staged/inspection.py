@@ -1,24 +1,39 @@
-"""Compares the types in a Parquet or ORC file with those of the columns that it fills."""
+"""Finds what Parquet, ORC and JSON files say of their columns, and which rows they mark deleted."""
 
+import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO, Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyarrow import orc, parquet
 
+from migration_assets.clickhouse.node import Node
+from migration_assets.clickhouse.plain_files import PlainLayout
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import FLOAT_BITS, INTEGER_BITS, scale, underlying
-from migration_assets.model.manifest import Field
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import Field, PlainFiles
+from migration_assets.model.table import TableName
 from migration_assets.sources.arrow import count_null_collections
 
 _TIME_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 _TEXT = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.string_view())
 
+_HEAD, _BLOCK, _LONGEST_ROW = 2**16, 2**22, 2**28
+_SCALAR = r'"((?:[^"\\]|\\.)*)"|(-?\d[\w.+-]*|true|false)'
+
+# The usual names of the columns by which ClickHouse's engines delete, and the value that does.
+MARKERS = {"sign": "-1", "Sign": "-1", "_sign": "-1", "is_deleted": "1", "_is_deleted": "1"}
+_OPTIONAL = {f"input_format_{name}_allow_missing_columns": 1 for name in ("parquet", "orc")}
+
 
 class ColumnarFile:
-    """Reads the file's footer, and of its rows only collections that may be NULL."""
+    """A Parquet or ORC file. Beyond its footer, only collections that may be NULL are read."""
 
     def __init__(self, stream: IO[bytes], file_format: str, fields: Sequence[Field]) -> None:
         self._is_orc = file_format == "ORC"
@@ -91,7 +106,7 @@ def _doubtful_types(stored: Any, declared: DataType, *, is_key: bool = False) ->
 
 
 def _may_narrow(stored: Any, wanted: DataType) -> bool:
-    """The load reads a map's key in the column's own type, unless that is an integer."""
+    """Says whether a map's key may lose digits. The load reads all but integers in its own type."""
     if wanted.name == "Float32":
         return bool(stored == pa.float64())
     return wanted.name.startswith("Date")
@@ -117,3 +132,54 @@ def _is_safe(stored: Any, wanted: DataType) -> bool:
     if wanted.name in FLOAT_BITS:
         return bool(is_a.is_floating(stored))
     return wanted.name != "Bool" or bool(is_a.is_boolean(stored))
+
+
+def first_json_row(stream: IO[bytes]) -> dict[str, Any] | None:
+    """Parses the first row of a JSONEachRow file. Returns None if it has no rows."""
+    reader, text = io.TextIOWrapper(stream, "utf-8-sig", "replace"), ""
+    while len(text) < _LONGEST_ROW and (more := reader.read(max(_HEAD, len(text)))):
+        text = (text + more).lstrip("[] \t\r\n")
+        if text and text[0] != "{":
+            break
+        try:
+            return dict(json.JSONDecoder(strict=False).raw_decode(text)[0])
+        except ValueError:
+            continue
+    if text:
+        raise MigrationError(
+            f"It starts with {text[:40]!r}, which is not a JSON object in UTF-8. Write one object "
+            "on each line, or correct `format` (s3_table_format in an INI file)."
+        )
+    return None
+
+
+def with_quoted_numbers(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yields the file's text with each number and Boolean as a string."""
+    while block := stream.read(_BLOCK) + stream.readline():
+        yield pc.replace_substring_regex(pa.scalar(block), _SCALAR, r'"\1\2"').as_py()
+
+
+def read_flags(
+    node: Node, kind: PlainFiles, staging: StagingSql, keys: Sequence[str], names: Sequence[str]
+) -> dict[str, set[str]]:
+    """Returns a few of the values in each of these columns, which the files need not have."""
+    layout = PlainLayout(kind, (), ())
+    structure = ", ".join(f"{identifier(name)} Nullable(Int64)" for name in names)
+    values = ", ".join(f"groupUniqArray(4)({identifier(name)})" for name in names)
+    sql = f"SELECT {values} FROM {staging.files(keys, layout.format, structure)}"
+    settings = {**layout.settings, **_OPTIONAL, "input_format_json_read_bools_as_numbers": 1}
+    [found] = node.rows(sql, settings, heavy=True)
+    return {name: set(map(str, own)) for name, own in zip(names, found, strict=True)}
+
+
+def refuse_deleted_rows(target: TableName, flags: Mapping[str, Collection[str]]) -> None:
+    """Raises if a column that a unique table lacks may mark rows as deleted, whatever its name."""
+    for name, values in flags.items():
+        is_flag = {*values} in ({"-1"}, {"-1", "1"}, {"0", "1"})
+        if MARKERS[name] in values if name in MARKERS else is_flag:
+            raise MigrationError(
+                f"The files may hold rows marked as deleted by {name}, a column that {target} "
+                "lacks. Run the export's file with this tool, which leaves such rows out, or add "
+                "the column. If it deletes nothing, list it in exclude_columns (missing_columns "
+                "in an INI file)."
+            )

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from pydantic import ValidationError
 
-from migration_assets.config.values import normal_key
+from migration_assets.config.values import first_reason, normal_key
 from migration_assets.config.yaml_file import MAX_FILE_BYTES
 from migration_assets.model.errors import UsageError
 
@@ -33,30 +33,36 @@ _FLAGS = {"0": False, "false": False, "no": False, "1": True, "true": True, "yes
 
 @dataclass
 class IniFile:
+    """The values of an INI file, and the line of each."""
+
     path: Path
     values: dict[str, str] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
 
     def get(self, key: str, parse: Callable[[str], T], default: str | None = "") -> T:
-        """An empty value counts as none. With no default, the key is required."""
+        """Parses a value. An empty one counts as none. With no default, the key is required."""
         text = self.values.get(key) or default
         if text is None:
             raise self.error(key, f"{key} needs a value")
         try:
             return parse(text)
         except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            reason = first_reason(error)
         except ValueError as error:
             reason = str(error)
         raise self.error(key, f"{key}: {reason}")
 
     def text(self, key: str, default: str | None = "") -> str:
+        """Returns a value as it is written."""
         return self.get(key, str, default)
 
     def flag(self, key: str, default: str = "0") -> bool:
+        """Returns a value such as 0, 1, yes or no as a Boolean."""
         return self.get(key, one_of(_FLAGS), default)
 
     def number(self, key: str, default: int, lowest: int, highest: int) -> int:
+        """Returns a whole number within the bounds."""
+
         def parse(text: str) -> int:
             if not re.fullmatch(r"[+-]?[0-9]{1,19}", text) or not lowest <= int(text) <= highest:
                 raise ValueError(f"expected a whole number from {lowest} to {highest}")
@@ -65,10 +71,12 @@ class IniFile:
         return self.get(key, parse, str(default))
 
     def error(self, key: str, message: str) -> UsageError:
+        """Returns an error that points to the key's line."""
         line = f", line {self.lines[key]}" if key in self.lines else ""
         return UsageError(f"{self.path}{line}: {message}")
 
     def refuse_unknown(self, keys: Collection[str], kind: str) -> None:
+        """Raises for an unknown key, or a placeholder that was not filled in."""
         for key in self.values:
             if key not in keys:
                 close = difflib.get_close_matches(key, keys, n=1)
@@ -82,12 +90,19 @@ class IniFile:
 
 
 def one_of(choices: dict[str, T]) -> Callable[[str], T]:
+    """Returns a parser that maps a name, in any letter case, to its value."""
+
     def parse(text: str) -> T:
         if normal_key(text) not in choices:
             raise ValueError(f"expected one of {', '.join(filter(None, choices))}")
         return choices[normal_key(text)]
 
     return parse
+
+
+def named(*names: str) -> Callable[[str], str]:
+    """Returns a parser that accepts one of these names, in any letter case."""
+    return one_of({name: name for name in names})
 
 
 def items(text: str, separators: str = ",") -> list[str]:
@@ -99,6 +114,7 @@ def items(text: str, separators: str = ",") -> list[str]:
 
 
 def read_lines(path: Path, known: Collection[str]) -> IniFile:
+    """Reads a file, forgiving the lost comment marks and continued lines of the guide."""
     file, last, indent = IniFile(path), "", 0
     for number, raw in enumerate(_text(path).split("\n"), 1):
         line, depth = raw.strip(), len(raw) - len(raw.lstrip())
@@ -130,7 +146,7 @@ def _is_comment(line: str, known: Collection[str]) -> bool:
 
 
 def _is_filter(file: IniFile, key: str) -> bool:
-    """Words after a filter may be the rest of it, and dropping those would change the rows."""
+    """Says whether a filter is open. Dropping the words after it could change the rows."""
     return key == "where" and bool(file.values[key])
 
 
@@ -139,7 +155,7 @@ def _unless_placeholder(quoted: re.Match[str]) -> str:
 
 
 def _bare(key: str, value: str) -> str:
-    """Without the comment that follows it, or quotes around it. In SQL or a password they count."""
+    """Removes a trailing comment and surrounding quotes, except from SQL or a password."""
     if key in _SQL or key.endswith("_password"):
         return value.strip()
     marks = "#" if key in _SEMICOLON_LISTS else "#;"

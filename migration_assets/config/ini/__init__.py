@@ -1,1 +1,0 @@
-"""Readers for the INI files of the vendor's export and import scripts."""

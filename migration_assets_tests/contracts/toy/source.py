@@ -1,0 +1,130 @@
+"""The toy source. The worker's engine filters its rows, hashes them and writes the files.
+
+The file reads {"password": …, "tables": {"db.t": {"columns": {name: type}, "rows": [{…}]}}}.
+"""
+
+import json
+from collections import defaultdict
+from contextlib import contextmanager
+
+from migration_assets.clickhouse.checksum import row_hash_sql
+from migration_assets.clickhouse.digests import native, portable
+from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.staged_files import FileLayout
+from migration_assets.model.catalogue import Catalogue
+from migration_assets.model.checksum import Checksum
+from migration_assets.model.errors import AccessError, CancelledError, MigrationError, UsageError
+from migration_assets.model.hashing import short_hash
+from migration_assets.model.manifest import Route, Snapshot
+from migration_assets.model.partition import Partition
+from migration_assets.model.plan import ServerFacts
+from migration_assets.model.table import Column, Table, TableName
+from migration_assets.model.table import Engine as TableEngine
+from migration_assets.sources.base import Source
+from migration_assets.sources.engine import Engine
+from migration_assets_tests.contracts.toy.settings import ToyTableOptions
+
+
+class ToySource(Source):
+    """Tables in a JSON file, with a partition for each month. It has no optional capability."""
+
+    def __init__(self, own, settings, bucket):
+        self._own, self._settings = own, settings
+        self._engine = Engine(bucket, settings.staging.file_size)
+
+    def facts(self):
+        routes = (Route.NATIVE, Route.PARQUET, Route.JSON)
+        names = (f"toy/{self._own.name}",)
+        return ServerFacts((), "UTC", names, (native.SCHEME, portable.SCHEME), routes)
+
+    def precheck(self, probe_prefix):
+        return []  # Only the worker writes files.
+
+    def list_tables(self, patterns):
+        return list(self._tables())
+
+    def describe(self, names):
+        catalogue = Catalogue()
+        for name, table in self._tables().items():
+            if name in names:
+                catalogue.tables[name] = Table(
+                    name,
+                    tuple(Column(*pair) for pair in table["columns"].items()),
+                    TableEngine("MergeTree"),
+                    stored_in=name,
+                    partition_by=f"toYYYYMM({identifier(self._month_column(name))})",
+                )
+        return catalogue
+
+    def partitions(self, tables):
+        return {
+            table.name: {
+                month: Partition(month, month, len(rows), len(str(rows)), short_hash(rows))
+                for month, rows in self._months(table.name).items()
+            }
+            for table in tables
+        }
+
+    def check(self, plan):
+        with self._spool(plan, []) as spool:
+            try:
+                self._checksum(spool, plan, None)
+            except CancelledError:
+                raise
+            except MigrationError as error:
+                raise UsageError(f"{plan.name} cannot be read as configured. {error}") from None
+
+    def checksums(self, plan, ids, *, instant=None):
+        months, found = self._months(plan.name), {}
+        for month in months.keys() & ids:
+            with self._spool(plan, months[month]) as spool:
+                found[month] = self._checksum(spool, plan, instant)
+        return {month: checksum for month, checksum in found.items() if checksum.rows}
+
+    def export(self, plan, orders, *, cautious):
+        months, snapshots = self._months(plan.name), {}
+        expressions = [column.expression for column in plan.columns]
+        for order in (order for order in orders if order.partition.id in months):
+            with self._spool(plan, months[order.partition.id]) as spool:
+                layout = FileLayout(order.route, plan.fields, plan.conversions)
+                spool.write(f"{order.prefix}rows", layout, expressions, plan.where or "1")
+                found = self._checksum(spool, plan, None)
+            snapshots[order.partition.id] = Snapshot(route=order.route, stored=found, final=found)
+        return snapshots
+
+    def cancel(self):
+        self._engine.cancel()
+
+    def _tables(self):
+        content = json.loads((self._own.folder / f"{self._own.name}.json").read_text())
+        if content["password"] != self._own.password.get_secret_value():
+            raise AccessError("The toy source refused the login. Check source.password.")
+        return {TableName(*name.split(".")): table for name, table in content["tables"].items()}
+
+    def _month_column(self, name):
+        return ToyTableOptions.of(self._settings.entry_or_default(name)).month_column
+
+    def _months(self, name):
+        """Returns the table's rows by the id that ClickHouse gives their partition."""
+        months, column = defaultdict(list), self._month_column(name)
+        for row in self._tables()[name]["rows"]:
+            months[row[column][:7].replace("-", "")].append(row)
+        return dict(months)
+
+    @contextmanager
+    def _spool(self, plan, rows):
+        """Yields the rows as a table in the worker's engine."""
+        structure = ", ".join(f"{identifier(c.name)} {c.type}" for c in plan.source.columns)
+        with self._engine.spool(structure) as spool:
+            spool.fill(iter([json.dumps(rows).encode()]), "JSONEachRow")
+            yield spool
+
+    def _checksum(self, spool, plan, instant):
+        pairs = zip(plan.fields, plan.columns, strict=True)
+        values = {field.name: (c.expression, field.type, field.type) for field, c in pairs}
+        kept = unexpired(plan, values, instant)
+        where = " AND ".join([f"({plan.where or 1})", *kept.conditions])
+        row_hash = row_hash_sql(plan.scheme, kept.values)
+        [row] = spool.rows(f"SELECT count(), sum({row_hash}) FROM {spool.table} WHERE {where}")
+        return Checksum(*row)
