@@ -108,7 +108,7 @@ class ServerSettings(Section):
     def describe_server(self, facts: ServerFacts) -> str:
         """Says in a few words what the server is, and where."""
         what = self.called or self.type
-        place = facts.names[self.address_index].removeprefix(f"{self.type}/")
+        place = facts.address or facts.names[0].removeprefix(f"{self.type}/")
         return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
 
 
