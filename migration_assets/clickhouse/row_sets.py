@@ -92,16 +92,16 @@ class RowSet:
         if not ids:
             return {}
         pairs = ", ".join(f"({literal(key)}, {number})" for key, number in parents)
-        chosen = f"WHERE (_diff_in, _diff_digest % {of}) IN ({pairs})" if parents else ""
-        remainder = f"_diff_digest % {modulus}" if modulus < HASH_RANGE else "_diff_digest"
+        chosen = f"WHERE (_diff_in, _diff_hash % {of}) IN ({pairs})" if parents else ""
+        remainder = f"_diff_hash % {modulus}" if modulus < HASH_RANGE else "_diff_hash"
         # Grouping by a number alone is quicker.
         partition, group = literal(self.label or min(ids)), ""
         if not self.label and len(ids) > 1:
             partition, group = "_diff_in", "_diff_in, "
         rows = self.node.rows(
-            f"SELECT {partition}, {remainder} AS _diff_bucket, count(), sum(_diff_digest), "
-            "sum(_diff_digest * _diff_digest), min(_diff_digest), max(_diff_digest) FROM ("
-            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_digest "
+            f"SELECT {partition}, {remainder} AS _diff_bucket, count(), sum(_diff_hash), "
+            "sum(_diff_hash * _diff_hash), min(_diff_hash), max(_diff_hash) FROM ("
+            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_hash "
             f"{self.clauses(ids)}) {chosen} GROUP BY {group}_diff_bucket",
             self.settings,
             heavy=True,
@@ -123,11 +123,11 @@ class RowSet:
         names = list(self.values)
         key_hash = self._hash_of(key) if key else "0"
         rows = self.node.rows(
-            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_digest, count(), "
+            f"SELECT {self._partition} AS _diff_in, {self.row_hash} AS _diff_hash, count(), "
             f"any({key_hash}), any([{', '.join(self._hash_of([name]) for name in names)}]), "
             f"any([{', '.join(map(_text_sql, self.values.values()))}]) {self.clauses(ids)} "
             f"AND {key_hash if by_key else self.row_hash} IN ({', '.join(map(str, hashes))}) "
-            f"GROUP BY _diff_in, _diff_digest LIMIT {limit}",
+            f"GROUP BY _diff_in, _diff_hash LIMIT {limit}",
             self.settings,
             heavy=True,
         )

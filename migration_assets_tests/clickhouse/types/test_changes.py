@@ -94,7 +94,7 @@ def test_values_that_fit_arrive_and_the_others_stop_the_load(
 
 
 @pytest.mark.parametrize("old", SCALAR_CASES, ids=str)
-def test_a_misfit_is_exactly_a_value_whose_digest_would_change(source, old):
+def test_a_conversion_error_is_exactly_a_value_whose_hash_would_change(source, old):
     """Over every pair of types, since a conversion that loses nothing can be undone."""
     others = [new.type for new in SCALAR_CASES if type_change(old.type, new.type) != "incompatible"]
     checks = []
@@ -123,7 +123,7 @@ def test_a_misfit_is_exactly_a_value_whose_digest_would_change(source, old):
         ("Array(Int8)", "[0]", "Array(Nullable(Int8))", "[NULL]"),
     ],
 )
-def test_a_stored_value_that_the_source_cannot_hold_changes_the_digest(
+def test_a_stored_value_that_the_source_cannot_hold_changes_the_hash(
     source, old, value, new, foreign
 ):
     expected = row_hash([(case(old, value).values[0], old)])

@@ -13,7 +13,7 @@ def checksum(server, types, *rows):
 
 
 @pytest.mark.parametrize("case", TYPE_CASES, ids=str)
-def test_different_values_have_different_digests(source, case):
+def test_different_values_have_different_hashes(source, case):
     digest = row_hash([("value", case.type)])
     rows = run(source, f"SELECT {digest} AS d, toTypeName(d) FROM {table_of(source, case)}")
     assert len({digest for digest, _ in rows}) == len(case.values)
@@ -146,7 +146,7 @@ PINNED = {
 
 
 @pytest.mark.parametrize(("expected", "row"), PINNED.items())
-def test_digests_never_change(source, expected, row):
+def test_row_hashes_never_change(source, expected, row):
     digest = row_hash(
         [(case(data_type, value).values[0], data_type) for data_type, value in row.items()]
     )
