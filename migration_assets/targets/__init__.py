@@ -13,6 +13,7 @@ _TARGETS = {
 
 
 def open_target(settings: MigrationSettings) -> Target:
+    """Returns the target that the settings name, without connecting to it."""
     kind = settings.target.type
     target: Target = getattr(import_module(f"{__name__}.{kind}.target"), _TARGETS[kind])(
         settings.target, settings

@@ -80,12 +80,6 @@ def parts_of(data_type: DataType) -> Iterator[DataType]:
         yield from parts_of(child)
 
 
-def without_wrappers(data_type: str) -> DataType:
-    """Returns the type of the values that are not NULL, however they are stored."""
-    kind = underlying(parse_type(data_type))
-    return underlying(kind.children[0]) if kind.name == "Nullable" else kind
-
-
 def _as_held(data_type: DataType) -> DataType:
     if data_type.name in _WIDENED:
         return replace(data_type, name=_WIDENED[data_type.name])

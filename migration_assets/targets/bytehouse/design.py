@@ -15,7 +15,7 @@ from migration_assets.clickhouse.sql_text import (
     unquote,
 )
 from migration_assets.clickhouse.types import parse_type
-from migration_assets.clickhouse.types.parser import INTEGER_BITS, to_count, underlying
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, non_null, to_count, underlying
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.plan import Design
@@ -25,7 +25,6 @@ from migration_assets.targets.bytehouse.column_types import (
     declared,
     in_dialect,
     refuse_types_not_held,
-    without_wrappers,
 )
 from migration_assets.targets.bytehouse.definition import (
     ENGINE,
@@ -295,7 +294,7 @@ class Designer:
 
 
 def _as_count(item: str, data_type: str) -> str:
-    time = without_wrappers(data_type)
+    time = non_null(parse_type(data_type))
     return to_count(item, time) if time.name in ("DateTime", "DateTime64") else item
 
 

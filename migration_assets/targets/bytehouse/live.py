@@ -10,13 +10,13 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import identifier, literals
 from migration_assets.clickhouse.sql_text import key_items, substitute
 from migration_assets.clickhouse.staged_files import StagingSql
-from migration_assets.clickhouse.types import DataType
-from migration_assets.clickhouse.types.parser import INTEGER_BITS
+from migration_assets.clickhouse.types import DataType, parse_type
+from migration_assets.clickhouse.types.parser import INTEGER_BITS, non_null
 from migration_assets.model.manifest import Field
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import States
-from migration_assets.targets.bytehouse.column_types import BITMAP, without_wrappers
+from migration_assets.targets.bytehouse.column_types import BITMAP
 from migration_assets.targets.bytehouse.definition import PLAIN
 from migration_assets.targets.bytehouse.system_tables import count_partitions
 from migration_assets.targets.bytehouse.tenant import type_of
@@ -33,9 +33,8 @@ class PartitionValues:
 
     def __init__(self, tenant: Node, table: Table) -> None:
         self._tenant, self._items = tenant, key_items(table.partition_by)
-        self._types = [
-            without_wrappers(type_of(tenant, item, table.columns)) for item in self._items
-        ]
+        types = (type_of(tenant, item, table.columns) for item in self._items)
+        self._types = [non_null(parse_type(kind)) for kind in types]
 
     def read(self, name: TableName, ids: Collection[str]) -> dict[str, str]:
         """Returns SQL for the value of each of these partitions that has rows in this table."""

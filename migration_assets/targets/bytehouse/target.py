@@ -2,9 +2,10 @@
 
 from collections.abc import Collection
 
-from migration_assets.clickhouse.digests import ROW_HASHES, mysql_quick, native, portable
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.row_hashes import mysql, native, portable
+from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES
 from migration_assets.clickhouse.staged_files import check_not_pinned
 from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.settings import MigrationSettings
@@ -49,7 +50,7 @@ class ByteHouseTarget(WritableTarget, SqlHooks, FileReader):
 
     def facts(self) -> ServerFacts:
         tenant = self._tenant
-        schemes = tuple(s for s in ROW_HASHES if s not in (native.SCHEME, mysql_quick.SCHEME))
+        schemes = tuple(s for s in ROW_HASHES if s not in (native.SCHEME, mysql.QUICK_SCHEME))
         return ServerFacts(tenant.version, tenant.time_zone, (tenant.identity,), schemes, _ROUTES)
 
     def precheck(self, probe_key: str) -> None:

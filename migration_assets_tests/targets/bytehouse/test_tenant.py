@@ -149,11 +149,9 @@ def test_any_partition_can_be_named_by_its_value(scenario):
     )
     target, name = migration(scenario).target, TableName(scenario.db, "t")
     node = target._tenant
-    ids = [shard_partition.partition for shard_partition in count_partitions(node, name)]
+    ids = [found.partition for found in count_partitions(node, name)]
     values = PartitionValues(node, target.describe([name])[name]).read(name, ids)
     for dropped, key in enumerate(ids, 1):
         scenario.on_target(f"ALTER TABLE $db.t DROP PARTITION {values[key]}")
-        assert {
-            shard_partition.partition for shard_partition in count_partitions(node, name)
-        } == set(ids[dropped:])
+        assert {found.partition for found in count_partitions(node, name)} == set(ids[dropped:])
     assert len(ids) == len(texts)
