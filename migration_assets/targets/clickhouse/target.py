@@ -5,10 +5,9 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
 from migration_assets.clickhouse.digests import ROW_HASHES
-from migration_assets.clickhouse.hidden_rows import check_hidden_rows
 from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node, Row
+from migration_assets.clickhouse.preflight import check_servers
 from migration_assets.clickhouse.quoting import identifier, literal, literals
-from migration_assets.clickhouse.replicas import check_replicas
 from migration_assets.clickhouse.staged_files import (
     StagingSql,
     check_rules,
@@ -185,7 +184,7 @@ class ClickHouseTarget(WritableTarget, SqlHooks, ContentHasher, FileReader):
             for table in {table.name: table for table in tables}.values()
             for shard in self.shards(table.cluster)
         ]
-        return [*check_replicas(holdings), *check_hidden_rows(holdings)]
+        return check_servers(self._topology, holdings)
 
     def file_reader(self, staging: StagingSettings) -> tuple[Node, StagingSql]:
         return self._entry, StagingSql(staging.seen_from(self._settings.staging))
