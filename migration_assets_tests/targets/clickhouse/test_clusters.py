@@ -166,7 +166,7 @@ def test_a_replicated_target_never_gets_the_keeper_path_of_the_source(scenario, 
             "ReplicatedMergeTree('/production/path', 'r1') PARTITION BY toYYYYMM(day) ORDER BY id"
         )
         return (
-            [(*row[:2], "ReplicatedMergeTree", engine, *row[4:]) for row in rows]
+            [(*row[:3], "ReplicatedMergeTree", engine, *row[5:]) for row in rows]
             if "engine_full" in sql
             else rows
         )
