@@ -70,7 +70,7 @@ def _string(column: MySqlColumn, raw: bytes) -> str:
 
 
 def _decimal(column: MySqlColumn, raw: bytes) -> str:
-    """Nine digits to four bytes, outwards from the point. A negative number is inverted."""
+    """Decodes nine digits from four bytes, outwards from the point. A negative one is inverted."""
     precision, scale = column.sizes
     is_negative, whole = not raw[0] & 0x80, precision - scale
     data = bytes(byte ^ 0xFF * is_negative for byte in bytes([raw[0] ^ 0x80]) + raw[1:])
@@ -114,7 +114,7 @@ def _date(column: MySqlColumn, raw: bytes) -> str:
 
 
 def _time(column: MySqlColumn, raw: bytes) -> str:
-    """The sign is the whole number's, fraction included."""
+    """Decodes a TIME, whose sign is the whole number's, fraction included."""
     signed, size = int.from_bytes(raw) - (1 << 8 * len(raw) - 1), len(raw) - 3
     packed, rest = divmod(abs(signed), 1 << 8 * size)
     clock = f"{packed >> 12}:{packed >> 6 & 63:02}:{packed & 63:02}{_fraction(column, rest, size)}"

@@ -218,7 +218,7 @@ def _is_set_up_as_replica(server: MySqlServer) -> bool:
 
 
 def _has_replicated(server: MySqlServer) -> bool:
-    """Whether the server has ever applied another server's transaction, as GTIDs show."""
+    """Returns whether GTIDs show that the server has applied another server's transaction."""
     if server.is_mariadb:
         return bool(server.variables.get("gtid_slave_pos"))
     executed = server.rows("SELECT @@global.gtid_executed")[0][0]

@@ -26,7 +26,7 @@ HASH_DIGITS = 16
 
 
 class LogGoneError(MigrationError):
-    """The transaction log cannot be followed on from a position."""
+    """A transaction log that cannot be followed on from a position."""
 
 
 class Form(Enum):

@@ -43,7 +43,7 @@ _RENAMES_KEPT = 100
 _FILTERED_SECONDS = 3600
 _BATCHES_KEPT = 1000
 
-_log = logging.getLogger(__name__)
+_logger = logging.getLogger(__name__)
 
 
 class Tracker:
@@ -145,7 +145,7 @@ class Tracker:
                     start, goal, group, {t.name: changes[t.name] for t in group}
                 )
             except LogGoneError as error:
-                _log.warning("%s Comparing checksums instead.", error)
+                _logger.warning("%s Comparing checksums instead.", error)
                 for layout in group:
                     del changes[layout.name]
             else:
@@ -178,41 +178,41 @@ class Tracker:
             # A check must not vouch for what only a comparison can show.
             state.doubted_at = now
             changes.rewritten.add(EVERY)
+        renewed = _renew_invisible(state, now, is_visible=is_visible)
         token = short_hash(state.epoch, end.order, state.doubted_at)
-        invisible = {k: e.invisible_since for k, e in state.partitions.items() if e.invisible_since}
-        for key, since in invisible.items():
-            entry = state.partitions[key]
-            entry.changed = entry.rewritten = secrets.token_hex(8)
-            entry.is_sure = False
-            if is_visible or now - since > _LONGEST_COMMIT_SECONDS:
-                entry.invisible_since = 0
         if EVERY in changes.rewritten:
-            found = list_partitions(self._server, layout.table, layout.partitioning)
-            for key in state.partitions.keys() | found.keys():
-                old = state.partitions.get(key)
-                state.partitions[key] = PartitionState(
-                    changed=token,
-                    rewritten=token,
-                    rows=found.get(key, 0),
-                    unkeyed_times=old.unkeyed_times if old else [],
-                )
-            changed = set(state.partitions)
+            self._rewrite_all(layout, state, token)
+            changed = unkeyed = set(state.partitions)
         else:
-            changed = changes.inserted.union(changes.rewritten, *(batch.keys for batch in batches))
+            unkeyed = changes.rewritten
+            changed = unkeyed.union(changes.inserted, *(batch.keys for batch in batches))
             for key in changed:
-                entry = state.partitions.setdefault(
-                    key, PartitionState(changed=token, rewritten=token)
-                )
+                new = PartitionState(changed=token, rewritten=token)
+                entry = state.partitions.setdefault(key, new)
                 entry.changed, entry.is_sure = token, True
-                entry.rewritten = token if key in changes.rewritten else entry.rewritten
-        unkeyed = changed if EVERY in changes.rewritten else changes.rewritten
-        # An image does not wait to be visible.
-        for key in () if is_visible else unkeyed if layout.entry.skipped_changes else changed:
-            state.partitions[key].invisible_since = now
-        for key in {*unkeyed, *changes.inserted, *invisible} if layout.entry.syncs_rows else ():
-            entry = state.partitions[key]
-            entry.keyed_from, entry.unkeyed_times = end.order, _thinned(entry.unkeyed_times, now)
+                entry.rewritten = token if key in unkeyed else entry.rewritten
+        if not is_visible:
+            # A row's image in a batch does not wait to be visible.
+            for key in unkeyed if layout.entry.skipped_changes else changed:
+                state.partitions[key].invisible_since = now
+        if layout.entry.syncs_rows:
+            for key in unkeyed | changes.inserted | renewed:
+                entry = state.partitions[key]
+                entry.keyed_from = end.order
+                entry.unkeyed_times = _thinned(entry.unkeyed_times, now)
         self._keep_batches(layout, state, batches, end)
+
+    def _rewrite_all(self, layout: AnyLayout, state: TableIndex, token: str) -> None:
+        """Lists the table's partitions anew, and gives each a new version."""
+        found = list_partitions(self._server, layout.table, layout.partitioning)
+        for key in state.partitions.keys() | found.keys():
+            old = state.partitions.get(key)
+            state.partitions[key] = PartitionState(
+                changed=token,
+                rewritten=token,
+                rows=found.get(key, 0),
+                unkeyed_times=old.unkeyed_times if old else [],
+            )
 
     def _keep_batches(
         self, layout: AnyLayout, state: TableIndex, new: list[Batch], end: Position
@@ -280,6 +280,18 @@ def _read_checksums(server: Server, layout: AnyLayout) -> dict[str, Checksum] | 
         raise
     except MigrationError:
         return None  # Loading this one table then fails, and says why.
+
+
+def _renew_invisible(state: TableIndex, now: int, *, is_visible: bool) -> set[str]:
+    """Gives a new version to each partition whose last change a load may not have seen."""
+    renewed = {key for key, entry in state.partitions.items() if entry.invisible_since}
+    for key in renewed:
+        entry = state.partitions[key]
+        entry.changed = entry.rewritten = secrets.token_hex(8)
+        entry.is_sure = False
+        if is_visible or now - entry.invisible_since > _LONGEST_COMMIT_SECONDS:
+            entry.invisible_since = 0
+    return renewed
 
 
 def _thinned(times: list[int], now: int) -> list[int]:

@@ -77,15 +77,15 @@ class MySqlScenario(Scenario):
     def open_server(self):
         return MySqlServer(MySqlSettings(**self.source.config()))
 
-    def look(self):
+    def poll(self):
         source, catalogue = self.open()
         assert not catalogue.problems
         return {n.table: found for n, found in source.partitions(catalogue.tables.values()).items()}
 
-    def marked(self, *statements):
+    def outdated(self, *statements):
         """By table, the partitions whose versions have changed since the last call."""
         self.on_source(*statements)
-        now = {(t, key): p.version for t, found in self.look().items() for key, p in found.items()}
+        now = {(t, key): p.version for t, found in self.poll().items() for key, p in found.items()}
         changed = {}
         for (table, key), _ in now.items() - self._versions.items():
             changed.setdefault(table, set()).add(key)

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from migration_assets.clickhouse.digests.mysql import row_hash
 from migration_assets.clickhouse.row_hashes import mysql
+from migration_assets.clickhouse.row_hashes.mysql import row_hash
 from migration_assets_tests.sources.mysql.scenario import numbers
 
 FAULTS = {
@@ -87,7 +87,7 @@ def test_a_column_of_another_type_matches_only_with_the_same_value(
     assert digest(target, near, source_type, held_type) != expected
 
 
-def test_the_digest_calls_only_functions_of_clickhouse_21_8():
+def test_the_row_hash_calls_only_functions_of_clickhouse_21_8():
     kinds = (
         "Nullable(String)",
         "Float32",

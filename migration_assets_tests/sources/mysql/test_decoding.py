@@ -40,13 +40,13 @@ def column(kind, position=0, **more):
     )
 
 
-def marks_of(events):
+def changes_of(events):
     part = column("int", 3)
     table = MySqlTable(name=NAME, kind="BASE TABLE", engine="InnoDB", columns=(part,) * 4)
-    marks = TableChanges()
+    changes = TableChanges()
     layout = MySqlLayout(table, TableSettings(name="d.t"), ByRange(part, 10), ())
-    ChangeFinder([layout], {NAME: marks}, folds_case=False).read(events)
-    return marks
+    ChangeFinder([layout], {NAME: changes}, folds_case=False).read(events)
+    return changes
 
 
 def event(kind, body=b"", end=0, flags=0):
@@ -70,15 +70,15 @@ def packet(*arguments, **fields):
     ],
 )
 def test_events_that_mysql_wrote_are_understood(name, expected):
-    assert marks_of(RECORDED[name]) == expected
+    assert changes_of(RECORDED[name]) == expected
 
 
 def test_no_event_that_might_change_rows_is_skipped():
     incident, row_fragment, unheard_of = 26, 172, 99
     for kind in (incident, row_fragment, unheard_of):
-        assert marks_of([event(kind)]).rewritten == {EVERY}
-    assert marks_of([event(unheard_of, flags=0x80)]) == TableChanges()
-    assert marks_of([e for e in RECORDED["insert"] if e[4] != 19]).rewritten == {EVERY}
+        assert changes_of([event(kind)]).rewritten == {EVERY}
+    assert changes_of([event(unheard_of, flags=0x80)]) == TableChanges()
+    assert changes_of([e for e in RECORDED["insert"] if e[4] != 19]).rewritten == {EVERY}
 
 
 def test_damaged_rows_neither_crash_the_reader_nor_go_unnoticed():
@@ -91,8 +91,8 @@ def test_damaged_rows_neither_crash_the_reader_nor_go_unnoticed():
         events[at] = bytes(
             damaged[: rng.choice([None, rng.randrange(len(damaged) - 9, len(damaged))])]
         )
-        marks = marks_of(events)
-        assert marks.inserted or marks.rewritten or events[at][4] == 40
+        changes = changes_of(events)
+        assert changes.inserted or changes.rewritten or events[at][4] == 40
 
 
 FORMAT = packet(15, b"\1")

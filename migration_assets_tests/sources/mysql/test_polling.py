@@ -109,10 +109,10 @@ def test_without_the_log_every_change_makes_its_partition_stale(either):
     assert grant in either.plan().text
     either.run()
     assert either.status()["hits"]["done"] == 3
-    either.marked()
-    assert either.marked("UPDATE hits SET user_id = user_id") == {}
-    assert either.marked("UPDATE hits SET user_id = 0 WHERE id = 8") == {"hits": {"20240108"}}
-    assert either.marked("DELETE FROM hits WHERE created_at >= '2024-01-15'") == {
+    either.outdated()
+    assert either.outdated("UPDATE hits SET user_id = user_id") == {}
+    assert either.outdated("UPDATE hits SET user_id = 0 WHERE id = 8") == {"hits": {"20240108"}}
+    assert either.outdated("DELETE FROM hits WHERE created_at >= '2024-01-15'") == {
         "hits": {"20240115"}
     }
     assert either.status()["hits"]["stale"] == 2

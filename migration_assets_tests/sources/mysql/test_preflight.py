@@ -25,9 +25,9 @@ def test_a_partition_that_no_log_shows_is_found_and_the_others_keep_their_versio
     scenario.create_hits()
     scenario.configure({**BY_WEEK, "sync": sync})
     scenario.run()
-    scenario.marked()
+    scenario.outdated()
     unlogged = "INSERT hits VALUES (900, 'restored', 1, 1, '2024-03-05')"
-    assert scenario.marked("SET sql_log_bin = 0", unlogged) == {}
+    assert scenario.outdated("SET sql_log_bin = 0", unlogged) == {}
 
     source, catalogue = scenario.open()
     index = scenario.read_staged("sources/mysql/changes.json")
@@ -35,7 +35,7 @@ def test_a_partition_that_no_log_shows_is_found_and_the_others_keep_their_versio
     scenario.write_staged("sources/mysql/changes.json", index)  # as a slower process would
     [listed] = source.partitions(catalogue.tables.values()).values()
     assert "20240304" in listed
-    assert scenario.marked() == {"hits": {"20240304"}}
+    assert scenario.outdated() == {"hits": {"20240304"}}
     scenario.on_source("INSERT hits VALUES (901, 'logged', 1, 1, '2024-03-05')")
     assert scenario.run().total("moved") == 1
     scenario.assert_same(
@@ -50,7 +50,7 @@ def test_a_prepared_transaction_is_an_obstacle_if_it_may_write_to_a_copied_table
     scenario, ours, other = either, "X'ff01',X'62',7", "'other'"
     scenario.create_hits()
     scenario.on_source("CREATE TABLE other (a int)")
-    scenario.marked()
+    scenario.outdated()
     prepare(other, "INSERT other VALUES (1)")
     prepare(ours, "DELETE FROM hits WHERE id = 1")
     try:

@@ -90,7 +90,7 @@ def test_an_unindexed_partition_column_costs_one_scan_for_all_partitions(scenari
     # Small files make the export write each partition in several pieces.
     entry = {"name": "$db.hits", "partition_by": {"column": "created_at", "every": "week"}}
     scenario.configure(entry, staging={"file_size": "10kB"}, source={"limits": {"concurrency": 1}})
-    scenario.look()
+    scenario.poll()
     with scenario.globally("userstat", 1):
         assert scenario.run().total("moved") == 10
     sql = "SELECT rows_read FROM information_schema.table_statistics WHERE table_schema = '$db'"

@@ -138,9 +138,9 @@ def test_every_type_arrives_exactly_by_load_and_by_refresh(either, route):
     )
     insert_every_value(either, cases, 100)
     either.run()
-    either.marked()
+    either.outdated()
     insert_every_value(either, cases, 200)
-    assert either.marked() == {"t": {"2"}}
+    assert either.outdated() == {"t": {"2"}}
     assert either.run().total("moved") == 1
     either.verify()
 
@@ -229,8 +229,8 @@ def test_date_policies_substitute_and_count(either, policy, shown):
     assert sum(c.get(f"zero dates set to {shown or 'NULL'}", 0) for c in counts) == 11
     assert sum(c.get("dates clamped", 0) for c in counts) == 4
 
-    either.marked()
-    marked = either.marked("DELETE FROM t WHERE id IN (3, 6)")
+    either.outdated()
+    marked = either.outdated("DELETE FROM t WHERE id IN (3, 6)")
     assert marked == {"t": {"197001" if shown else "0", "229912"}}
 
 

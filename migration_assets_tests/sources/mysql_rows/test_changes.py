@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from migration_assets.load import merge as patching
+from migration_assets.load import merge
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 from migration_assets.sandbox.server import running
 from migration_assets.sources.mysql import cdc
@@ -196,10 +196,10 @@ def test_a_transaction_is_staged_in_bounded_pieces_and_a_huge_one_reloads(scenar
     monkeypatch.setattr(cdc, "_BATCH_BYTES", 10_000)
     scenario.create(partition_by="none")
     scenario.on_source(f"INSERT t SELECT n + 30, n, REPEAT('x', 20) FROM {numbers(5000)}")
-    scenario.look()
+    scenario.poll()
     assert len(scenario.staged("changes/")) > 3
     assert scenario.apply() == 5000
-    monkeypatch.setattr(patching, "MOST_KEYS", 100)
+    monkeypatch.setattr(merge, "MOST_KEYS", 100)
     scenario.on_source("UPDATE t SET v = -1 WHERE id % 7 = 0")
     assert scenario.run().total("rows") == 5030
     scenario.assert_live()
@@ -213,7 +213,7 @@ def test_reading_a_transaction_takes_far_less_memory_than_its_size(scenario):
     scenario.on_source("BEGIN", *["UPDATE t SET v = v + 1"] * 100, "COMMIT")  # 100 MB
     tracemalloc.start()
     try:
-        scenario.look()
+        scenario.poll()
         assert tracemalloc.get_traced_memory()[1] < 30e6
     finally:
         tracemalloc.stop()
@@ -225,7 +225,7 @@ def test_a_lost_or_damaged_batch_costs_a_reload_and_no_change(scenario):
     scenario.create()
     for spoil in (scenario.delete_staged, lambda key: scenario.write_staged(key, b"PAR1")):
         scenario.on_source("UPDATE t SET v = v + 1 WHERE id = 1")
-        scenario.look()
+        scenario.poll()
         spoil(*scenario.staged("changes/"))
         assert scenario.run().total("rows") == 10
         scenario.assert_live()
@@ -292,7 +292,7 @@ def test_what_could_not_be_exact_is_refused(scenario, options, status, message):
     assert message in scenario.run(expect=status).text
 
 
-def test_a_killed_patch_is_still_ours_after_a_column_is_renamed(scenario):
+def test_a_killed_batch_is_still_ours_after_a_column_is_renamed(scenario):
     scenario.create()
     scenario.on_source("UPDATE t SET v = 1 WHERE id = 1")
     assert Worker(scenario.file, Trap(0, "ATTACH PARTITION", victim=0)).wait() == -9

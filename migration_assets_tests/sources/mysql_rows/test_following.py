@@ -214,7 +214,7 @@ def test_readers_of_the_log_take_turns_and_one_serves_all_tables(either, monkeyp
 
     either.on_source(*(f"CREATE TABLE {t} (id int PRIMARY KEY, s mediumtext)" for t in "tu"))
     either.sync(partition_by="none")
-    either.look()
+    either.poll()
     # More than the sockets hold, so that the server is still sending.
     rows = f"SELECT n, REPEAT('x', 1000000) FROM {numbers(10)}"
     either.on_source(f"INSERT t {rows}", f"INSERT u {rows}")
@@ -222,15 +222,15 @@ def test_readers_of_the_log_take_turns_and_one_serves_all_tables(either, monkeyp
     monkeypatch.setattr(ChangeFinder, "read", held_read)
     with ThreadPoolExecutor() as pool:
         try:
-            looks = [pool.submit(either.look)]
+            polls = [pool.submit(either.poll)]
             wait_for(lambda: reads and doing("Binlog Dump"))
-            looks.append(pool.submit(either.look))
+            polls.append(pool.submit(either.poll))
             wait_for(lambda: doing("User lock"))
             assert doing("Binlog Dump") == 1
         finally:
             released.set()
-    assert all(look.result().keys() == {"t", "u"} for look in looks)
-    assert len(reads) == len(looks)
+    assert all(poll.result().keys() == {"t", "u"} for poll in polls)
+    assert len(reads) == len(polls)
 
 
 def test_a_truncate_that_a_filter_hides_turns_freshness_red_and_is_repaired(

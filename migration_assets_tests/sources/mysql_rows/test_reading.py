@@ -79,9 +79,9 @@ def test_no_damage_to_any_event_crashes_the_reader_or_loses_a_change_in_silence(
         for _ in range(rng.randint(1, 3)):
             damaged[rng.randrange(BODY, len(damaged))] = rng.choice([0, 255, rng.randrange(256)])
         events[at] = bytes(damaged[: rng.choice([None, rng.randrange(BODY, len(damaged))])])
-        marks = TableChanges(collector=Collector(layout, Mock()))
-        ChangeFinder([layout], {NAME: marks}, folds_case=False).read(events)
-        has_noticed = marks.batches() or marks.rewritten
+        changes = TableChanges(collector=Collector(layout, Mock()))
+        ChangeFinder([layout], {NAME: changes}, folds_case=False).read(events)
+        has_noticed = changes.batches() or changes.rewritten
         # Damage to a name makes it another table's event, which only the CRC can tell.
         may_name = events[at][4] in (Kind.TABLE_MAP, Kind.QUERY, Kind.PAYLOAD)
         assert has_noticed or may_name or "delete" not in dml
