@@ -49,8 +49,6 @@ class MySqlSettings(SourceSettings):
     )
     supports_cdc = True
     has_estimates = True
-    # The server's first name is its identity, and its last is the address that the user gave.
-    address_index = -1
 
     type: Literal["mysql"]
     host: Host = Field(description="A name, or `name:port`.")
