@@ -191,6 +191,13 @@ def test_every_link_leads_somewhere(page):
             assert not anchor or anchor in anchors(target)
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    spans = (span.content for span in inline(page, "code_inline"))
+    paths = [span for span in spans if re.fullmatch(r"migration_assets(_tests)?/[\w/.]*", span)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
 def test_the_readme_links_every_page():
     linked = {ROOT / link.attrs["href"] for link in inline(PAGES[0], "link_open")}
     assert set(PAGES[1:]) <= linked
