@@ -74,7 +74,7 @@ class _WithShorthands(GenerateJsonSchema):
 
 
 def _widened(schema: dict[str, Any]) -> dict[str, Any]:
-    """Any scalar may come from a variable, and YAML's numbers and booleans do as text."""
+    """Lets any scalar come from a variable, and YAML's numbers and Booleans stand for text."""
     wide = {_BOUNDS.get(key, key) if "anyOf" in schema else key: v for key, v in schema.items()}
     for key, value in schema.items():
         if key in ("$defs", "properties"):

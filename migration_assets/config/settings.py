@@ -22,14 +22,16 @@ from migration_assets.model.table import TableName
 
 
 def _with_normal_type(data: object) -> object:
+    """Forgives the letter case of `type` and its value, which choose the section's class."""
     if not isinstance(data, dict):
         return data
-    is_type = {key: normal_key(key) == "type" for key in data}
-    return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
+    types = {"type": normal_key(value) for key, value in data.items() if normal_key(key) == "type"}
+    return types | {key: value for key, value in data.items() if normal_key(key) != "type"}
 
 
 # The daemon visits its sensors every 5 s, and would often skip one that asked for just that.
 _EAGER_SECONDS = 3
+# Annotations that choose a section's class from a union.
 BY_TYPE = (Field(discriminator="type"), BeforeValidator(_with_normal_type))
 TargetSettings = ClickHouseTargetSettings | ByteHouseSettings | NoTargetSettings
 

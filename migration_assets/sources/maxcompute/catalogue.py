@@ -26,6 +26,7 @@ _ONLY_BY_SQL = {"VIRTUAL_VIEW": "view", "EXTERNAL_TABLE": "external table"}
 _QUIET_SECONDS = 2
 _UNNAMEABLE = re.compile(r"""[,='"]|^\s|\s$|^$""")
 
+# For `is_deterministic`.
 _KEYWORDS = """
     and or not in is null true false like rlike regexp between case when then else end as div
     distinct from tinyint smallint int bigint float double decimal boolean string varchar char

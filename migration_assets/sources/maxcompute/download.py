@@ -39,6 +39,7 @@ _BROKEN_REPLY = (OSError, EOFError, pa.ArrowInvalid, DecodeError, urllib3.except
 
 _RECORDS_AT_ONCE = 2048
 
+# In bytes: the length of a chunk's size and of its checksum.
 _WORD = 4
 _LARGEST_CHUNK = 2**28
 
