@@ -90,9 +90,8 @@ class ServerSettings(Section):
     # For `init`: the URL schemes that stand for this type, and a URL to show.
     url_schemes: ClassVar[tuple[str, ...]] = ()
     url_example: ClassVar[str] = ""
-    # For messages: what it is called if not by its type, and which of its names is its address.
+    # What messages call it, if not by its type.
     called: ClassVar[str] = ""
-    address_index: ClassVar[int] = 0
 
     @classmethod
     def type_name(cls) -> str:

@@ -25,8 +25,8 @@ def _with_normal_type(data: object) -> object:
     """Forgives the letter case of `type` and its value, which choose the section's class."""
     if not isinstance(data, dict):
         return data
-    types = {"type": normal_key(value) for key, value in data.items() if normal_key(key) == "type"}
-    return types | {key: value for key, value in data.items() if normal_key(key) != "type"}
+    is_type = {key: normal_key(key) == "type" for key in data}
+    return dict(("type", normal_key(v)) if is_type[k] else (k, v) for k, v in data.items())
 
 
 # The daemon visits its sensors every 5 s, and would often skip one that asked for just that.

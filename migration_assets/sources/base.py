@@ -159,19 +159,7 @@ class Source(ABC):
         return []
 
 
-class _Capability(ABC):  # noqa: B024
-    @classmethod
-    def __subclasshook__(cls, other: type) -> bool:
-        """Recognizes the sources that do not declare their capabilities yet."""
-        own = (getattr(other, n, None) is not getattr(Source, n) for n in cls.__abstractmethods__)
-        return (
-            True
-            if cls.__abstractmethods__ and issubclass(other, Source) and all(own)
-            else NotImplemented
-        )
-
-
-class SupportsDryRun(_Capability):
+class SupportsDryRun(ABC):
     """A source that can show its SQL without running it."""
 
     @abstractmethod
@@ -179,7 +167,7 @@ class SupportsDryRun(_Capability):
         """Returns SQL that shows how the partition's rows would be read."""
 
 
-class SupportsPreflight(_Capability):
+class SupportsPreflight(ABC):
     """A source whose reads can lag behind the writes that it has accepted."""
 
     @abstractmethod
@@ -191,7 +179,7 @@ class SupportsPreflight(_Capability):
         """Returns how many seconds each table that is read from a lagging replica is behind."""
 
 
-class SupportsRenames(_Capability):
+class SupportsRenames(ABC):
     """A source that can tell a renamed column from one dropped and another added."""
 
     @abstractmethod
@@ -199,7 +187,7 @@ class SupportsRenames(_Capability):
         """Returns recent renames as (old, new), oldest first."""
 
 
-class SupportsSinglePass(_Capability):
+class SupportsSinglePass(ABC):
     """A source that can read all of a table's partitions in one scan."""
 
     @abstractmethod
@@ -218,7 +206,7 @@ class Choice:
     missing: tuple[Failed | Notice, ...] = ()
 
 
-class SupportsSchedule(_Capability):
+class SupportsSchedule(ABC):
     """A source that chooses partitions by expressions, which may depend on the business date."""
 
     @abstractmethod
@@ -230,7 +218,7 @@ class SupportsSchedule(_Capability):
         """Returns the date on which the table's settings choose this partition, if they tell."""
 
 
-class SupportsParts(_Capability):
+class SupportsParts(ABC):
     """A source that stores ClickHouse parts, which can be moved and compared as bytes."""
 
     @abstractmethod
@@ -242,7 +230,7 @@ class SupportsParts(_Capability):
         """Hashes the stored bytes of each partition for which metadata can."""
 
 
-class SupportsQueries(_Capability):
+class SupportsQueries(ABC):
     """A source that runs ClickHouse SQL over the same rows that `checksums` reads."""
 
     @abstractmethod
@@ -310,7 +298,7 @@ class ChangeLog(ABC):
         """Records that the table's departure has been dealt with."""
 
 
-class SupportsCdc(_Capability):
+class SupportsCdc(ABC):
     """A source that learns of changes from a log (change data capture)."""
 
     @abstractmethod
