@@ -12,27 +12,14 @@ from migration_assets.migration import Migration
 from migration_assets.model.commit_record import CommitRecord, Delivery, Intent, Lineage
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import StagedFile
-from migration_assets.model.table import Table, TableName
+from migration_assets.model.table import TableName
+from migration_assets.plan.planner import existing_tables
 from migration_assets.plan.seals import Seals
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.keys import folder
+from migration_assets.targets.base import WritableTarget
 
 COMMIT_KEY = re.compile(r"(?P<root>receipts/[^/]+/)(?P<kind>published|intents|append\w+)/.+\.json")
-
-
-def read_lineages(bucket: Bucket, match: re.Match[str]) -> Sequence[Lineage]:
-    """Returns the source partitions that a record names. `match` is its key's."""
-    key, kind = match[0], match["kind"]
-    if kind == "published":
-        commit = bucket.read(key, CommitRecord)
-        return commit.lineages if commit else ()
-    if kind == "intents":
-        intent = bucket.read(key, Intent)
-        return [lineage for draft in intent.commits for lineage in draft.lineages] if intent else ()
-    delivery = bucket.read(key, Delivery)
-    return [delivery.lineage] if delivery else ()
-
-
 # What follows a table's folder in a key of ours: the partition, the attempt, and a file.
 # Rejected rows stay, since the target does not have them.
 _OUR_KEY = re.compile(r"[^/]+/(?P<attempt>\d{8}T\d{12}-[0-9a-f]{6})(/(?!rejected-).+|\.json)")
@@ -41,6 +28,8 @@ _PARALLEL_READS = 8
 
 @dataclass(frozen=True)
 class Cleaned:
+    """The staged files of one table that were removed."""
+
     table: str
     files: int
     bytes: int
@@ -49,7 +38,10 @@ class Cleaned:
 
 
 def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> list[Cleaned]:
-    """Seals and receipts stay: they hold no rows, and an unsealed run needs them to be exact."""
+    """Removes the staged files and scratch tables of the sealed tables that match.
+
+    Seals and commit records stay: they hold no rows, and an unsealed run needs them to be exact.
+    """
     seals = Seals(migration)
     chosen = chosen_tables(migration, seals, patterns)
     tables = [t for seal in seals.all if seal.is_confirmed for t in chosen[seal.id] if t.commits]
@@ -73,15 +65,13 @@ def clean(migration: Migration, patterns: Sequence[str], *, dry_run: bool) -> li
             bucket.delete(file.key for file in own)
         results.append(Cleaned(str(name), len(own), sum(file.size for file in own), left))
     if not dry_run:
-        targets = migration.target.describe({table.target for table in tables}).values()
-        migration.target.sweep(
-            [table for table in targets if isinstance(table, Table)], copies=True
-        )
+        targets = existing_tables(migration, {table.target for table in tables})
+        WritableTarget.of(migration.target).sweep(targets, copies=True)
     return results
 
 
 def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]]:
-    """Each file with its attempt, which is empty if we would not name a file so."""
+    """Yields each file with its attempt, which is empty if we would not name a file so."""
     for root in ("exports", "kept", TEMPORARY_ROOT):
         prefix = folder(root, *table)
         for file in bucket.files(prefix):
@@ -90,7 +80,7 @@ def _staged(bucket: Bucket, table: TableName) -> Iterator[tuple[str, StagedFile]
 
 
 def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, set[str]]]:
-    """By source table: those that our receipts name, and those that any others do."""
+    """Returns, by source table, the attempts that our records name, and those that others do."""
     matches = [m for file in bucket.files("receipts/") if (m := COMMIT_KEY.fullmatch(file.key))]
     if all(match["root"] in roots for match in matches):
         return [{}, {}]
@@ -98,9 +88,20 @@ def _attempts(bucket: Bucket, roots: Collection[str]) -> list[dict[TableName, se
     with ThreadPoolExecutor(_PARALLEL_READS) as pool:
         found = pool.map(lambda match: read_lineages(bucket, match), matches)
         for match, lineages in zip(matches, found, strict=True):
+            attempts = ours if match["root"] in roots else theirs
             for lineage in lineages:
-                (ours if match["root"] in roots else theirs)[lineage.table] |= {
-                    lineage.attempt,
-                    lineage.base,
-                }
+                attempts[lineage.table] |= {lineage.attempt, lineage.base}
     return [ours, theirs]
+
+
+def read_lineages(bucket: Bucket, match: re.Match[str]) -> Sequence[Lineage]:
+    """Returns the source partitions that a record names. `match` is its key's."""
+    key, kind = match[0], match["kind"]
+    if kind == "published":
+        commit = bucket.read(key, CommitRecord)
+        return commit.lineages if commit else ()
+    if kind == "intents":
+        intent = bucket.read(key, Intent)
+        return [lineage for draft in intent.commits for lineage in draft.lineages] if intent else ()
+    delivery = bucket.read(key, Delivery)
+    return [delivery.lineage] if delivery else ()

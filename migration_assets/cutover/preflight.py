@@ -1,226 +1,256 @@
-"""Checks the conditions for sealing, other than equal rows."""
+"""Checks the conditions for sealing, other than equal rows.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+To add a check, write a class and put it in `BEFORE_COMPARING` or `AFTER_COMPARING`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from migration_assets.clickhouse.object_mentions import mentions
 from migration_assets.cutover.clean import COMMIT_KEY, read_lineages
 from migration_assets.cutover.readiness import Inspection, difference_obstacle, failure_obstacle
-from migration_assets.load.refresh import leftovers
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.cutover import Check, Finding, Obstacle
+from migration_assets.model.cutover import Check, Finding
 from migration_assets.model.errors import AccessError, MigrationError, TransientError
 from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.plan import Mode
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.dependencies import expected_name, needs_of
 from migration_assets.plan.objects import extra_views
-from migration_assets.plan.planner import VIEW_STORAGE_SUFFIX, target_name
+from migration_assets.plan.planner import VIEW_STORAGE_SUFFIX, existing_tables, target_name
 from migration_assets.plan.scope import Scope, choose_tables
 from migration_assets.plan.seals import Seals
-from migration_assets.staging.bucket import Bucket
+from migration_assets.sources.base import SupportsPreflight
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.staging.keys import folder
-from migration_assets.verify.runner import without_spent_partitions
+from migration_assets.targets.capabilities import ObjectHost
+from migration_assets.verify.runner import extra_partitions
+
+_GRANT_RELOAD = "Grant that, or reload it by hand during the write freeze and accept this obstacle."
+_MEND_DICTIONARY = "Mend its source on the target, so that SYSTEM RELOAD DICTIONARY works."
 
 
-def stale_dictionaries(
-    migration: Migration, catalogue: Catalogue, scope: Scope, *, reloads: bool
-) -> Iterator[Obstacle]:
-    """Reports each that cannot be reloaded. Without `reloads`, it only tries the grant."""
-    host = migration.target.objects()
-    names = [expected_name(migration.settings, n) for n in _in_dependency_order(catalogue, scope)]
-    loaded = host.loaded_dictionaries(names) if host and names else set()
-    for name in filter(loaded.__contains__, names):
-        try:
-            if host:
-                host.reload_dictionary(name, dry_run=not reloads)
-        except TransientError:
-            raise
-        except MigrationError as error:
-            remedy = (
-                "Grant that, or reload it by hand during the write freeze and accept this obstacle."
-                if isinstance(error, AccessError)
-                else "Mend its source on the target, so that SYSTEM RELOAD DICTIONARY works."
+class PreflightCheck(ABC):
+    """One condition for sealing."""
+
+    @abstractmethod
+    def findings(self) -> Iterable[Finding]:
+        """Reports what stands in the way, and what our grants did not let us check."""
+
+
+@dataclass(frozen=True)
+class EarlyCheck(PreflightCheck):
+    """A check that precedes the comparison: rows that left a queue in between would escape both."""
+
+    migration: Migration
+    catalogue: Catalogue
+    scope: Scope
+    # False for `report`, which changes nothing and only tries the grant.
+    reloads: bool
+
+
+class PendingWrites(EarlyCheck):
+    """Writes that the source has accepted, and that reads do not show yet."""
+
+    def findings(self) -> Iterator[Finding]:
+        if isinstance(source := self.migration.source, SupportsPreflight):
+            yield from source.preflight(self.catalogue, self.scope.tables)
+
+
+class StaleDictionaries(EarlyCheck):
+    """Dictionaries on the target that may hold old rows, and cannot be reloaded."""
+
+    def findings(self) -> Iterator[Finding]:
+        host = ObjectHost.optional(self.migration.target)
+        names = [expected_name(self.migration.settings, name) for name in self._affected()]
+        if not (host and names):
+            return
+        for name in filter(host.loaded_dictionaries(names).__contains__, names):
+            try:
+                host.reload_dictionary(name, dry_run=not self.reloads)
+            except TransientError:
+                raise
+            except MigrationError as error:
+                message = f"This dictionary may hold old rows, and cannot be reloaded. {error}"
+                remedy = _GRANT_RELOAD if isinstance(error, AccessError) else _MEND_DICTIONARY
+                yield Check.STALE_DICTIONARY.obstacle(name, message, remedy)
+
+    def _affected(self) -> Iterator[TableName]:
+        """Yields the objects in scope or using a table in scope, each after what it reads."""
+        reads = {
+            name: {used for used, _ in mentions(found.body, name.database)} - {name}
+            for name, found in self.catalogue.objects.items()
+            # Only these are read through. What a materialized view writes is a plain table.
+            if found.engine in ("Dictionary", "View", "Merge")
+        }
+        tables = [t for name, t in self.catalogue.tables.items() if name in self.scope.tables]
+        used = {name for table in tables for name in needs_of(table)}
+        affected = {*self.scope.tables, *(table.stored_in for table in tables)}
+        for name in TopologicalSorter({**dict.fromkeys(used, ()), **reads}).static_order():
+            if not affected.isdisjoint(reads.get(name, ())):
+                affected.add(name)
+            if (name in affected and name in reads) or name in used:
+                yield name
+
+
+class LateCheck(PreflightCheck):
+    """A check of both sides' metadata after the comparison. `patterns` are those of --table."""
+
+    def __init__(self, inspection: Inspection, patterns: Sequence[str]) -> None:
+        self.inspection, self.migration, self.patterns = inspection, inspection.migration, patterns
+
+
+class TableProblems(LateCheck):
+    """Tables that cannot move, and partitions that the source should have and lacks."""
+
+    def findings(self) -> Iterator[Finding]:
+        found = self.inspection.found
+        for name, error in found.problems.items():
+            yield Check.TABLE_PROBLEM.obstacle(name, str(error), "")
+        for missing in self.inspection.scope.missing(found):
+            if isinstance(missing, Failed):
+                yield failure_obstacle(missing)
+
+
+class VanishedTables(LateCheck):
+    """Loaded tables that have left the source. Commit records tell, since they outlast Dagster."""
+
+    def findings(self) -> Iterator[Finding]:
+        migration, present = self.migration, set(self.inspection.catalogue.names)
+        gone = {
+            (name, root)
+            for root in self._roots_to_read()
+            for name in self._loaded_into(root) - present
+            if migration.settings.entry_for(name)
+        }
+        if not gone:
+            return
+        chosen = choose_tables(migration.settings, [*present, *dict(gone)], self.patterns)
+        # A table may be dropped on the source once it has been cut over.
+        confirmed = (seal for seal in Seals(migration).all if seal.is_confirmed)
+        chosen -= {table.source for seal in confirmed for table in seal.tables}
+        for name, root in sorted(gone):
+            target = migration.settings.target_of(name)
+            of_view = TableName(target.database, target.table + VIEW_STORAGE_SUFFIX)
+            found = existing_tables(migration, [target, of_view])
+            kept = [table for table in found if self._root(table) == root]
+            if kept and name in chosen:
+                yield Check.VANISHED_TABLE.obstacle(
+                    name,
+                    f"It was loaded into {kept[0].name}, and the source no longer shows it, so it "
+                    "cannot be compared. It may be detached, dropped, renamed or hidden from our "
+                    "user.",
+                    "Bring it back on the source. If it is meant to be gone, drop it on the target "
+                    "or list it in `exclude`.",
+                )
+
+    def _roots_to_read(self) -> set[str]:
+        """Returns the record folders of targets that have no source now, or are appended to."""
+        migration, inspection = self.migration, self.inspection
+        roots = set(migration.bucket.folders("receipts/"))
+        tables = [state.plan.target for state in inspection.found.targets]
+        others = {target_name(migration, table) for table in inspection.catalogue.tables.values()}
+        for table in (*tables, *existing_tables(migration, others - {t.name for t in tables})):
+            roots -= {self._root(table), folder("receipts", str(table.stored_in))}
+        return roots | {self._root(p.target) for p in inspection.plans if p.mode is Mode.APPEND}
+
+    def _root(self, table: Table) -> str:
+        return CommitRecords(self.migration.bucket, table).root
+
+    def _loaded_into(self, root: str) -> set[TableName]:
+        """Reads one commit record, and one record of each table that was appended."""
+        bucket, samples = self.migration.bucket, {}
+        for file in bucket.files(root):
+            match = COMMIT_KEY.fullmatch(file.key)
+            if match and match["kind"] in ("published", "appended"):
+                samples[tuple(file.key.removeprefix(root).split("/")[:-1][:3])] = match
+        return {own.table for match in samples.values() for own in read_lineages(bucket, match)}
+
+
+class Definitions(LateCheck):
+    """Target tables that are absent, lag the source's definition, or behave otherwise."""
+
+    def findings(self) -> Iterator[Finding]:
+        for plan in self.inspection.plans:
+            if plan.statements and plan.target.uuid:
+                message = f"{plan.target.name} lags the source's definition."
+                yield Check.DEFINITION.obstacle(plan.name, message, "`run` alters it.")
+            elif plan.statements:
+                message = f"{plan.target.name} does not exist yet."
+                yield Check.NOT_LOADED.obstacle(plan.name, message, "`run` creates it.")
+            for own in plan.definition_differences:
+                yield Check.DEFINITION.obstacle(plan.name, own.message, own.remedy, item=own.item)
+
+
+class ExtraRows(LateCheck):
+    """Rows on the target that belong to no partition of the source."""
+
+    def findings(self) -> Iterator[Finding]:
+        inspection = self.inspection
+        for state in () if inspection.scope.partitions else inspection.found.targets:
+            plan, is_empty = state.plan, not any(state.partitions.values())
+            for table in sorted(inspection.former_sources(state)):
+                message = (
+                    f"{plan.target.name} keeps rows of {table} that the source or the file no "
+                    "longer has."
+                )
+                remedy = "`prune` drops those that have left the source."
+                yield Check.EXTRA_ROWS.obstacle(plan.name, message, remedy, item=str(table))
+            if state.aligned:
+                extra = extra_partitions(self.migration, state, inspection.records)
+                yield from map(difference_obstacle, extra)
+            elif is_empty and state.shard_partitions and plan.mode is not Mode.APPEND:
+                notice = Notice(plan.name, "The source is empty, and the target is not.")
+                yield difference_obstacle(notice)
+
+
+class ExtraViews(LateCheck):
+    """Materialized views that only the target has, and that write to the migrated tables."""
+
+    def findings(self) -> Iterator[Finding]:
+        inspection = self.inspection
+        views = extra_views(self.migration, inspection.catalogue, inspection.plans)
+        for view, table in views.items():
+            message = (
+                f"This materialized view writes to {table} on the target, and the source has no "
+                "such view, so inserts would have another effect there."
             )
-            message = f"This dictionary may hold old rows, and cannot be reloaded. {error}"
-            yield Check.STALE_DICTIONARY.obstacle(name, message, remedy)
+            yield Check.EXTRA_VIEW.obstacle(view, message, "Drop it on the target.")
 
 
-def _in_dependency_order(catalogue: Catalogue, scope: Scope) -> list[TableName]:
-    """Lists the objects in scope and those that use a table in scope, each after what it reads."""
-    reads = {
-        name: {used for used, _ in mentions(found.body, name.database)} - {name}
-        for name, found in catalogue.objects.items()
-        # Only these are read through. What a materialized view writes is a table like any other.
-        if found.engine in ("Dictionary", "View", "Merge")
-    }
-    tables = [table for name, table in catalogue.tables.items() if name in scope.tables]
-    used = {name for table in tables for name in needs_of(table)}
-    affected = {*scope.tables, *(table.stored_in for table in tables)}
-    ordered = []
-    for name in TopologicalSorter({**dict.fromkeys(used, ()), **reads}).static_order():
-        if name in affected or not affected.isdisjoint(reads.get(name, ())):
-            affected.add(name)
-        if (name in affected and name in reads) or name in used:
-            ordered.append(name)
-    return ordered
+class TargetReplicas(LateCheck):
+    """Replicas of the target that could not serve the application yet."""
+
+    def findings(self) -> list[Finding]:
+        tables = [plan.target for plan in self.inspection.plans if plan.target.uuid]
+        return self.migration.target.preflight(tables)
 
 
-def vanished_tables(patterns: Sequence[str], inspection: Inspection) -> Iterator[Obstacle]:
-    """Goes by the receipts, so that it also works after Dagster's state was lost."""
-    migration, bucket = inspection.migration, inspection.migration.bucket
-    settings, present = migration.settings, set(inspection.catalogue.names)
-    roots = set(bucket.folders("receipts/")) - _roots_in_use(inspection)
-    roots |= {
-        CommitRecords(bucket, p.target).root for p in inspection.plans if p.mode is Mode.APPEND
-    }
-    gone = {
-        (name, root)
-        for root in roots
-        for name in _loaded_into(bucket, root) - present
-        if settings.entry_for(name)
-    }
-    if not gone:
-        return
-    chosen = choose_tables(settings, [*present, *(name for name, _ in gone)], patterns)
-    # A table may be dropped on the source once it has been cut over.
-    chosen -= {t.source for seal in Seals(migration).all if seal.is_confirmed for t in seal.tables}
-    for name, root in sorted(gone):
-        target = settings.target_of(name)
-        of_view = TableName(target.database, target.table + VIEW_STORAGE_SUFFIX)
-        found = migration.target.describe([target, of_view]).values()
-        kept = [t for t in found if isinstance(t, Table) and CommitRecords(bucket, t).root == root]
-        if kept and name in chosen:
-            yield Check.VANISHED_TABLE.obstacle(
-                name,
-                f"It was loaded into {kept[0].name}, and the source no longer shows it, so it "
-                "cannot be compared. It may be detached, dropped, renamed or hidden from our user.",
-                "Bring it back on the source. If it is meant to be gone, drop it on the target or "
-                "list it in `exclude`.",
-            )
-
-
-def _roots_in_use(inspection: Inspection) -> set[str]:
-    """Returns the receipts' folders of the tables that the source still feeds."""
-    migration = inspection.migration
-    tables = [state.plan.target for state in inspection.found.targets]
-    others = {target_name(migration, table) for table in inspection.catalogue.tables.values()}
-    others -= {table.name for table in tables}
-    tables += [t for t in migration.target.describe(others).values() if isinstance(t, Table)]
-    by_name = {folder("receipts", str(table.stored_in)) for table in tables}
-    return by_name | {CommitRecords(migration.bucket, table).root for table in tables}
-
-
-def _loaded_into(bucket: Bucket, root: str) -> set[TableName]:
-    """Reads one receipt, and one record of each table that was appended."""
-    samples = {}
-    for file in bucket.files(root):
-        if (match := COMMIT_KEY.fullmatch(file.key)) and match["kind"] in (
-            "published",
-            "appended",
-        ):
-            samples[tuple(file.key.removeprefix(root).split("/")[:-1][:3])] = match
-    return {lineage.table for match in samples.values() for lineage in read_lineages(bucket, match)}
+BEFORE_COMPARING = (PendingWrites, StaleDictionaries)
+AFTER_COMPARING = (
+    TableProblems,
+    VanishedTables,
+    Definitions,
+    ExtraRows,
+    ExtraViews,
+    TargetReplicas,
+)
 
 
 def before_comparing(
     migration: Migration, catalogue: Catalogue, scope: Scope, *, reloads: bool
 ) -> list[Finding]:
-    """Looks for writes that are still on their way, and for dictionaries that hold old rows.
-
-    This must precede the comparison: rows that left a queue in between would escape both.
-    """
-    return migration.retrying(
-        lambda: [
-            *migration.source.preflight(catalogue, scope.tables),
-            *stale_dictionaries(migration, catalogue, scope, reloads=reloads),
-        ]
-    )
+    """Runs the checks that must precede the comparison of rows."""
+    return _run(migration, [own(migration, catalogue, scope, reloads) for own in BEFORE_COMPARING])
 
 
 def after_comparing(inspection: Inspection, patterns: Sequence[str]) -> list[Finding]:
-    """Checks both sides' metadata as the last look found it. `patterns` are those of --table."""
-    checks: list[Callable[[Inspection], Iterable[Finding]]] = [
-        _table_problems,
-        partial(vanished_tables, patterns),
-        _definitions,
-        _extra_rows,
-        _extra_views,
-        _target_replicas,
-    ]
-    return inspection.migration.retrying(
-        lambda: [found for check in checks for found in check(inspection)]
-    )
+    """Runs the checks of the metadata that the last inspection read."""
+    return _run(inspection.migration, [own(inspection, patterns) for own in AFTER_COMPARING])
 
 
-def _table_problems(inspection: Inspection) -> Iterator[Obstacle]:
-    for name, error in inspection.found.problems.items():
-        yield Check.TABLE_PROBLEM.obstacle(name, str(error), "")
-    yield from (
-        failure_obstacle(m)
-        for m in inspection.scope.missing(inspection.found)
-        if isinstance(m, Failed)
-    )
-
-
-def _definitions(inspection: Inspection) -> Iterator[Obstacle]:
-    for plan in inspection.plans:
-        if plan.statements and plan.target.uuid:
-            message = f"{plan.target.name} lags the source's definition."
-            yield Check.DEFINITION.obstacle(plan.name, message, "`run` alters it.")
-        elif plan.statements:
-            message = f"{plan.target.name} does not exist yet."
-            yield Check.NOT_LOADED.obstacle(plan.name, message, "`run` creates it.")
-        for found in plan.definition_differences:
-            yield Check.DEFINITION.obstacle(plan.name, found.message, found.remedy, item=found.item)
-
-
-def _extra_rows(inspection: Inspection) -> Iterator[Obstacle]:
-    for state in () if inspection.scope.partitions else inspection.found.targets:
-        plan = state.plan
-        for table in sorted({table for table, _ in inspection.former_lineages(state)}):
-            yield Check.EXTRA_ROWS.obstacle(
-                plan.name,
-                f"{plan.target.name} keeps rows of {table} that the source or the file no longer "
-                "has.",
-                "`prune` drops those that have left the source.",
-                item=str(table),
-            )
-        if state.aligned:
-            extra = leftovers(
-                without_spent_partitions(inspection.migration, state), inspection.records
-            )
-            yield from map(difference_obstacle, extra)
-        elif (
-            state.shard_partitions
-            and not any(state.partitions.values())
-            and plan.mode is not Mode.APPEND
-        ):
-            yield difference_obstacle(
-                Notice(plan.name, "The source is empty, and the target is not.")
-            )
-
-
-def _extra_views(inspection: Inspection) -> Iterator[Obstacle]:
-    host = inspection.migration.target.objects()
-    views = (
-        extra_views(inspection.migration, host, inspection.catalogue, inspection.plans)
-        if host
-        else {}
-    )
-    for view, table in views.items():
-        yield Check.EXTRA_VIEW.obstacle(
-            view,
-            f"This materialized view writes to {table} on the target, and the source has no such "
-            "view, so inserts would have another effect there.",
-            "Drop it on the target.",
-        )
-
-
-def _target_replicas(inspection: Inspection) -> list[Finding]:
-    return inspection.migration.target.preflight(
-        [p.target for p in inspection.plans if p.target.uuid]
-    )
+def _run(migration: Migration, checks: Sequence[PreflightCheck]) -> list[Finding]:
+    return migration.retrying(lambda: [found for check in checks for found in check.findings()])

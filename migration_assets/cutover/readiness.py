@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.commit_record import CommitRecord
+from migration_assets.model.commit_record import CommitRecord, Lineage
 from migration_assets.model.cutover import Check, Obstacle
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.outcome import Failed, Notice, Outcome, Verified
@@ -26,6 +26,7 @@ from migration_assets.plan.survey import (
     survey,
     target_version,
 )
+from migration_assets.sources.base import SupportsCdc
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.verify.stamps import ContentStamps, content_stamps, version_stamp
 
@@ -55,6 +56,8 @@ class Depth(Enum):
 
 
 class Stamps(NamedTuple):
+    """What a partition's last passed check holds for: see `verify/stamps.py`."""
+
     versions: str = ""
     content: str = ""
 
@@ -112,10 +115,9 @@ class Inspection:
     @property
     def plans(self) -> list[TablePlan]:
         """Those of the tables in scope."""
-        plans = (plan for state in self.found.targets for plan in state.plans)
-        return [plan for plan in plans if plan.name in self.scope.tables]
+        return [plan for plan in self.found.plans if plan.name in self.scope.tables]
 
-    # These are read on demand: a cutover's first look needs none, and writes are frozen.
+    # These are read on demand: a cutover's first inspection needs none, and writes are frozen.
     @cached_property
     def records(self) -> dict[TableName, dict[str, Record]]:
         return self.state_store.records(list(self.found.partitions))
@@ -131,32 +133,36 @@ class Inspection:
         states = self.found.targets
         contents = {} if self._depth is Depth.FULL else content_stamps(self.migration, states)
         with ThreadPoolExecutor(_PARALLEL_TABLES) as pool:
-            watched = list(pool.map(partial(self._watched, self.log_trusted_since), states))
+            trusted = list(pool.map(partial(self._trusted_ids, self.log_trusted_since), states))
         return {
-            (standing.plan.name, standing.partition.key): standing
-            for state, ids in zip(states, watched, strict=True)
+            (plan.name, standing.partition.key): standing
+            for state, ids in zip(states, trusted, strict=True)
             for plan in state.plans
             for standing in self._standings(state, plan, contents, ids)
         }
 
-    def former_lineages(self, state: TargetState) -> set[tuple[TableName, str]]:
-        """Source partitions whose rows the target keeps among those of the present ones."""
-        plan = state.plan
-        if plan.mode is Mode.APPEND or not (keys := _with_room(state)):
+    def former_sources(self, state: TargetState) -> set[TableName]:
+        """Finds the tables of source partitions that are gone, and whose rows lie among others."""
+        if state.plan.mode is Mode.APPEND or not (keys := _with_room(state)):
             return set()
         # There a partition may rightly be unlisted, as long as its table is not.
-        may_go = state.is_partial or any(own.has_ttl for own in state.plans)
-        commits, fed = self.published(state.plan), _source_partitions(state)
+        may_go = state.is_partial or any(plan.has_ttl for plan in state.plans)
+        commits = self.published(state.plan)
         return {
-            lineage.name
+            lineage.table
             for key in keys & commits.keys()
             for lineage in commits[key].lineages
-            if lineage.written.rows and lineage.name not in fed
+            if lineage.written.rows and not _is_listed(state, lineage)
             if not (may_go and lineage.table in state.partitions)
         }
 
+    def position(self, table: TableName) -> str:
+        """Returns the place in the source's log that this inspection reached, if it has a log."""
+        source = self.migration.source
+        return source.position(table) if isinstance(source, SupportsCdc) else ""
+
     def published(self, plan: TablePlan) -> dict[str, CommitRecord]:
-        """Reads the receipts of the plan's target, by target partition."""
+        """Reads the commit records of the plan's target, by target partition."""
         table = plan.target
         if table.name not in self._commits:
             commits = CommitRecords(self.migration.bucket, table)
@@ -164,20 +170,16 @@ class Inspection:
         return self._commits[table.name]
 
     def _standings(
-        self, state: TargetState, plan: TablePlan, contents: ContentStamps, watched: set[str]
+        self, state: TargetState, plan: TablePlan, contents: ContentStamps, trusted: set[str]
     ) -> Iterator[Standing]:
-        chosen = self.scope.choose(plan.name, state.partitions[plan.name].values())
+        chosen = self.scope.chosen(state, plan.name)
         stale = {partition.id for partition in state.stale(plan, self.records)}
-        logged = {p.id for p in chosen if p.id in watched and p.is_versioned}
+        logged = {p.id for p in chosen if p.id in trusted and p.is_versioned}
         asked = (logged & stale) | {p.id for p in chosen if (plan.name, p.id) in contents}
         earlier = self._history.stamps(plan.name, [p.key for p in chosen if p.id in asked])
         whole = "" if state.aligned else target_version(state.plan, state.shard_partitions)
         for partition in chosen:
-            shard_partitions, last = (
-                state.watched(partition.id),
-                earlier.get(partition.key, Stamps()),
-            )
-            basis = None
+            last, basis = earlier.get(partition.key, Stamps()), None
             if last.content and last.content == contents.get((plan.name, partition.id)):
                 basis = Basis.CONTENT
             elif partition.id in logged and (
@@ -185,84 +187,59 @@ class Inspection:
                 or (last.versions and last.versions == version_stamp(state, plan, partition))
             ):
                 basis = Basis.LOG
+            shards = state.watched(partition.id)
+            versions = plan.config_hash, partition.version, whole or target_version(plan, shards)
             record = self.records[plan.name].get(partition.key, Record())
-            yield Standing(
-                plan,
-                partition,
-                (
-                    plan.config_hash,
-                    partition.version,
-                    whole or target_version(plan, shard_partitions),
-                ),
-                is_loaded=not plan.statements and bool(shard_partitions or record.partition),
-                seems_current=partition.id not in stale,
-                basis=basis,
-            )
+            is_loaded = not plan.statements and bool(shards or record.partition)
+            yield Standing(plan, partition, versions, is_loaded, partition.id not in stale, basis)
 
-    def _watched(self, trusted: Collection[TableName], state: TargetState) -> set[str]:
+    def _trusted_ids(self, tables: Collection[TableName], state: TargetState) -> set[str]:
         """Returns the ids of the source partitions whose versions `--quick` may rely on."""
-        plan, ids = state.plan, {key for _, key in _source_partitions(state)}
-        if not all(own.name in trusted for own in state.plans):
+        plan, ids = state.plan, set[str]().union(*state.partitions.values())
+        if not all(own.name in tables for own in state.plans):
             return set()
         # Appended rows lie among others, where no version shows what became of them.
         if plan.mode is Mode.APPEND or not plan.target.engine.has_parts:
             return set()
         if state.aligned:
-            return ids - self._doubtful(state)
+            # Rows stay when their table or partition leaves, and neither version moves.
+            return ids - {key for key in _with_room(state) if not self._is_all_listed(state, key)}
         return ids if self.migration.retrying(lambda: self._is_as_published(state)) else set()
 
-    def _doubtful(self, state: TargetState) -> set[str]:
-        """Rows stay when their table or partition leaves, and neither version moves."""
-        if not (keys := _with_room(state)):
-            return set()
-        commits, fed = self.published(state.plan), _source_partitions(state)
-        return {
-            key
-            for key in keys
-            if key not in commits or not fed.issuperset(f.name for f in commits[key].lineages)
-        }
-
     def _is_as_published(self, state: TargetState) -> bool:
-        """Where partitions do not line up, only receipts tell that no other rows are there."""
+        """Returns whether the commit records account for all of a repartitioned target."""
         if not state.plan.target.uuid:
             return False
-        commits, fed = self.published(state.plan), _source_partitions(state)
+        commits = self.published(state.plan)
         live = group_by_partition(self.migration.target.open(state.plan).shard_partitions())
-        return all(
-            key in commits
-            and commits[key].describes(shard_partitions)
-            and fed.issuperset(lineage.name for lineage in commits[key].lineages)
-            for key, shard_partitions in live.items()
-        )
+        return all(self._is_all_listed(state, k) and commits[k].describes(live[k]) for k in live)
+
+    def _is_all_listed(self, state: TargetState, key: str) -> bool:
+        """Returns whether a target partition has a commit record, with no source that is gone."""
+        commit = self.published(state.plan).get(key)
+        return commit is not None and all(_is_listed(state, own) for own in commit.lineages)
 
 
-def _source_partitions(state: TargetState) -> set[tuple[TableName, str]]:
-    return {(table, key) for table, listed in state.partitions.items() for key in listed}
+def _is_listed(state: TargetState, lineage: Lineage) -> bool:
+    return lineage.partition in state.partitions.get(lineage.table, ())
 
 
 def _with_room(state: TargetState) -> set[str]:
-    """The fed partitions of the target, but for those whose counts leave no room for other rows."""
-    held = {shard_partition.partition for shard_partition in state.shard_partitions}
+    """Returns the loaded target partitions whose counts leave room for rows of former sources."""
     if not state.aligned:
-        return held
-    return {
-        key
-        for _, key in _source_partitions(state)
-        if key in held and not _is_accounted_for(state, key)
-    }
-
-
-def _is_accounted_for(state: TargetState, key: str) -> bool:
-    """Whether every row is copied, and the target has just as many as its feeders."""
+        return state.held
+    loaded = state.held & set[str]().union(*state.partitions.values())
     for plan in state.plans:
         merges = plan.source.engine.merges_rows or plan.target.engine.merges_rows
         if merges or plan.where or plan.has_ttl or plan.transforms or plan.shape:
-            return False
-    source_partitions = [listed[key] for listed in state.partitions.values() if key in listed]
-    held = sum(shard_partition.rows for shard_partition in state.watched(key).values())
-    return all(own.has_exact_rows for own in source_partitions) and held == sum(
-        own.rows for own in source_partitions
-    )
+            return loaded  # The counts need not agree.
+    return {key for key in loaded if not _has_equal_counts(state, key)}
+
+
+def _has_equal_counts(state: TargetState, key: str) -> bool:
+    sources = [listed[key] for listed in state.partitions.values() if key in listed]
+    held = sum(shard.rows for shard in state.watched(key).values())
+    return all(own.has_exact_rows for own in sources) and held == sum(own.rows for own in sources)
 
 
 @dataclass(frozen=True)
@@ -282,7 +259,7 @@ class Result:
         return self.basis is Basis.CONTENT or self.verified is not None
 
     def is_of(self, standing: Standing) -> bool:
-        """Whether its scan began at the versions that the partition still has."""
+        """Returns whether its scan began at the versions that the partition still has."""
         return self.before is not None and self.before.versions == standing.versions
 
 
@@ -307,21 +284,26 @@ class Evidence:
         return due
 
     def add(self, before: Inspection, outcomes: Iterable[Outcome]) -> None:
-        """Takes in the outcomes of a scan that began after this look."""
+        """Takes in the outcomes of a scan that began after this inspection."""
+
+        def note(name: Name, state: State, detail: str, verified: Verified | None = None) -> None:
+            if standing := before.standings.get(name):
+                self.results[name] = Result(state, Basis.SCAN, detail, standing, verified)
+
         for outcome in outcomes:
             match outcome:
                 case Verified(plan=plan, partition=partition, verdict=verdict):
                     detail = "" if verdict == "equal" else f"{verdict}: {outcome.comparison}"
-                    name = plan.name, partition.key
-                    self._note(before, name, _VERDICTS[verdict], detail, outcome)
+                    note((plan.name, partition.key), _VERDICTS[verdict], detail, outcome)
                 case Failed(table=table, message=message):
                     self.obstacles.append(failure_obstacle(outcome))
                     for partition in outcome.partitions:
-                        self._note(before, (table, partition.key), State.UNCHECKED, message)
+                        note((table, partition.key), State.UNCHECKED, message)
                 case Notice(is_difference=True):
                     self.obstacles.append(difference_obstacle(outcome))
 
     def result(self, standing: Standing) -> Result:
+        """Returns what is known of a partition as it stands now."""
         if not standing.is_loaded:
             return Result(State.NOT_LOADED)
         return self._known(standing) or Result(State.BEHIND, detail="it changed during the check")
@@ -337,15 +319,12 @@ class Evidence:
         return [plan.name for plan in whole if not plan.statements and plan.name not in assumed]
 
     def has_only_unlogged_differences(self, inspection: Inspection) -> bool:
-        """Whether scans found differences, and no version shows a writer that would explain any."""
-        pairs = [(standing, self.result(standing)) for standing in inspection.standings.values()]
-        differing = [pair for pair in pairs if pair[1].state is not State.VERIFIED]
+        """Returns whether scans found differences, of which no version explains any."""
+        found = ((own, self.result(own)) for own in inspection.standings.values())
+        differing = [(own, result) for own, result in found if result.state is not State.VERIFIED]
         return bool(differing) and all(
-            result.verified
-            and result.before
-            and result.before.seems_current
-            and result.is_of(standing)
-            for standing, result in differing
+            result.verified and result.before and result.before.seems_current and result.is_of(own)
+            for own, result in differing
         )
 
     def forget_differences(self) -> None:
@@ -360,17 +339,6 @@ class Evidence:
         if found and (found.state is not State.VERIFIED or found.is_of(standing)):
             return found
         return Result(State.VERIFIED, standing.basis) if standing.basis else None
-
-    def _note(
-        self,
-        inspection: Inspection,
-        name: Name,
-        state: State,
-        detail: str,
-        verified: Verified | None = None,
-    ) -> None:
-        if standing := inspection.standings.get(name):
-            self.results[name] = Result(state, Basis.SCAN, detail, standing, verified)
 
 
 def failure_obstacle(failed: Failed) -> Obstacle:

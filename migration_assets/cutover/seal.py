@@ -16,16 +16,20 @@ from migration_assets.model.cutover import Obstacle, Seal, SealedTable
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
+from migration_assets.plan.planner import existing_tables
 from migration_assets.plan.scope import choose_tables
 from migration_assets.plan.seals import Seals, selection_of
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.staging.keys import new_attempt
 from migration_assets.staging.seals import read_seals, remove_seal, write_seal
+from migration_assets.targets.base import WritableTarget
+from migration_assets.targets.capabilities import ChangeApplier, SealStore
 
 
 def refuse_splitting(
     migration: Migration, names: Sequence[TableName], chosen: Collection[TableName]
 ) -> None:
+    """Raises if the chosen tables include only some of those that have one target."""
     target_of = migration.settings.target_of
     targets = {target_of(name) for name in chosen}
     for name in names:
@@ -34,6 +38,7 @@ def refuse_splitting(
 
 
 def draft_seal(inspection: Inspection, *, is_whole: bool) -> Seal:
+    """Returns an unconfirmed seal on the inspected tables."""
     migration = inspection.migration
     return Seal(
         id=new_attempt(),
@@ -47,12 +52,13 @@ def draft_seal(inspection: Inspection, *, is_whole: bool) -> Seal:
 
 
 def hold(inspection: Inspection, seal: Seal) -> None:
-    """Once this returns, no run can write to the tables."""
+    """Writes the unconfirmed seal and fences off running loads, so that none can write any more."""
     write_seal(inspection.migration.bucket, seal)
     # A new one ranks above every run that missed the seal.
     migration = Migration(inspection.migration.settings)
     plans = [state.plan for state in inspection.found.targets if state.plan.target.uuid]
-    migration.retrying(lambda: migration.target.sweep([plan.target for plan in plans]))
+    target = WritableTarget.of(migration.target)
+    migration.retrying(lambda: target.sweep([plan.target for plan in plans]))
     for plan in plans:
         if plan.mode is Mode.APPEND:
             _take_pending_appends(migration, plan)
@@ -70,9 +76,7 @@ def confirm(inspection: Inspection, seal: Seal, accepted: Sequence[Obstacle]) ->
         tables=_sealed_tables(inspection),
         accepted=tuple(obstacle.id for obstacle in accepted),
     )
-    _let_inserts_win(
-        migration, [plan.target for plan in inspection.plans if plan.source.syncs_rows]
-    )
+    _let_inserts_win(migration, [p.target for p in inspection.plans if p.source.syncs_rows])
     _store(migration, seal)
     return seal
 
@@ -82,17 +86,15 @@ def complete_earlier(migration: Migration, seals: Seals) -> None:
     settings, done = migration.settings, {seal.id for seal in seals.on_the_target}
     for seal in seals.all:
         if seal.is_confirmed and seal.id not in done and (tables := seals.tables_of(seal)):
-            names = [
-                t.target for t in tables if (e := settings.entry_for(t.source)) and e.syncs_rows
-            ]
-            found = migration.target.describe(names).values()
-            _let_inserts_win(migration, [table for table in found if isinstance(table, Table)])
-            migration.target.seal_tables().write(seal)
+            entries = [(table.target, settings.entry_for(table.source)) for table in tables]
+            names = [name for name, entry in entries if entry and entry.syncs_rows]
+            _let_inserts_win(migration, existing_tables(migration, names))
+            SealStore.of(migration.target).write(seal)
 
 
 def withdraw(migration: Migration, seal: Seal) -> None:
     """Removes a seal. The staging folder's goes last, so that a retry still finds it."""
-    migration.target.seal_tables().remove(seal)
+    SealStore.of(migration.target).remove(seal)
     remove_seal(migration.bucket, seal)
 
 
@@ -107,7 +109,7 @@ def withdraw_unconfirmed(migration: Migration) -> None:
 def chosen_tables(
     migration: Migration, seals: Seals, patterns: Sequence[str]
 ) -> dict[str, list[SealedTable]]:
-    """By seal id. The source is not asked, since it may be gone."""
+    """Returns the sealed tables that match, by seal id. It spares the source, which may be gone."""
     own = {seal.id: seals.tables_of(seal) for seal in seals.all}
     names = sorted({table.source for tables in own.values() for table in tables})
     chosen = choose_tables(migration.settings, names, patterns) if names else frozenset()
@@ -116,6 +118,7 @@ def chosen_tables(
 
 
 def unseal(migration: Migration, patterns: Sequence[str]) -> list[TableName]:
+    """Lifts the seals from the tables that match, and returns their names."""
     seals = Seals(migration)
     chosen = chosen_tables(migration, seals, patterns)
     targets = {table.target for tables in chosen.values() for table in tables}
@@ -131,15 +134,15 @@ def unseal(migration: Migration, patterns: Sequence[str]) -> list[TableName]:
 
 
 def _store(migration: Migration, seal: Seal) -> None:
-    """The staging folder's copy overrules the target's, so it is written last."""
+    """Writes both copies. The staging folder's overrules the target's, so it goes last."""
     if seal.is_confirmed:
-        migration.retrying(lambda: migration.target.seal_tables().write(seal))
+        migration.retrying(lambda: SealStore.of(migration.target).write(seal))
     write_seal(migration.bucket, seal)
 
 
 def _let_inserts_win(migration: Migration, tables: Sequence[Table]) -> None:
     for table in (table for table in tables if table.uuid):
-        migration.retrying(partial(migration.target.change_applier().let_inserts_win, table))
+        migration.retrying(partial(ChangeApplier.of(migration.target).let_inserts_win, table))
 
 
 def _sealed_tables(inspection: Inspection) -> tuple[SealedTable, ...]:
@@ -150,7 +153,7 @@ def _sealed_tables(inspection: Inspection) -> tuple[SealedTable, ...]:
             target=plan.target.name,
             uuid=plan.target.uuid,
             commits=CommitRecords(migration.bucket, plan.target).root,
-            position=migration.source.position(plan.name),
+            position=inspection.position(plan.name),
             versions={p.key: p.version for p in state.partitions[plan.name].values()},
         )
         for state in inspection.found.targets
@@ -162,10 +165,10 @@ def _sealed_tables(inspection: Inspection) -> tuple[SealedTable, ...]:
 
 
 def _take_pending_appends(migration: Migration, plan: TablePlan) -> None:
-    """A sweep spares rows that are bound to be appended, and their run could still deliver them."""
+    """Takes over the pending appends, which a sweep spares and their run could still deliver."""
 
     def take() -> bool:
-        with migration.target.open(plan).lock(None) as lock:
+        with WritableTarget.of(migration.target).open(plan).lock(None) as lock:
             return bool(lock.pending_appends())
 
     if migration.retrying(take):

@@ -1,7 +1,7 @@
 """Turns what the checks and scans found into a report with one verdict."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
@@ -14,59 +14,10 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.report import Basis, PartitionReport, Report, State, TableReport
 from migration_assets.model.table import TableName
-from migration_assets.overview.preview import conversions_of, described_server
-from migration_assets.overview.status import count_partitions
+from migration_assets.overview.preview import conversions_of
+from migration_assets.overview.status import lag_seconds
 from migration_assets.plan.seals import Seals
 from migration_assets.plan.transforms import describe
-
-
-def complete_row_counts(inspection: Inspection, evidence: Evidence, report: Report) -> None:
-    """May read the source's rows, so it comes after the seal, when nobody is waiting."""
-    plans = {str(plan.name): plan for plan in inspection.plans}
-    for table in report.tables:
-        plan = plans[table.table]
-        by_id = {
-            inspection.standings[plan.name, p.partition].partition.id: p for p in table.partitions
-        }
-        for key, partition in by_id.items():
-            verified = evidence.result(
-                inspection.standings[plan.name, partition.partition]
-            ).verified
-            if whole := verified and (verified.whole or verified.comparison):
-                partition.show(whole.expected, whole.found)
-            elif partition.basis is Basis.LOG and plan.row_key:
-                # Its last check covered only a batch of changes.
-                commit = inspection.published(plan).get(key)
-                partition.show(*[commit.checksum if commit else EMPTY] * 2)
-            if partition.state is State.VERIFIED and partition.source_rows is not None:
-                # A check counts the rows that are meant to arrive.
-                lost = 0 if plan.mode is Mode.APPEND else partition.conflicting_rows
-                partition.source_rows += partition.rejected_rows + lost
-        # The verdict stands without these counts.
-        with suppress(MigrationError):
-            _count_on_source(inspection, plan, by_id)
-
-
-def _count_on_source(
-    inspection: Inspection, plan: TablePlan, by_id: Mapping[str, PartitionReport]
-) -> None:
-    """Counts the partitions whose checks, if they have any, did not read the source."""
-    uncounted = {}
-    for key, partition in by_id.items():
-        listed = inspection.standings[plan.name, partition.partition].partition
-        if partition.state is State.NOT_LOADED and not partition.scanned:
-            partition.target_rows = None if plan.statements and plan.target.uuid else 0
-            partition.source_checksum = partition.target_checksum = ""
-        elif not plan.source.skipped_changes:
-            continue
-        if listed.has_exact_rows and not (plan.where or plan.source.merges_change_rows):
-            partition.source_rows = listed.rows
-        else:
-            partition.source_rows, uncounted[key] = None, partition
-    found = inspection.migration.source.checksums(plan, list(uncounted)) if uncounted else {}
-    for key, partition in uncounted.items():
-        partition.source_rows = found.get(key, EMPTY).rows
-
 
 _MOST_PARTITIONS_NAMED = 5
 # For each state that is an obstacle: its check, what it means, and the remedy.
@@ -87,6 +38,7 @@ _MEANINGS = {
 
 
 def moment(seconds: float) -> str:
+    """Formats a time as reports and seals give it."""
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
@@ -97,18 +49,16 @@ def build_report(
     accepted: Collection[str],
 ) -> Report:
     """Gives the verdict. The figures that it does not need are added afterwards."""
-    migration, scope = inspection.migration, inspection.scope
+    migration, catalogue, scope = inspection.migration, inspection.catalogue, inspection.scope
     standings: dict[TableName, list[Standing]] = {plan.name: [] for plan in inspection.plans}
-    for (name, _), standing in inspection.standings.items():
-        standings[name].append(standing)
+    for name, key in sorted(inspection.standings, key=lambda name: _in_natural_order(name[1])):
+        standings[name].append(inspection.standings[name, key])
     seals = {n: s for n, s in Seals(migration).on_sources(standings).items() if s.is_confirmed}
     tables = [
-        _table(inspection, evidence, p, standings[p.name], seals.get(p.name))
-        for p in inspection.plans
+        _table(inspection, evidence, plan, standings[plan.name], seals.get(plan.name))
+        for plan in inspection.plans
     ]
-    objects = preview_objects(
-        migration, inspection.catalogue, scope, inspection.state_store, inspection.found
-    )
+    objects = preview_objects(migration, catalogue, scope, inspection.state_store, inspection.found)
     found = [
         *(finding for finding in findings if isinstance(finding, Obstacle)),
         *_of_objects(objects),
@@ -119,15 +69,14 @@ def build_report(
     by_id = {obstacle.id: obstacle for obstacle in found}
     accepted = {*accepted, *(known for seal in seals.values() for known in seal.accepted)}
     obstacles = [obstacle for obstacle in by_id.values() if obstacle.id not in accepted]
-    skipped = {str(n): why for n, why in inspection.catalogue.skipped.items() if n in scope.tables}
-    is_whole = all(map(scope.is_whole, inspection.catalogue.names))
-    settings = migration.settings
+    skipped = {str(n): why for n, why in catalogue.skipped.items() if n in scope.tables}
+    is_whole = all(map(scope.is_whole, catalogue.names))
     return Report(
         ok=not obstacles,
         verdict="not ready" if obstacles else "ready" if is_whole else "partial",
         at=moment(inspection.at),
-        source=described_server(settings.source.type, migration.source_facts),
-        target=described_server(settings.target.type, migration.target_facts),
+        source=migration.settings.source.describe_server(migration.source_facts),
+        target=migration.settings.target.describe_server(migration.target_facts),
         obstacles=obstacles,
         accepted=[obstacle for obstacle in by_id.values() if obstacle.id in accepted],
         checks_not_made=[f for f in dict.fromkeys(findings) if isinstance(f, CheckNotMade)],
@@ -145,33 +94,29 @@ def _table(
     standings: Sequence[Standing],
     seal: Seal | None,
 ) -> TableReport:
-    partitions, lagging = [], set()
-    for standing in sorted(standings, key=lambda own: _in_natural_order(own.partition.key)):
-        result = evidence.result(standing)
-        lagging |= set() if result.state is State.VERIFIED else {standing.partition.id}
-        partitions.append(
-            PartitionReport(
-                partition=standing.partition.key,
-                state=result.state,
-                detail=result.detail,
-                basis=result.basis,
-                scanned=result.basis is Basis.SCAN,
-                source_version=standing.partition.version,
-            )
+    results = [(standing.partition, evidence.result(standing)) for standing in standings]
+    partitions = [
+        PartitionReport(
+            partition=partition.key,
+            state=result.state,
+            detail=result.detail,
+            basis=result.basis,
+            scanned=result.basis is Basis.SCAN,
+            source_version=partition.version,
         )
-    chosen = [standing.partition for standing in standings]
+        for partition, result in results
+    ]
+    lagging = [partition for partition, result in results if result.state is not State.VERIFIED]
     uses_log = any(partition.basis is Basis.LOG for partition in partitions)
     return TableReport(
         table=str(plan.name),
         target=str(plan.target.name),
         mode=plan.mode,
         where=plan.where,
-        source_position=inspection.migration.source.position(plan.name),
+        source_position=inspection.position(plan.name),
         sealed_at=seal.at if seal else "",
         relies_on_log_since=moment(inspection.log_trusted_since[plan.name]) if uses_log else "",
-        lag_seconds=count_partitions(
-            plan.name, chosen, lagging, inspection.records[plan.name]
-        ).lag_seconds,
+        lag_seconds=lag_seconds(lagging, inspection.records[plan.name]),
         partitions=partitions,
         conversions=[*conversions_of(plan), *describe(plan)],
         left_out=list(_left_out(inspection, plan)),
@@ -208,19 +153,58 @@ def _of_objects(objects: ObjectsPreview) -> Iterator[Obstacle]:
 def _of_partitions(
     table: TableName, standings: Sequence[Standing], evidence: Evidence
 ) -> Iterator[Obstacle]:
-    results = {standing.partition.key: evidence.result(standing) for standing in standings}
-    versions = {standing.partition.key: standing.partition.version for standing in standings}
+    results = [(standing.partition, evidence.result(standing)) for standing in standings]
     for state, (check, meaning, remedy) in _MEANINGS.items():
-        if keys := sorted(
-            (k for k, r in results.items() if r.state is state), key=_in_natural_order
-        ):
-            named = ", ".join(keys[:_MOST_PARTITIONS_NAMED])
-            rest = len(keys) - _MOST_PARTITIONS_NAMED
+        # It goes into the ID: accepting a difference must not accept a greater one later.
+        extent = [
+            (partition.key, result.verified.comparison if result.verified else partition.version)
+            for partition, result in results
+            if result.state is state
+        ]
+        if extent:
+            named = ", ".join(key for key, _ in extent[:_MOST_PARTITIONS_NAMED])
+            rest = len(extent) - _MOST_PARTITIONS_NAMED
             more = f" and {rest:,} more" if rest > 0 else ""
-            # Accepting a difference must not accept a greater one later.
-            extent = [
-                (key, found.comparison if (found := results[key].verified) else versions[key])
-                for key in keys
-            ]
             message = f"Partition {named}{more}: {meaning}."
             yield check.obstacle(table, message, remedy, item=short_hash(extent)[:6])
+
+
+def complete_row_counts(inspection: Inspection, evidence: Evidence, report: Report) -> None:
+    """Adds rows and checksums to the report. It may read the source, so it follows the seal."""
+    plans = {str(plan.name): plan for plan in inspection.plans}
+    for table in report.tables:
+        plan, source, uncounted = plans[table.table], inspection.migration.source, {}
+        for partition in table.partitions:
+            standing = inspection.standings[plan.name, partition.partition]
+            _show_checksums(inspection, evidence, standing, partition)
+            listed = standing.partition
+            if partition.state is State.NOT_LOADED and not partition.scanned:
+                partition.target_rows = None if plan.statements and plan.target.uuid else 0
+                partition.source_checksum = partition.target_checksum = ""
+            elif not plan.source.skipped_changes:
+                continue  # Its check has counted the source's rows.
+            if listed.has_exact_rows and not (plan.where or plan.source.merges_change_rows):
+                partition.source_rows = listed.rows
+            else:
+                partition.source_rows, uncounted[listed.id] = None, partition
+        # The verdict stands without these counts.
+        with suppress(MigrationError):
+            found = source.checksums(plan, list(uncounted)) if uncounted else {}
+            for key, partition in uncounted.items():
+                partition.source_rows = found.get(key, EMPTY).rows
+
+
+def _show_checksums(
+    inspection: Inspection, evidence: Evidence, standing: Standing, partition: PartitionReport
+) -> None:
+    plan, verified = standing.plan, evidence.result(standing).verified
+    if whole := verified and (verified.whole or verified.comparison):
+        partition.show(whole.expected, whole.found)
+    elif partition.basis is Basis.LOG and plan.row_key:
+        # Its last check covered only a batch of changes.
+        commit = inspection.published(plan).get(standing.partition.id)
+        partition.show(*[commit.checksum if commit else EMPTY] * 2)
+    if partition.state is State.VERIFIED and partition.source_rows is not None:
+        # A check counts the rows that are meant to arrive.
+        lost = 0 if plan.mode is Mode.APPEND else partition.conflicting_rows
+        partition.source_rows += partition.rejected_rows + lost

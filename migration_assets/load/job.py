@@ -19,6 +19,7 @@ from migration_assets.model.plan import TablePlan, ttl_instant
 from migration_assets.model.table import TableName
 from migration_assets.model.transforms import TransformedExport
 from migration_assets.plan.seals import refuse_sealed
+from migration_assets.plan.survey import SourcePartition as SourcePartition  # noqa: PLC0414
 from migration_assets.plan.survey import TargetState
 from migration_assets.sources.base import Source
 from migration_assets.staging.commit_records import CommitRecords
@@ -48,28 +49,6 @@ Report = Callable[[Outcome], None]
 SourcePartitionId = tuple[TableName, str]
 # A partition that vanished from the source meanwhile has no result.
 Results = dict[SourcePartitionId, Imported | MigrationError]
-
-
-@dataclass(frozen=True)
-class SourcePartition:
-    plan: TablePlan
-    partition: Partition
-
-    @property
-    def name(self) -> SourcePartitionId:
-        return self.plan.name, self.partition.id
-
-    @property
-    def id(self) -> str:
-        return self.partition.id
-
-    @property
-    def key(self) -> str:
-        return self.partition.key
-
-    @property
-    def version(self) -> str:
-        return self.plan.version_of(self.partition.version)
 
 
 @dataclass

@@ -14,7 +14,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Failed
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import Mode, ServerFacts, TablePlan
+from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import TableName
 from migration_assets.plan.discovery import discover, matching_names
@@ -23,10 +23,19 @@ from migration_assets.plan.scope import Scope, StateStore
 from migration_assets.plan.seals import Seals
 from migration_assets.plan.survey import Record, survey
 from migration_assets.plan.transforms import describe
+from migration_assets.sources.base import SupportsDryRun, SupportsQueries
+
+_FATE_OF_OTHER_ROWS = {
+    Mode.MIRROR: "A partition with rows that this migration did not write will stop.",
+    Mode.OVERWRITE: "Those in the partitions that the source feeds will be replaced.",
+    Mode.APPEND: "The source's rows will be added beside them.",
+}
 
 
 @dataclass(frozen=True)
 class PartitionPreview:
+    """One partition's size and route, and whether a run would move it."""
+
     partition: str
     rows: int
     bytes: int
@@ -37,6 +46,8 @@ class PartitionPreview:
 
 @dataclass(frozen=True)
 class TablePreview:
+    """What a run would do for one table."""
+
     table: str
     target: str
     mode: str
@@ -56,6 +67,8 @@ class TablePreview:
 
 @dataclass
 class Preview:
+    """What a run would do. Its fields are the JSON of `plan`."""
+
     source: str
     target: str
     staging: str
@@ -71,25 +84,25 @@ class Preview:
 def preview(
     migration: Migration, catalogue: Catalogue, scope: Scope, state_store: StateStore
 ) -> Preview:
+    """Surveys and checks the tables in scope, and returns what a run would do."""
     found = survey(migration, catalogue, scope.tables)
     scope.narrow(found, state_store)
     check_plans(migration, found, found.targets)
     if mistakes := [error for error in found.problems.values() if isinstance(error, UsageError)]:
         raise mistakes[0]
     records = state_store.records(list(found.partitions))
-    source, target = migration.source_facts, migration.target_facts
+    settings = migration.settings
     result = Preview(
-        source=described_server(migration.settings.source.type, source),
-        target=described_server(migration.settings.target.type, target),
+        source=settings.source.describe_server(migration.source_facts),
+        target=settings.target.describe_server(migration.target_facts),
         staging=migration.bucket.location.url(),
         target_free_bytes=migration.target.free_bytes(),
-        is_estimate=migration.settings.source.type == "mysql",
+        is_estimate=settings.source.has_estimates,
         not_migrated={str(n): why for n, why in catalogue.skipped.items() if n in scope.tables},
         problems={str(name): str(error) for name, error in found.problems.items()},
     )
-    result.problems |= {
-        str(m.table): m.message for m in scope.missing(found) if isinstance(m, Failed)
-    }
+    missing = (outcome for outcome in scope.missing(found) if isinstance(outcome, Failed))
+    result.problems |= {str(failed.table): failed.message for failed in missing}
     objects = preview_objects(migration, catalogue, scope, state_store, found)
     result.objects = objects.objects
     result.not_migrated |= objects.not_migrated
@@ -97,23 +110,21 @@ def preview(
     sealed = Seals(migration).on_sources(scope.tables)
     arriving: list[tuple[TablePlan, Partition]] = []
     for state in found.targets:
-        notes = [notice.message for notice in leftovers(state, records)]
-        notes += [w.message for w in objects.warnings if w.table in state.partitions]
+        common = [notice.message for notice in leftovers(state, records)]
+        common += [own.message for own in objects.warnings if own.table in state.partitions]
         for plan in state.plans:
-            if plan.name in scope.tables and plan.name not in found.problems:
-                chosen = scope.choose(plan.name, state.partitions[plan.name].values())
-                seal = sealed.get(plan.name)
-                due = set() if seal else {p.id for p in state.stale(plan, records)}
-                arriving += [(plan, p) for p in chosen if p.id in due and not state.watched(p.id)]
-                is_unknown = (
-                    migration.settings.imports
-                    and state.shard_partitions
-                    and not any(r.partition for r in records[plan.name].values())
-                )
-                own_notes = [*notes, _has_rows(plan)] if is_unknown else notes
-                own_notes = [*own_notes, *upgrade_notes(state, plan, records)]
-                own_notes = [f"It is {seal.reason}."] if seal else own_notes
-                result.tables.append(_table(migration, plan, chosen, due, own_notes))
+            if plan.name not in scope.tables or plan.name in found.problems:
+                continue
+            chosen, notes = scope.chosen(state, plan.name), list(common)
+            due = {partition.id for partition in state.stale(plan, records)}
+            is_new = not any(record.partition for record in records[plan.name].values())
+            if is_new and state.shard_partitions and settings.imports:
+                notes.append(f"The target has rows already. {_FATE_OF_OTHER_ROWS[plan.mode]}")
+            notes += upgrade_notes(state, plan, records)
+            if seal := sealed.get(plan.name):
+                due, notes = set(), [f"It is {seal.reason}."]
+            arriving += [(plan, p) for p in chosen if p.id in due and not state.watched(p.id)]
+            result.tables.append(_table(migration, plan, chosen, due, notes))
     try:
         check_disk(migration, arriving)
     except MigrationError as error:
@@ -121,33 +132,16 @@ def preview(
     return result
 
 
-def described_server(kind: str, facts: ServerFacts) -> str:
-    # MySQL's first name is its identity, and its last is the address that the user gave.
-    place = facts.names[-1 if kind == "mysql" else 0].removeprefix(f"{kind}/")
-    what = "files" if kind in ("staged", "none") else kind
-    return f"{what} {facts.release} at {place}" if facts.version else f"{what} at {place}"
-
-
-def _has_rows(plan: TablePlan) -> str:
-    return (
-        "The target has rows already. "
-        + {
-            Mode.MIRROR: "A partition with rows that this migration did not write will stop.",
-            Mode.OVERWRITE: "Those in the partitions that the source feeds will be replaced.",
-            Mode.APPEND: "The source's rows will be added beside them.",
-        }[plan.mode]
-    )
-
-
 def _table(
     migration: Migration, plan: TablePlan, chosen: list[Partition], due: set[str], notes: list[str]
 ) -> TablePreview:
-    ids = [partition.id for partition in chosen]
-    shown = [p for p in chosen if p.id in due and migration.settings.dry_run]
-    statements = [f"{sql};" for p in shown for sql in migration.source.statements(plan, p)]
+    source, expired = migration.source, 0
     if (plan.shared or not plan.aligned) and plan.mode is not Mode.APPEND:
-        notes = [*notes, "Source partitions that feed one target partition are published together."]
-    differences = map(str, plan.definition_differences)
+        notes.append("Source partitions that feed one target partition are published together.")
+    if migration.settings.dry_run and isinstance(source, SupportsDryRun):
+        notes += [f"{sql};" for p in chosen if p.id in due for sql in source.statements(plan, p)]
+    if plan.has_ttl and not plan.transforms and isinstance(source, SupportsQueries):
+        expired = source.expired_rows(plan, [p.id for p in chosen], int(time.time()))
     return TablePreview(
         table=str(plan.name),
         target=str(plan.target.name),
@@ -161,21 +155,18 @@ def _table(
         ],
         ddl=[redact(statement) for statement in plan.statements],
         conversions=conversions_of(plan),
-        expired_rows=migration.source.expired_rows(plan, ids, int(time.time()))
-        if plan.has_ttl and not plan.transforms
-        else 0,
-        notes=[*plan.notes, *differences, *describe(plan), *notes, *statements],
+        expired_rows=expired,
+        notes=[*plan.notes, *map(str, plan.definition_differences), *describe(plan), *notes],
     )
 
 
 def conversions_of(plan: TablePlan) -> list[str]:
+    """Describes each column whose type changes on the way."""
     found = []
     staged_types = FileLayout(plan.row_route, plan.fields, plan.conversions).wire_types
     for copied, staged in zip(plan.columns, staged_types, strict=True):
-        source, target = (
-            plan.source.column(copied.source_name),
-            plan.target.column(copied.target_name),
-        )
+        source = plan.source.column(copied.source_name)
+        target = plan.target.column(copied.target_name)
         if source and target:
             kind, held = source.native_type or source.type, target.declared_type or target.type
             found += [f"{source.name}: {kind} becomes {held}"] if kind != held else []
@@ -186,12 +177,14 @@ def conversions_of(plan: TablePlan) -> list[str]:
 
 @dataclass(frozen=True)
 class SourceOverview:
+    """What `init` finds with a new file."""
+
     names: list[TableName]
     # The plan, or what is wrong beyond the source.
     plan: Preview | MigrationError
 
 
-class _NothingYet:
+class _NothingYet(StateStore):
     def records(self, tables: Collection[TableName]) -> dict[TableName, dict[str, Record]]:
         return {table: {} for table in tables}
 
@@ -203,7 +196,7 @@ class _NothingYet:
 
 
 def look_around(migration: Migration, *, strict: bool) -> SourceOverview:
-    """Raises only if the source cannot be listed."""
+    """Previews a first run, with no record of progress. It raises only if the source fails."""
     names = matching_names(migration.settings, migration.source, strict=strict)
     if not names:
         raise MigrationError("The source shows its user no table. Check the user's SELECT grant.")

@@ -1,8 +1,8 @@
-"""Where each table stands, from metadata and the record of progress."""
+"""Works out where each table stands, from metadata and the record of progress."""
 
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from migration_assets.load.checksum_upgrade import upgrade_notes
 from migration_assets.load.refresh import leftovers
@@ -10,15 +10,17 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.cutover import Seal
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.plan.scope import Scope, StateStore
 from migration_assets.plan.seals import Seals
-from migration_assets.plan.survey import Record, Survey, survey
+from migration_assets.plan.survey import Record, Records, Survey, survey
+from migration_assets.sources.base import SupportsPreflight
 
 
 @dataclass
 class TableStatus:
+    """The progress and lag of one table."""
+
     table: str
     partitions: int = 0
     done: int = 0
@@ -45,6 +47,7 @@ class TableStatus:
 def status(
     migration: Migration, catalogue: Catalogue, scope: Scope, state_store: StateStore
 ) -> list[TableStatus]:
+    """Surveys the tables in scope, and returns the status of each."""
     found = survey(migration, catalogue, scope.tables)
     scope.narrow(found, state_store)
     records = state_store.records(list(found.partitions))
@@ -56,10 +59,12 @@ def status(
 def add_replica_lag(
     migration: Migration, catalogue: Catalogue, statuses: Collection[TableStatus]
 ) -> None:
-    """A target that equals a lagging replica is as far behind as that replica."""
+    """Adds the source's own lag: a target that equals a replica is as far behind as that is."""
     by_name = {own.table: own for own in statuses}
     tables = [table for name, table in catalogue.tables.items() if str(name) in by_name]
-    for name, seconds in (migration.source.replica_lag(tables) if tables else {}).items():
+    if not (tables and isinstance(migration.source, SupportsPreflight)):
+        return
+    for name, seconds in migration.source.replica_lag(tables).items():
         own = by_name[str(name)]
         own.replica_lag_seconds = seconds
         own.lag_seconds += seconds
@@ -67,70 +72,63 @@ def add_replica_lag(
 
 
 def statuses_of(
-    found: Survey,
-    scope: Scope,
-    records: Mapping[TableName, Mapping[str, Record]],
-    seals: Mapping[TableName, Seal],
+    found: Survey, scope: Scope, records: Records, seals: Mapping[TableName, Seal]
 ) -> list[TableStatus]:
+    """Returns the status of each table in scope, from a survey that has been made."""
     statuses = []
     for table, error in found.problems.items():
-        chosen = scope.choose(table, found.partitions.get(table, {}).values())
-        statuses.append(
-            count_partitions(table, chosen, {p.id for p in chosen}, records.get(table, {}))
-        )
-        statuses[-1].problem = str(error)
+        chosen = scope.chosen(found, table)
+        statuses.append(replace(_counted(table, chosen, chosen, records), problem=str(error)))
     for state in found.targets:
         notices = leftovers(state, records)
-        for plan in state.plans:
-            if plan.name in scope.tables:
-                chosen = scope.choose(plan.name, state.partitions[plan.name].values())
-                stale = {partition.id for partition in state.stale(plan, records)}
-                statuses.append(count_partitions(plan.name, chosen, stale, records[plan.name]))
-                statuses[-1].notes = [n.message for n in notices if n.table == plan.name]
-                statuses[-1].notes += upgrade_notes(state, plan, records)
-                if plan.source.syncs_rows:
-                    statuses[-1].phase = _phase(plan, statuses[-1])
-                if seal := seals.get(plan.name):
-                    statuses[-1].notes.append(f"It is {seal.reason}.")
-                if not plan.target.uuid and not chosen:
-                    statuses[-1].problem = "It has yet to be created on the target."
+        for plan in (plan for plan in state.plans if plan.name in scope.tables):
+            chosen = scope.chosen(state, plan.name)
+            stale = scope.choose(plan.name, state.stale(plan, records))
+            own = _counted(plan.name, chosen, stale, records)
+            own.notes = [notice.message for notice in notices if notice.table == plan.name]
+            own.notes += upgrade_notes(state, plan, records)
+            if plan.source.syncs_rows:
+                loading = "full" if own.not_loaded else "incremental"
+                own.phase = "schema" if plan.statements else loading
+            if seal := seals.get(plan.name):
+                own.notes.append(f"It is {seal.reason}.")
+            if not plan.target.uuid and not chosen:
+                own.problem = "It has yet to be created on the target."
+            statuses.append(own)
     return sorted(statuses, key=lambda table: table.table)
 
 
 def recorded_status(
     tables: Collection[TableName], state_store: StateStore, problem: str
 ) -> list[TableStatus]:
-    """What the record alone says, for when a server does not answer."""
+    """Returns what the record alone says, for when a server does not answer."""
     statuses = []
     for table, records in sorted(state_store.records(tables).items()):
-        failed = sorted(key for key, record in records.items() if record.failed)
-        done = sum(record.passed for record in records.values())
-        statuses.append(
-            TableStatus(
-                str(table),
-                len(records),
-                done,
-                failed=len(failed),
-                failed_partitions=failed,
-                problem=problem,
-            )
-        )
+        own = TableStatus(str(table), len(records), problem=problem)
+        own.done = sum(record.passed for record in records.values())
+        own.failed_partitions = sorted(key for key, record in records.items() if record.failed)
+        own.failed = len(own.failed_partitions)
+        statuses.append(own)
     return statuses
 
 
-def _phase(plan: TablePlan, table: TableStatus) -> str:
-    return "schema" if plan.statements else "full" if table.not_loaded else "incremental"
+def lag_seconds(stale: Collection[Partition], records: Mapping[str, Record]) -> int:
+    """Returns the age of the oldest change that these partitions lack on the target."""
+    oldest = now = int(time.time())
+    for partition in stale:
+        loaded_at = records.get(partition.key, Record()).loaded_at
+        later = [moment for moment in partition.written_at if moment >= loaded_at]
+        oldest = min(oldest, min(later, default=loaded_at or now))
+    return now - oldest
 
 
-def count_partitions(
-    table: TableName, partitions: list[Partition], stale: set[str], records: Mapping[str, Record]
+def _counted(
+    table: TableName, chosen: list[Partition], stale: list[Partition], records: Records
 ) -> TableStatus:
-    result, now = TableStatus(str(table), len(partitions)), int(time.time())
-    for partition in partitions:
-        record = records.get(partition.key, Record())
-        if partition.id not in stale:
-            result.done += 1
-            continue
+    own, result = records.get(table, {}), TableStatus(str(table), len(chosen))
+    result.done, result.lag_seconds = len(chosen) - len(stale), lag_seconds(stale, own)
+    for partition in stale:
+        record = own.get(partition.key, Record())
         if record.failed:
             result.failed += 1
             result.failed_partitions.append(partition.key)
@@ -138,8 +136,4 @@ def count_partitions(
             result.stale += 1
         else:
             result.not_loaded += 1
-        later = [moment for moment in partition.written_at if moment >= record.loaded_at]
-        result.lag_seconds = max(
-            result.lag_seconds, now - min(later, default=record.loaded_at or now)
-        )
     return result

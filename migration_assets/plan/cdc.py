@@ -1,6 +1,6 @@
-"""The target of `sync: rows`: its shape, the DDL that it follows, and what it must refuse."""
+"""Plans the target of `sync: rows`: its keys, the DDL that it follows, and what it refuses."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,130 +14,111 @@ from migration_assets.clickhouse.sql_text import (
 )
 from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
-from migration_assets.migration import Migration
 from migration_assets.model.cdc import DIGEST, OWN_COLUMNS, ROW_ID, SIGN, VERSION
+from migration_assets.model.definitions import Item, Kind
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
-from migration_assets.model.table import Column, Engine, Table
+from migration_assets.model.table import Column, Engine, Table, TableName
+from migration_assets.plan.mapping import TableMapping
 from migration_assets.targets.base import ColumnChanges
+from migration_assets.targets.capabilities import ChangeApplier
 
 _ENGINE = Engine("ReplacingMergeTree", (VERSION,))
 _COLUMNS = (Column(SIGN, "Int8", "DEFAULT", "1"), Column(VERSION, "UInt64"))
 # The count keeps the rows in their order. Two that still met would fail the checksum.
-_ROW_ID = Column(
-    ROW_ID,
-    "UInt128",
-    "MATERIALIZED",
-    "bitShiftLeft(toUInt128(rowNumberInAllBlocks()), 64) + rand64()",
-)
+_NEXT_ROW_ID = "bitShiftLeft(toUInt128(rowNumberInAllBlocks()), 64) + rand64()"
+_ROW_ID = Column(ROW_ID, "UInt128", "MATERIALIZED", _NEXT_ROW_ID)
 _KEYS = ("partition_by", "order_by", "primary_key", "sample_by", "shard_by")
 
 
-def with_hash(
-    entry: TableSettings, source: Table, columns: Sequence[CopiedColumn], scheme: Callable[[], str]
-) -> TableSettings:
-    """Only a stored digest can tell what a superseded row was before its transforms."""
-    if not source.syncs_rows:
-        return entry
-    for name in OWN_COLUMNS & {*(c.target_name for c in columns), *entry.add_columns}:
-        raise UsageError(f"`sync: rows` needs the column name {name}. Rename {source.name}'s.")
-    if not (entry.transforms_rows and source.row_key):
-        return entry
-    added = entry.add_columns | {DIGEST: hash_column_sql(scheme(), columns)}
-    return entry.model_copy(update={"add_columns": added})
+class CdcMapping(TableMapping):
+    """A table whose changes arrive as signed, versioned rows, and whose `ddl` limits its ALTERs."""
+
+    chooses_engine = True
+
+    def new_table(self, name: TableName) -> Table:
+        # The sorting key tells rows apart, and partitions too, so that FINAL never mixes those.
+        table = super().new_table(name)
+        columns = (*table.columns, *_COLUMNS, *([] if table.row_key else [_ROW_ID]))
+        key = [self.entry.rename.get(column, column) for column in table.row_key] or [ROW_ID]
+        items = [*key_items(table.order_by), *map(identifier, key)]
+        items = [item for n, item in enumerate(items) if not _is_among(item, items[:n])]
+        if not _tells_partitions_apart(table, items):
+            items.append(table.partition_by)
+        return replace(table, columns=columns, engine=_ENGINE, order_by=f"({', '.join(items)})")
+
+    def compares(self, item: Item) -> bool:
+        if item.kind is Kind.DEFAULT:
+            return Ddl.MODIFY_COLUMN in self.entry.ddl
+        return item.kind is not Kind.COMMENT  # `adjust_changes` sees to those.
+
+    def may_drop(self, column: str) -> bool:
+        names = self.entry.rename
+        is_gone = all(names.get(c.name, c.name) != column for c in self.source.columns)
+        return is_gone and (Ddl.DROP_COLUMN in self.entry.ddl or column == DIGEST)
+
+    def adjust_changes(self, changes: ColumnChanges, existing: Table) -> None:
+        if Ddl.MODIFY_COLUMN not in self.entry.ddl:
+            changes.widened.clear()
+        if Ddl.COMMENT in self.entry.ddl:
+            if self.source.comment != existing.comment:
+                changes.comment = self.source.comment
+            for column in self.columns:
+                old = existing.column(column.name)
+                if old and column.native_type and old.comment != column.comment:
+                    changes.comments[column.name] = column.comment
+
+    def rebuilt(self, design: Design, existing: Table, changes: ColumnChanges) -> Design | None:
+        # ClickHouse cannot rename or widen a column of a key.
+        renamed = changes.renamed
+        old_names = {renamed.get(c.name, c.name): c.name for c in existing.stored_columns}
+        altered = {*renamed, *(old_names[name] for name in changes.widened)}
+        if not (used := columns_in(", ".join(getattr(existing, key) for key in _KEYS), altered)):
+            return None
+        keys: dict[str, Any] = {k: rename_columns(getattr(existing, k), renamed) for k in _KEYS}
+        elements = tuple(rename_columns(text, renamed) for text in existing.elements)
+        settings = self.source.settings | existing.settings
+        table = replace(design.table, elements=elements, settings=settings, **keys)
+        note = f"Column {min(used)} is in a key, so the table is made anew in place of its ALTER."
+        origins = tuple((new, old) for new, old in old_names.items() if table.column(new))
+        return replace(design, table=table, notes=(*design.notes, note), origins=origins)
+
+    def finished(self, plan: TablePlan) -> TablePlan:
+        _check_settings(plan, self.entry)
+        _check_target(plan)
+        view = ChangeApplier.of(self.migration.target).view_statements(plan.target)
+        return replace(plan, statements=(*plan.statements, *view))
+
+    def _omitted(self, existing: Table | None) -> set[str]:
+        """Adds the source's new columns, if the table does not follow ADD COLUMN."""
+        omitted, entry = super()._omitted(existing), self.entry
+        if Ddl.ADD_COLUMN in entry.ddl or not existing:
+            return omitted
+        known = {*(new for _, new in self.renamed_columns()), *self.source.row_key}
+        names = (column.name for column in self.source.columns if column.name not in known)
+        return omitted | {n for n in names if not existing.column(entry.rename.get(n, n))}
+
+    def _transform_settings(self) -> TableSettings:
+        """Adds a row hash, which alone tells what a superseded row was before its transforms."""
+        entry, source = self.entry, self.source
+        for name in OWN_COLUMNS & {*(c.target_name for c in self.copied), *entry.add_columns}:
+            raise UsageError(f"`sync: rows` needs the column name {name}. Rename {source.name}'s.")
+        if not (entry.transforms_rows and source.row_key):
+            return entry
+        added = entry.add_columns | {DIGEST: hash_column_sql(self.scheme, self.copied)}
+        return entry.model_copy(update={"add_columns": added})
 
 
 def hash_column_sql(scheme: str, columns: Sequence[CopiedColumn]) -> str:
+    """Returns the expression of the column that stores each row's hash."""
     values = {c.target_name: (identifier(c.target_name), c.type, c.type) for c in columns}
     return row_hash_sql(scheme, values)
 
 
-def versioned(table: Table, entry: TableSettings) -> Table:
-    """The sorting key tells rows apart, and partitions too, so that FINAL never mixes those."""
-    if not table.syncs_rows:
-        return table
-    columns = (*table.columns, *_COLUMNS, *[_ROW_ID] * (not table.row_key))
-    key = [entry.rename.get(name, name) for name in table.row_key] or [ROW_ID]
-    items = [*key_items(table.order_by), *map(identifier, key)]
-    items = [item for n, item in enumerate(items) if not _is_among(item, items[:n])]
-    if not _tells_partitions_apart(table, items):
-        items.append(table.partition_by)
-    return replace(table, columns=columns, engine=_ENGINE, order_by=f"({', '.join(items)})")
-
-
-def unwanted_columns(
-    migration: Migration, source: Table, entry: TableSettings, existing: Table | None
-) -> set[str]:
-    """New columns, if the table does not follow ADD COLUMN."""
-    if Ddl.ADD_COLUMN in entry.ddl or not existing:
-        return set()
-    known = {new for _, new in migration.source.renamed_columns(source)} | set(source.row_key)
-    names = (column.name for column in source.columns if column.name not in known)
-    return {name for name in names if not existing.column(entry.rename.get(name, name))}
-
-
-def may_drop(source: Table, entry: TableSettings, name: str) -> bool:
-    """For a target column that is no longer written."""
-    is_gone = all(entry.rename.get(c.name, c.name) != name for c in source.columns)
-    return is_gone and (Ddl.DROP_COLUMN in entry.ddl or (entry.syncs_rows and name == DIGEST))
-
-
-def follow_ddl(
-    changes: ColumnChanges,
-    entry: TableSettings,
-    existing: Table,
-    wanted: Sequence[Column],
-    comment: str,
-) -> None:
-    """Adds the changes to comments, and takes out those that the entry does not choose."""
-    if Ddl.MODIFY_COLUMN not in entry.ddl:
-        changes.widened.clear()
-    if entry.syncs_rows and Ddl.COMMENT in entry.ddl:
-        changes.comment = comment if comment != existing.comment else None
-        for column in wanted:
-            old = existing.column(column.name)
-            if old and column.native_type and old.comment != column.comment:
-                changes.comments[column.name] = column.comment
-
-
-def with_new_keys(design: Design, source: Table, existing: Table, changes: ColumnChanges) -> Design:
-    """ClickHouse cannot rename or widen a key's column, so that takes a new table."""
-    names = {changes.renamed.get(c.name, c.name): c.name for c in existing.stored_columns}
-    altered = {*changes.renamed, *(names[name] for name in changes.widened)}
-    used = columns_in(", ".join(getattr(existing, key) for key in _KEYS), altered)
-    if not (source.syncs_rows and used):
-        return design
-    keys: dict[str, Any] = {k: rename_columns(getattr(existing, k), changes.renamed) for k in _KEYS}
-    table = replace(
-        design.table,
-        elements=tuple(rename_columns(text, changes.renamed) for text in existing.elements),
-        settings=source.settings | existing.settings,
-        **keys,
-    )
-    note = f"Column {min(used)} is in a key, so the table is made anew in place of its ALTER."
-    origins = tuple(pair for pair in names.items() if table.column(pair[0]))
-    return replace(design, table=table, notes=(*design.notes, note), origins=origins)
-
-
-def finished(
-    migration: Migration, plans: Sequence[TablePlan], entries: Sequence[TableSettings]
-) -> list[TablePlan]:
-    """For the plans of one target table."""
-    if not any(entry.syncs_rows for entry in entries):
-        return list(plans)
-    plan, entry = plans[0], entries[0]
-    for obstacle, applies in _obstacles(plan, entry).items():
-        if applies:
-            raise UsageError(f"{plan.name}: `sync: rows` {obstacle}.")
-    _check_target(plan)
-    view = migration.target.change_applier().view_statements(plan.target)
-    return [replace(plan, statements=(*plan.statements, *view))]
-
-
-def _obstacles(plan: TablePlan, entry: TableSettings) -> dict[str, object]:
+def _check_settings(plan: TablePlan, entry: TableSettings) -> None:
     names = [column.name for column in plan.target.columns]
     keys = {*plan.row_key, *columns_in(plan.target.partition_by, names)}
-    return {
+    obstacles = {
         "needs a target table of its own. Give each table another name with `to`": plan.shared,
         "cannot go with `mode: append`": plan.mode is Mode.APPEND,
         "chooses the engine itself. Remove `engine`": entry.engine,
@@ -154,6 +135,9 @@ def _obstacles(plan: TablePlan, entry: TableSettings) -> dict[str, object]:
             entry.sum_columns and entry.skipped_changes
         ),
     }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise UsageError(f"{plan.name}: `sync: rows` {obstacle}.")
 
 
 def _check_target(plan: TablePlan) -> None:

@@ -1,4 +1,4 @@
-"""The dictionaries and other tables that a table's own definition names."""
+"""Finds and renames the dictionaries and other tables that a table's definition names."""
 
 from dataclasses import replace
 
@@ -8,13 +8,14 @@ from migration_assets.model.table import Table, TableName
 
 
 def expected_name(settings: MigrationSettings, name: TableName) -> TableName:
-    """An excluded table is looked for where its pattern would have put it."""
+    """Returns a table's name on the target: for an excluded one, where its pattern would put it."""
     matching = (entry for entry in reversed(settings.tables) if entry.pattern.matches(name))
     entry = settings.entry_for(name) or next(matching, None)
     return entry.target_of(name) if entry else name
 
 
 def needs_of(table: Table) -> set[TableName]:
+    """Returns the tables and dictionaries that the table's defaults, indexes and TTL read."""
     texts = [*(c.default for c in table.columns), *table.elements, table.ttl]
     return {
         name
@@ -25,6 +26,8 @@ def needs_of(table: Table) -> set[TableName]:
 
 
 def with_target_names(settings: MigrationSettings, table: Table) -> Table:
+    """Returns the table with the target's names for the tables and dictionaries that it reads."""
+
     def rename(name: TableName, role: Role) -> TableName:
         return expected_name(settings, name) if role is Role.READS else name
 

@@ -11,9 +11,47 @@ from migration_assets.model.errors import UsageError
 from migration_assets.model.table import Table, TableName
 from migration_assets.sources.base import Source
 
+MAX_TABLES = 10_000
 
-def of_other_engines(settings: MigrationSettings, catalogue: Catalogue) -> dict[TableName, str]:
-    """What `engines` leaves out, with the reason. A table that an entry names always moves."""
+
+def discover(settings: MigrationSettings, source: Source, *, strict: bool = True) -> Catalogue:
+    """Describes every table and object that the file asks for."""
+    names = matching_names(settings, source, strict=strict)
+    catalogue = source.describe(names)
+    if others := _of_other_engines(settings, catalogue):
+        catalogue = source.describe([name for name in names if name not in others])
+        catalogue.skipped |= others
+    return replace(catalogue, is_complete=True)
+
+
+def matching_names(settings: MigrationSettings, source: Source, *, strict: bool) -> list[TableName]:
+    """Lists the names that the file matches. `strict` refuses an entry that matches none."""
+    listed = source.list_tables([entry.pattern for entry in settings.tables])
+    known = set(listed)
+    for entry in settings.tables if strict else ():
+        exact = entry.pattern.exact_name
+        if not (exact in known if exact else any(map(entry.pattern.matches, listed))):
+            raise UsageError(no_match(entry.name, entry.pattern, listed))
+    names = [name for name in listed if settings.entry_for(name)]
+    if len(names) > MAX_TABLES:
+        raise UsageError(
+            f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
+            "Split them over several files."
+        )
+    return names
+
+
+def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:
+    """Says that a pattern matches no table, and suggests a close name if there is one."""
+    spellings = {(str(n) if "." in text else n.table).lower(): str(n) for n in names}
+    close = difflib.get_close_matches(text.lower(), spellings, n=1, cutoff=0.8)
+    if close and (pattern.exact_name or not set(text) & set(".*?")):
+        return f"No table is called {text}. Did you mean {spellings[close[0]]}?"
+    return f"No table matches {text}. Check the name, its letter case, and the user's SELECT grant."
+
+
+def _of_other_engines(settings: MigrationSettings, catalogue: Catalogue) -> dict[TableName, str]:
+    """Returns what `engines` leaves out, and why. A table that an entry names always moves."""
     engines = {name: _engine(table) for name, table in catalogue.tables.items()}
     engines |= {name: found.engine for name, found in catalogue.objects.items()}
     return {
@@ -30,40 +68,3 @@ def _engine(table: Table) -> str:
     if table.cluster:
         return "Distributed"
     return f"Replicated{table.engine.name}" if table.engine.replicated else table.engine.name
-
-
-MAX_TABLES = 10_000
-
-
-def matching_names(settings: MigrationSettings, source: Source, *, strict: bool) -> list[TableName]:
-    """`strict` refuses an entry that matches nothing, which is usually a typing mistake."""
-    listed = source.list_tables([entry.pattern for entry in settings.tables])
-    known = set(listed)
-    for entry in settings.tables if strict else ():
-        exact = entry.pattern.exact_name
-        if not (exact in known if exact else any(map(entry.pattern.matches, listed))):
-            raise UsageError(no_match(entry.name, entry.pattern, listed))
-    names = [name for name in listed if settings.entry_for(name)]
-    if len(names) > MAX_TABLES:
-        raise UsageError(
-            f"tables matches {len(names):,} tables; the limit is {MAX_TABLES:,}. "
-            "Split them over several files."
-        )
-    return names
-
-
-def discover(settings: MigrationSettings, source: Source, *, strict: bool = True) -> Catalogue:
-    names = matching_names(settings, source, strict=strict)
-    catalogue = source.describe(names)
-    if others := of_other_engines(settings, catalogue):
-        catalogue = source.describe([name for name in names if name not in others])
-        catalogue.skipped |= others
-    return replace(catalogue, is_complete=True)
-
-
-def no_match(text: str, pattern: Pattern, names: Sequence[TableName]) -> str:
-    spellings = {(str(n) if "." in text else n.table).lower(): str(n) for n in names}
-    close = difflib.get_close_matches(text.lower(), spellings, n=1, cutoff=0.8)
-    if close and (pattern.exact_name or not set(text) & set(".*?")):
-        return f"No table is called {text}. Did you mean {spellings[close[0]]}?"
-    return f"No table matches {text}. Check the name, its letter case, and the user's SELECT grant."

@@ -4,7 +4,7 @@ Publishing a partition fires no view, so a view's rows stay right only if they a
 """
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
@@ -29,9 +29,9 @@ from migration_assets.model.secrets import redact
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.dependencies import expected_name, needs_of
 from migration_assets.plan.discovery import discover
-from migration_assets.plan.planner import target_name
+from migration_assets.plan.planner import existing_tables, is_one_server, target_name
 from migration_assets.plan.survey import Survey
-from migration_assets.targets.base import ObjectHost, Present
+from migration_assets.targets.capabilities import ObjectHost, Present
 
 # A pattern that starts so cannot match a scratch table.
 _ANCHORED = re.compile(r"\^[A-Za-z0-9](?![*?{])[^|]*")
@@ -40,6 +40,8 @@ _ANY = NamePart("*", is_wild=True)
 
 @dataclass
 class Draft:
+    """One object's CREATE statement in the target's names, and all that it needs there."""
+
     source: SchemaObject
     target: TableName
     hazard: str
@@ -56,6 +58,7 @@ class Draft:
     newly_sharded: int = 0
 
     def masked(self, text: str) -> str:
+        """Returns the text without any of the object's strings that may be secrets."""
         whole = " ".join((*self.functions.values(), self.statement))
         strings = doubtful_strings(whole, is_external=bool(self.hazard))
         for string in sorted(strings, key=len, reverse=True):
@@ -65,20 +68,22 @@ class Draft:
         return redact(text)
 
 
-def function_statement(name: str, body: str) -> str:
+def _function_statement(name: str, body: str) -> str:
     return f"CREATE FUNCTION IF NOT EXISTS {identifier(name)} AS {body}"
 
 
-class Drafter:
+class _Drafter:
+    """The rewriter of objects' definitions from the source's names into the target's."""
+
     def __init__(
         self,
         migration: Migration,
         catalogue: Catalogue,
-        plan_of: Callable[[TableName], TablePlan | None],
+        plans: Mapping[TableName, TablePlan],
         *,
         spans_cluster: bool,
     ) -> None:
-        self._migration, self._catalogue, self._plan_of = migration, catalogue, plan_of
+        self._migration, self._catalogue, self._plans = migration, catalogue, plans
         self._spans_cluster = spans_cluster
         self._databases = {name.database for name in catalogue.names}
         # The rows of a table under a Distributed one move under the latter's name.
@@ -93,11 +98,8 @@ class Drafter:
             draft.obstacle = "every node would refresh it, and so repeat its rows"
         is_triggered = source.engine == "MaterializedView" and not source.is_refreshable
         body = self._rewritten(draft, source.body, is_triggered=is_triggered)
-        if (
-            source.kind == "VIEW"
-            and draft.newly_sharded + len(draft.objects) > 1
-            and self._spans_cluster
-        ):
+        joins_shards = self._spans_cluster and draft.newly_sharded + len(draft.objects) > 1
+        if source.kind == "VIEW" and joins_shards:
             body = with_global_joins(body)
         draft.statement = create_statement(source.kind, target, body)
         return draft
@@ -132,7 +134,11 @@ class Drafter:
             draft.objects.add(name)
         else:
             draft.others[name] = target
-        if role in (Role.TRIGGER, Role.WRITES) and target == name and self._is_one_server:
+        if (
+            role in (Role.TRIGGER, Role.WRITES)
+            and target == name
+            and is_one_server(self._migration)
+        ):
             draft.hazard = draft.hazard or f"it would attach itself to the source's own {name}"
         return target
 
@@ -141,27 +147,24 @@ class Drafter:
     ) -> TableName:
         carrier = self._carriers[name]
         draft.tables.add(carrier)
-        if not (plan := self._plan_of(carrier)):
+        if not (plan := self._plans.get(carrier)):
             return self._migration.settings.target_of(carrier)
-        draft.obstacle = draft.obstacle or self._conversion_error(draft, plan, role, merged)
+        draft.obstacle = draft.obstacle or self._table_obstacle(draft, plan, role, merged)
         draft.newly_sharded += name == carrier and not plan.source.cluster
         # A view on the local table sees each row once, by whichever way it was inserted.
         is_local = name != carrier or (role is Role.TRIGGER and not plan.source.cluster)
         return plan.target.stored_in if is_local and self._spans_cluster else plan.target.name
 
-    def _conversion_error(
+    def _table_obstacle(
         self, draft: Draft, plan: TablePlan, role: Role, merged: frozenset[TableName]
     ) -> str:
         settings = self._migration.settings
         if plan.shared and role is not Role.WRITES:
             target = settings.target_of(plan.name)
-            source_partitions = {
-                n for n in self._catalogue.tables if settings.target_of(n) == target
-            }
-            if not source_partitions <= merged:
+            if not merged >= {n for n in self._catalogue.tables if settings.target_of(n) == target}:
                 return f"it reads {plan.name}, whose target holds other tables' rows too"
         if plan.target.cluster and plan.target.engine.name == "Join":
-            return f"it uses the Join table {plan.name}, of which each node holds only a share"
+            return f"it uses the Join table {plan.name}, of which each node holds only a part"
         entry = settings.entry_for(plan.name)
         changed = {
             column.name
@@ -173,7 +176,7 @@ class Drafter:
         return ""
 
     def _remerge(self, draft: Draft, merged: Merged) -> Merged:
-        """On the target the same pattern could miss a renamed table, or meet one's rows twice."""
+        """Rewrites a Merge pattern, which could miss a renamed table or meet one's rows twice."""
         try:
             members = frozenset(self._members(merged)) - {draft.source.name}
         except re.error:
@@ -212,14 +215,9 @@ class Drafter:
 
     @cached_property
     def _target_names(self) -> set[TableName]:
-        plans = filter(None, map(self._plan_of, self._catalogue.tables))
-        names = {name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
-        return names | set(map(self._migration.settings.target_of, self._catalogue.objects))
-
-    @cached_property
-    def _is_one_server(self) -> bool:
-        ours, theirs = self._migration.source_facts, self._migration.target_facts
-        return not set(ours.names).isdisjoint(theirs.names)
+        plans = [plan for name, plan in self._plans.items() if name in self._catalogue.tables]
+        objects = map(self._migration.settings.target_of, self._catalogue.objects)
+        return {*_sources_by_target(plans), *objects}
 
 
 def _one_of(names: list[str]) -> str:
@@ -228,6 +226,8 @@ def _one_of(names: list[str]) -> str:
 
 
 class State(StrEnum):
+    """Where an object stands on the target."""
+
     EXISTS = "exists"
     DUE = "due"
     WAITING = "waiting"
@@ -237,12 +237,14 @@ class State(StrEnum):
 
 @dataclass(frozen=True)
 class Verdict:
+    """An object's state, and the reason if it is not in place or due."""
+
     state: State
     reason: str = ""
 
 
 class Review:
-    """`act` is called for each object that is due, after those that it needs."""
+    """The verdicts on all objects. It calls `act` for each that is due, after those it needs."""
 
     def __init__(
         self,
@@ -257,15 +259,17 @@ class Review:
     ) -> None:
         self._settings, self._host, self._catalogue = migration.settings, host, catalogue
         self._is_loaded, self._is_wanted, self._act = is_loaded, is_wanted, act
-        plans = {plan.name: plan for state in found.targets for plan in state.plans}
-        drafter = Drafter(migration, catalogue, plans.get, spans_cluster=host.spans_cluster)
+        plans = {plan.name: plan for plan in found.plans}
+        drafter = _Drafter(migration, catalogue, plans, spans_cluster=host.spans_cluster)
         self.drafts = {name: drafter.draft(source) for name, source in catalogue.objects.items()}
         drafts = self.drafts.values()
         self._present = host.find({n for d in drafts for n in (d.target, *d.others.values())})
+        self._external = {name for name, found in self._present.items() if found.is_external}
         self._verdicts: dict[TableName, Verdict] = {}
         self._hazards: dict[TableName, str] = {}
 
     def verdict(self, name: TableName) -> Verdict:
+        """Judges an object once, and acts on it if it is due."""
         if name not in self._verdicts:
             self._verdicts[name] = Verdict(State.LEFT_OUT, "its definition leads back to itself")
             draft = self.drafts[name]
@@ -281,15 +285,16 @@ class Review:
         return self._verdicts[name]
 
     def statements(self, draft: Draft) -> list[str]:
+        """Returns the DDL for the object, after that for the functions that the target lacks."""
         absent = [
-            function_statement(name, body)
+            _function_statement(name, body)
             for name, body in draft.functions.items()
             if not _is_everywhere(self._functions.get(name))
         ]
         return [*absent, draft.statement]
 
     def lack_of(self, table: Table) -> str:
-        """Why the table's own definition cannot be used on the target yet; empty if it can."""
+        """Says why a table's own definition cannot be used on the target yet. Empty if it can."""
         needs = {name: expected_name(self._settings, name) for name in sorted(needs_of(table))}
         present = self._host.find(set(needs.values()))
         for name, target in needs.items():
@@ -309,18 +314,14 @@ class Review:
         present = self._present.get(draft.target)
         needed = {other: self.verdict(other) for other in sorted(draft.objects)}
         refusal = self._refusal(draft)
-        if refusal:
-            return (
-                Verdict(State.EXISTS)
-                if _is_everywhere(present)
-                else Verdict(State.LEFT_OUT, refusal)
-            )
         unloaded = [table for table in sorted(draft.tables) if not self._is_loaded(table)]
-        if present and not unloaded:
+        if present and not (refusal or unloaded):
             self._check_same(draft, present)
             self._check_functions(draft)
         if _is_everywhere(present):
             return Verdict(State.EXISTS)
+        if refusal:
+            return Verdict(State.LEFT_OUT, refusal)
         return self._judge_absent(draft, needed, unloaded)
 
     def _judge_absent(
@@ -343,15 +344,9 @@ class Review:
         return Verdict(State.DUE)
 
     def _refusal(self, draft: Draft) -> str:
-        """A view on a queue is what starts to drain it, so a hazard passes to its readers."""
-        external = [
-            *(name for name in sorted(draft.objects) if self._hazards.get(name)),
-            *(
-                n
-                for n, t in draft.others.items()
-                if t in self._present and self._present[t].is_external
-            ),
-        ]
+        """Says why it is left out. A view starts to drain a queue, so readers inherit hazards."""
+        external = [name for name in sorted(draft.objects) if self._hazards.get(name)]
+        external += [name for name, target in draft.others.items() if target in self._external]
         hazard = draft.hazard or "".join(f"it uses {n}, which is external" for n in external[:1])
         self._hazards[draft.source.name] = hazard
         entry = self._settings.entry_for(draft.source.name)
@@ -371,8 +366,8 @@ class Review:
     def _check_functions(self, draft: Draft) -> None:
         for name, body in draft.functions.items():
             texts: Collection[str] = self._functions[name].texts if name in self._functions else ()
-            wanted = function_statement(name, body)
-            if not all(self._host.is_same(wanted, function_statement(name, t)) for t in texts):
+            wanted = _function_statement(name, body)
+            if not all(self._host.is_same(wanted, _function_statement(name, t)) for t in texts):
                 raise MigrationError(
                     f"It calls the function {name}, which the target defines differently. "
                     "Drop or rename the target's function."
@@ -388,6 +383,7 @@ def _is_everywhere(present: Present | None) -> bool:
 
 
 def whole_catalogue(migration: Migration, catalogue: Catalogue) -> Catalogue:
+    """Returns the catalogue of the whole file, and discovers it if this one has only a part."""
     if catalogue.is_complete:
         return catalogue
     return migration.retrying(lambda: discover(migration.settings, migration.source, strict=False))
@@ -396,41 +392,45 @@ def whole_catalogue(migration: Migration, catalogue: Catalogue) -> Catalogue:
 def stale_views(
     migration: Migration, host: ObjectHost, catalogue: Catalogue, plans: Collection[TablePlan]
 ) -> list[Notice]:
-    fed = {name: plan.name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
-    routes = []
-    for view, trigger, destination in _views(host) if fed else ():
-        if trigger and trigger in fed and destination not in fed:
-            routes.append((fed[trigger], view, destination))
-    migrated = _migrated(migration, whole_catalogue(migration, catalogue)) if routes else set()
+    """Warns of the target's materialized views on these tables whose own rows are not migrated."""
+    loaded = _sources_by_target(plans)
+    fired = [
+        (loaded[trigger], view, destination)
+        for view, trigger, destination in (_views(host) if loaded else ())
+        if trigger and trigger in loaded and destination not in loaded
+    ]
+    migrated = _migrated(migration, whole_catalogue(migration, catalogue)) if fired else set()
     return [
         Notice(
             table,
             f"The target's materialized view {view} will go stale: migrated rows do not fire it, "
             f"and the rows of {destination} are not migrated. Migrate or rebuild them.",
         )
-        for table, view, destination in routes
+        for table, view, destination in fired
         if destination not in migrated
     ]
 
 
 def extra_views(
-    migration: Migration, host: ObjectHost, catalogue: Catalogue, plans: Collection[TablePlan]
+    migration: Migration, catalogue: Catalogue, plans: Collection[TablePlan]
 ) -> dict[TableName, TableName]:
     """Maps each view that only the target has, and that writes to these tables, to its table."""
-    settings = migration.settings
-    fed = {name for plan in plans for name in (plan.target.name, plan.target.stored_in)}
-    known = set(map(settings.target_of, catalogue.names))
+    settings, host = migration.settings, ObjectHost.optional(migration.target)
+    loaded, known = _sources_by_target(plans), set(map(settings.target_of, catalogue.names))
 
     def is_excluded(view: TableName) -> bool:
-        return any(e.pattern.matches(view) for e in settings.tables) and not settings.entry_for(
-            view
-        )
+        is_matched = any(entry.pattern.matches(view) for entry in settings.tables)
+        return is_matched and not settings.entry_for(view)
 
     return {
         view: destination
-        for view, _, destination in (_views(host) if fed else ())
-        if destination in fed and view not in known and not is_excluded(view)
+        for view, _, destination in (_views(host) if host and loaded else ())
+        if destination in loaded and view not in known and not is_excluded(view)
     }
+
+
+def _sources_by_target(plans: Iterable[TablePlan]) -> dict[TableName, TableName]:
+    return {name: p.name for p in plans for name in (p.target.name, p.target.stored_in)}
 
 
 def _views(host: ObjectHost) -> Iterator[tuple[TableName, TableName | None, TableName]]:
@@ -444,7 +444,6 @@ def _views(host: ObjectHost) -> Iterator[tuple[TableName, TableName | None, Tabl
 
 def _migrated(migration: Migration, catalogue: Catalogue) -> set[TableName]:
     names = {target_name(migration, table) for table in catalogue.tables.values()}
-    tables = migration.target.describe(names).values()
-    local = {table.stored_in for table in tables if isinstance(table, Table)}
+    local = {table.stored_in for table in existing_tables(migration, names)}
     rowless = catalogue.objects.keys() - catalogue.tables.keys()
     return names | local | set(map(migration.settings.target_of, rowless))

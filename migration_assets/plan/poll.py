@@ -6,27 +6,34 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
 
-from migration_assets.config.orchestration import DeploymentSettings
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.plan.dependencies import needs_of
-from migration_assets.plan.survey import Record, Survey, TargetState
+from migration_assets.plan.survey import Record, Records, Survey, TargetState
+from migration_assets.sources.base import SupportsSinglePass
 
 _FIRST_RETRY_SECONDS = 15
 _LONGEST_RETRY_SECONDS = 3600
 # Stands for work on the table itself: creating it, altering it, or reporting its problem.
 TABLE_ITSELF = ""
+# What a partition costs however small it is, as the bytes that would move in that time.
+_PARTITION_BYTES = 2**20
+
+# The work of one run: partition keys by table. No keys stand for the whole table.
+Share = dict[TableName, list[str]]
 
 
 def retry_pause(tries: int) -> float:
-    """In seconds, after so many failures in a row."""
+    """Returns the seconds to wait after so many failures in a row."""
     return min(_FIRST_RETRY_SECONDS * 2.0 ** min(tries - 1, 20), _LONGEST_RETRY_SECONDS)
 
 
 @dataclass(frozen=True)
 class Timer:
+    """The back-off of one partition that a run was asked for."""
+
     asked_at: int
     tries: int
     # When the partition had last been loaded then. If that is still so, the try failed.
@@ -35,7 +42,7 @@ class Timer:
 
 @dataclass(frozen=True)
 class Timers:
-    """They only ever delay work: losing them forgets no change."""
+    """The back-off timers by table and key. They only delay work: losing them forgets no change."""
 
     format: Literal[1] = 1
     tables: dict[str, dict[str, Timer]] = field(default_factory=dict)
@@ -43,6 +50,8 @@ class Timers:
 
 @dataclass
 class Due:
+    """The tables that are due as a whole, the partitions of others, and the new timers."""
+
     whole: list[TableName] = field(default_factory=list)
     keys: dict[TableName, list[str]] = field(default_factory=dict)
     timers: Timers = field(default_factory=Timers)
@@ -50,7 +59,9 @@ class Due:
 
 @dataclass(frozen=True)
 class Watch:
-    records: Mapping[TableName, Mapping[str, Record]]
+    """What one poll knows besides the survey: progress, running work and back-off."""
+
+    records: Records
     # Whether the user has asked for the whole table, and so for its new partitions.
     is_followed: Callable[[TableName], bool]
     # Tables that a live run is working on.
@@ -62,12 +73,13 @@ class Watch:
     is_eager: Callable[[TableName], bool] = lambda _: False
 
     def due(self, found: Survey, objects: Collection[TableName] = ()) -> Due:
+        """Returns the stale tables and partitions, and the given objects, that need not wait."""
         wanted = {table: [TABLE_ITSELF] for table in found.problems if self.is_followed(table)}
         for state in found.targets:
             for plan in state.plans:
                 records, is_followed = self.records[plan.name], self.is_followed(plan.name)
-                keys = [partition.key for partition in state.stale(plan, self.records)]
-                keys = [key for key in keys if is_followed or records.get(key, Record()).partition]
+                stale = (partition.key for partition in state.stale(plan, self.records))
+                keys = [key for key in stale if is_followed or records.get(key, Record()).partition]
                 wanted[plan.name] = keys or [TABLE_ITSELF] * bool(plan.statements and is_followed)
                 if any(other.name in self.busy for other in state.plans):
                     wanted[plan.name] = []
@@ -102,18 +114,11 @@ class Watch:
         return timers
 
 
-# Partition keys by table. Empty for the whole table.
-Share = dict[TableName, list[str]]
-
-# What a partition costs however small it is, as the bytes that would move in that time.
-_PARTITION_BYTES = 2**20
-
-
 @dataclass(frozen=True)
 class Piece:
     """Work that has to stay in one run."""
 
-    share: Share
+    keys: Share
     size: int
 
 
@@ -126,7 +131,7 @@ def share_out(
     *,
     without: Collection[TableName],
 ) -> list[Share]:
-    """Whatever it leaves for a later look, it also takes out of `due`'s back-off timers."""
+    """Splits what is due among runs. What it leaves for a later poll leaves `due`'s timers too."""
     wanted: Share = {**{table: [] for table in due.whole}, **due.keys}
     wanted = {table: keys for table, keys in wanted.items() if table not in without}
     if not (settings := migration.settings.deployment):
@@ -144,7 +149,7 @@ def share_out(
             size += size_of(partitions)
             for table in own:
                 del wanted[table]
-    runs = count_runs(size, settings)
+    runs = max(1, min(settings.runs, size // settings.min_run_size))
     pieces: list[Piece] = []
     definitions: Share = {}
     for state, own, partitions in groups:
@@ -157,19 +162,16 @@ def share_out(
         else:
             pieces.append(Piece(own, size_of(partitions)))
     # What is left is views and the like, which may depend on each other, and faults to report.
-    return [share for share in (definitions, wanted, *pack(pieces, runs)) if share]
-
-
-def count_runs(size: int, settings: DeploymentSettings) -> int:
-    return max(1, min(settings.runs, size // settings.min_run_size))
+    return [work for work in (definitions, wanted, *pack(pieces, runs)) if work]
 
 
 def size_of(partitions: Collection[Partition]) -> int:
+    """Returns the cost of moving these partitions, in bytes."""
     return sum(partition.bytes + _PARTITION_BYTES for partition in partitions)
 
 
 def cut(partitions: Collection[Partition], most: int) -> list[list[Partition]]:
-    """Into stretches of about equal size. Neighbours stay together, since they list together."""
+    """Cuts partitions into stretches of about equal size. Neighbours list faster together."""
     size = size_of(partitions)
     count = math.ceil(size / most) if size else 0
 
@@ -184,14 +186,14 @@ def cut(partitions: Collection[Partition], most: int) -> list[list[Partition]]:
 
 
 def pack(pieces: Sequence[Piece], runs: int) -> list[Share]:
-    """The largest piece first, each into the lightest share."""
-    shares, sizes = [Share() for _ in range(runs)], [0] * runs
+    """Packs the pieces into runs: the largest first, each into the lightest run."""
+    packed, sizes = [Share() for _ in range(runs)], [0] * runs
     for piece in sorted(pieces, key=lambda piece: -piece.size):
         lightest = sizes.index(min(sizes))
         sizes[lightest] += piece.size
-        for table, keys in piece.share.items():
-            shares[lightest].setdefault(table, []).extend(keys)
-    return [share for share in shares if share]
+        for table, keys in piece.keys.items():
+            packed[lightest].setdefault(table, []).extend(keys)
+    return [work for work in packed if work]
 
 
 def _due_partitions(state: TargetState, own: Share, watch: Watch) -> list[Partition]:
@@ -206,9 +208,10 @@ def _due_partitions(state: TargetState, own: Share, watch: Watch) -> list[Partit
 
 
 def _may_cut(migration: Migration, state: TargetState) -> bool:
-    plan, settings = state.plan, migration.settings
-    is_tied = plan.row_key or settings.hands_over or migration.source.reads_together(plan)
-    return plan.one_to_one and not is_tied
+    plan, source = state.plan, migration.source
+    if not plan.one_to_one or plan.row_key or migration.settings.hands_over:
+        return False
+    return not (isinstance(source, SupportsSinglePass) and source.reads_together(plan))
 
 
 def _needs_objects(state: TargetState) -> bool:
@@ -216,7 +219,7 @@ def _needs_objects(state: TargetState) -> bool:
 
 
 def _has_first_loads(found: Survey, watch: Watch) -> bool:
-    """A dictionary is created only once its table has arrived, or fails with it."""
+    """Returns whether a table that a dictionary may rest on has yet to arrive."""
     return any(
         partition.key not in watch.records[plan.name]
         for state in found.targets
@@ -228,7 +231,7 @@ def _has_first_loads(found: Survey, watch: Watch) -> bool:
 
 
 def _spare_first_try(due: Due, table: TableName) -> bool:
-    """Lets the next look ask again at once. If the table is still not ready, it goes uncut."""
+    """Lets the next poll ask again at once. If the table is still not ready, it goes uncut."""
     timers = due.timers.tables[str(table)]
     if any(timer.tries > 1 for timer in timers.values()):
         return False

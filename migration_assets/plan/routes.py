@@ -1,16 +1,40 @@
-"""Chooses each partition's route."""
+"""Chooses how rows travel: as ClickHouse's own parts where that is sound, or else as rows."""
 
-from migration_assets.model.manifest import Route
+import re
+from collections.abc import Sequence
+
+from migration_assets.clickhouse.canonical_sql import canonical
+from migration_assets.clickhouse.definition_items import same_item
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import (
+    columns_in,
+    rename_columns,
+    same_expressions,
+    tokens,
+)
+from migration_assets.clickhouse.staged_files import FileLayout, backup_obstacle
+from migration_assets.clickhouse.types import pin_time_zone, same_type
+from migration_assets.model.definitions import Item, Kind
+from migration_assets.model.errors import MigrationError
+from migration_assets.model.manifest import FileShape, Route
 from migration_assets.model.partition import Partition
-from migration_assets.model.plan import TablePlan
+from migration_assets.model.plan import CopiedColumn, Mode, TablePlan
+from migration_assets.model.table import Table
+from migration_assets.plan.mapping import TableMapping
+from migration_assets.sources.base import SupportsParts
 
 # Parts cost a request for each file. Below this much a file, re-encoding the rows is quicker.
 _BYTES_PER_FILE = 512 * 1024
 _FILES_PER_PART_BESIDES_COLUMNS = 10
+# Functions that read a bare number or string in the server's own time zone.
+_USES_SERVER_ZONE = re.compile(
+    r"\b(toDate|toUnixTimestamp|fromUnixTimestamp|parseDate|toStartOf)", re.IGNORECASE
+)
+_LAYOUT_SETTINGS = ("index_granularity", "index_granularity_bytes")
 
 
 def choose_route(plan: TablePlan, partition: Partition) -> tuple[Route, str]:
-    """The route, and why it is not parts."""
+    """Returns one partition's route, and the reason if that is not parts."""
     if plan.forced_route not in (None, Route.PARTS):
         return plan.row_route, "as configured"
     if reason := plan.parts_obstacle or _partition_obstacle(plan, partition):
@@ -27,3 +51,159 @@ def _partition_obstacle(plan: TablePlan, partition: Partition) -> str:
         return "unmerged parts could sum in another order on the target"
     files = partition.parts * (2 * len(plan.columns) + _FILES_PER_PART_BESIDES_COLUMNS)
     return "too small to gain from parts" if partition.bytes < files * _BYTES_PER_FILE else ""
+
+
+def file_shape(mapping: TableMapping) -> FileShape | None:
+    """Returns what the vendor layout or the table's settings ask of its files, if anything."""
+    entry, is_plain = mapping.entry, mapping.migration.settings.staging.layout == "vendor"
+    if not (is_plain or entry.is_whole or entry.split_count > 1):
+        return None
+    return FileShape(
+        is_plain=is_plain,
+        route=entry.route or "",
+        compression=entry.compression,
+        split_count=entry.split_count,
+        split_columns=entry.split_columns,
+        is_whole=entry.is_whole,
+        partitions=entry.partitions or () if entry.is_whole else (),
+        limit=entry.limit,
+    )
+
+
+def row_route(mapping: TableMapping) -> Route:
+    """Returns the first file format that both sides have and that carries every column exactly."""
+    migration, problem = mapping.migration, "the two sides share no such file format"
+    usable = set(migration.target_facts.routes) - {Route.PARTS}
+    if mapping.entry.route not in (None, Route.PARTS):
+        usable &= {mapping.entry.route}
+    if migration.settings.hands_over:
+        usable -= {Route.NATIVE}
+    for route in filter(usable.__contains__, migration.source_facts.routes):
+        try:
+            FileLayout(route, mapping.fields, mapping.conversions)
+        except MigrationError as error:
+            problem = str(error)
+        else:
+            return route
+    raise MigrationError(f"{mapping.source.name} has no exact route. {problem}")
+
+
+def parts_obstacle(
+    mapping: TableMapping, compatibility: "SchemaCompatibility", *, shared: bool
+) -> str:
+    """Says why the table cannot travel as parts. Returns an empty string if it can."""
+    migration, table, entry = mapping.migration, mapping.source, mapping.entry
+    ours, theirs = migration.source_facts, migration.target_facts
+    obstacles = {
+        "only ClickHouse exchanges parts": Route.PARTS not in {*ours.routes} & {*theirs.routes},
+        "`where` filters the rows": entry.where,
+        "write controls act on rows": entry.transforms_rows or any(entry.batch),
+        "the settings shape the files": file_shape(mapping),
+        "`mode: append` compares rows between exports": entry.mode is Mode.APPEND,
+        f"the target ({theirs.release}) is older than the source ({ours.release})": (
+            theirs.version[:2] < ours.version[:2]
+        ),
+        "rows from several places may combine": (
+            table.engine.combines_rows and (shared or table.shards > 1)
+        ),
+    }
+    reason = next((text for text, applies in obstacles.items() if applies), "")
+    reason = reason or compatibility.difference_in_parts or backup_obstacle(migration.settings)
+    if not reason and isinstance(migration.source, SupportsParts):
+        return migration.source.parts_obstacle(table)
+    return reason or "the source has no parts"
+
+
+class SchemaCompatibility:
+    """How far a target table partitions, merges and stores rows as its source does."""
+
+    def __init__(self, source: Table, target: Table, columns: Sequence[CopiedColumn]) -> None:
+        self._source, self._target = source, target
+        self._copied = {column.source_name: column for column in columns}
+        self._names = {column.source_name: column.target_name for column in columns}
+
+    @property
+    def aligned(self) -> bool:
+        """Whether each source partition's rows land in the target partition of the same id."""
+        key = self._source.partition_by
+        if not self._same(key, self._target.partition_by):
+            return False
+        if self._source.time_zone == self._target.time_zone or not _USES_SERVER_ZONE.search(key):
+            return True
+        return all("DateTime" in self._copied[name].type for name in self._used_by(key))
+
+    @property
+    def merges_same_rows(self) -> bool:
+        """Whether the rows that meet in a merge on the source also meet on the target."""
+        target = self._target
+        if not self._merges_alike():
+            return False
+        if target.shards == 1 or not target.shard_by or target.shard_by.startswith("rand"):
+            return True
+        in_key = {token.name for token in tokens(target.order_by)}
+        return columns_in(target.shard_by, [column.name for column in target.columns]) <= in_key
+
+    @property
+    def difference_in_parts(self) -> str:
+        """What keeps the source's parts from being valid parts of the target; empty if nothing."""
+        source, target = self._source, self._target
+        if not (source.engine.has_parts and target.engine.has_parts):
+            return "only MergeTree tables have parts"
+        if not self._has_same_columns():
+            return "the target's columns differ"
+        same_index = same_expressions(
+            source.primary_key or source.order_by, target.primary_key or target.order_by
+        )
+        if not (self._merges_alike() and same_index):
+            return "the target's engine or keys differ"
+        if _indexes(source) != _indexes(target):
+            return "the target's indexes, projections or constraints differ"
+        same_ttl = same_item(Item(Kind.TTL), source.ttl, target.ttl)
+        if not same_ttl or _column_storage(source) != _column_storage(target):
+            return "the target's TTL or codecs differ"
+        if any(source.settings.get(key) != target.settings.get(key) for key in _LAYOUT_SETTINGS):
+            return "the target's index granularity differs"
+        return "the target has several shards" if target.shards > 1 else ""
+
+    def _merges_alike(self) -> bool:
+        source, target = self._source, self._target
+        return (
+            self.aligned
+            and source.engine.name == target.engine.name
+            and self._same(", ".join(source.engine.arguments), ", ".join(target.engine.arguments))
+            and self._same(source.order_by, target.order_by)
+        )
+
+    def _has_same_columns(self) -> bool:
+        stored = {column.name: column.type for column in self._target.stored_columns}
+        return len(stored) == len(self._source.stored_columns) == len(self._copied) and all(
+            column.target_name == name
+            and column.expression == identifier(name)
+            and same_type(column.type, stored[name])
+            for name, column in self._copied.items()
+        )
+
+    def _used_by(self, sql: str) -> set[str]:
+        return columns_in(sql, [column.name for column in self._source.columns])
+
+    def _same(self, on_source: str, on_target: str) -> bool:
+        used = self._used_by(on_source)
+        return all(map(self._means_the_same, used)) and same_expressions(
+            rename_columns(on_source, self._names), on_target
+        )
+
+    def _means_the_same(self, name: str) -> bool:
+        copied = self._copied.get(name)
+        column = copied and self._target.column(copied.target_name)
+        if not copied or not column or copied.expression != identifier(name):
+            return False
+        on_source = pin_time_zone(copied.type, self._source.time_zone)
+        return on_source == pin_time_zone(column.type, self._target.time_zone)
+
+
+def _indexes(table: Table) -> list[str]:
+    return sorted(map(canonical, table.elements))
+
+
+def _column_storage(table: Table) -> set[tuple[str, str, str]]:
+    return {(column.name, column.ttl, column.storage) for column in table.stored_columns}

@@ -1,93 +1,259 @@
-"""Fits the source's columns to a target table that exists, or says why they do not fit."""
+"""Plans the ALTERs that keep an existing target table in step with its sources.
 
-from collections.abc import Callable, Sequence
+Only a change on the source alters the target: a difference from the start is the user's.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import column_sql
-from migration_assets.clickhouse.definition_items import with_renamed_columns
+from migration_assets.clickhouse.definition_items import (
+    column_moves,
+    expires_no_sooner,
+    with_item,
+    with_renamed_columns,
+)
 from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import columns_in, key_items, unquote
 from migration_assets.clickhouse.types import same_type, type_change
+from migration_assets.config.row_sync import Ddl
+from migration_assets.model.definitions import ELEMENT_KINDS, DefinitionPlan, Item, Kind
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.manifest import Field
+from migration_assets.model.plan import Design, Mode
 from migration_assets.model.table import Column, Table
-from migration_assets.targets.base import ColumnChanges
+from migration_assets.plan.definitions import TABLE_TTL, DefinitionComparison
+from migration_assets.plan.mapping import TableMapping
+from migration_assets.staging.commit_records import CommitRecords
+from migration_assets.targets.base import ColumnChanges, ItemChange, WritableTarget
+
+_KEYS = ("partition_by", "order_by", "primary_key")
+_SET_AT_CREATION = ("engine", *_KEYS, "ttl", "storage_policy", "shard_by")
 
 
-def column_changes(
-    target: Table,
-    fields: Sequence[Field],
-    wanted: Sequence[Column],
-    written: Callable[[], dict[str, str] | None],
-    renames: Callable[[], list[tuple[str, str]]],
-    may_stay: Callable[[str], bool],
-    may_drop: Callable[[str], bool],
-) -> ColumnChanges:
-    """Only a change on the source alters the target: a difference from the start is the user's.
+class SchemaEvolution:
+    """The changes that are due in one target table: to its stored columns, then to other items."""
 
-    `written` gives the source's types as of the last load, or None if there was none.
-    """
-    changes = ColumnChanges()
-    stored = {column.name: column.type for column in target.stored_columns}
-    copied = dict(fields)
-    if stored.keys() == copied.keys() and all(same_type(stored[n], t) for n, t in fields):
-        return changes
-    before, definitions = written(), {column.name: column for column in wanted}
-    if before is not None and copied.keys() - stored.keys():
-        changes.renamed = _renames(
-            renames(), stored.keys() - copied.keys(), copied.keys() - stored.keys()
+    def __init__(self, mappings: Sequence[TableMapping], existing: Table) -> None:
+        self.mappings, self._mapping, self.existing = mappings, mappings[0], existing
+        changes = self._changes = _column_changes(self._mapping, existing)
+        self._mapping.adjust_changes(changes, existing)
+        if existing.engine.has_parts:
+            # Another database stores a new column's default, such as the time, once and for all.
+            varying = (c for c in changes.added if c.native_type and c.default.endswith(")"))
+            changes.materialized = [column.name for column in varying]
+        changes.added = self._with_dependencies(changes.added)
+        self._added = {column.name for column in changes.added}
+        self._table = _changed(existing, changes)
+        self.comparison = DefinitionComparison(mappings, existing, self._table, changes.renamed)
+        # The items that the ALTERs set or remove.
+        self.followed = self._items_to_follow()
+
+    def design(self) -> Design:
+        """Returns the table as it will be, with the statements that make it so."""
+        mapping, entry = self._mapping, self._mapping.entry
+        design = self._altered(self.followed)
+        if mapping.rebuilt(design, self.existing, self._changes):
+            # The rest of the definition follows once the table has been created anew.
+            design = mapping.rebuilt(self._altered([]), self.existing, self._changes) or design
+        if given := [key for key in _SET_AT_CREATION if getattr(entry, key) is not None]:
+            note = f"The table exists, so it keeps its own {', '.join(given)}."
+            return replace(design, notes=(note, *design.notes))
+        return design
+
+    def obstacle(self, item: Item) -> str:
+        """Says why a change on the source alone is not followed. Empty if it is."""
+        if item == TABLE_TTL and self._mapping.configured_ttl is not None:
+            return "The file's `ttl` is applied only when the table is created."
+        if item.kind is Kind.TTL and columns_in(self.comparison.texts(item)[0], self._added):
+            return "It follows at the next run, once its column has been loaded."
+        if item.kind is Kind.TIME_ZONE and any(
+            unquote(part) != item.name and columns_in(part, [item.name])
+            for key in (self._table.partition_by, self._table.order_by)
+            for part in key_items(key)
+        ):
+            return "A key of the target's table depends on this zone."
+        return ""
+
+    def statements(
+        self, item: Item, text: str, table: Table | None = None, *, before_renames: bool = False
+    ) -> tuple[str, ...]:
+        """Returns the ALTERs that give an item this text, or remove it, once it is in `table`."""
+        table = table or self._table
+        old = table.column(item.name)
+        new = with_item(table, item, text, self.comparison.sources[0]).column(item.name)
+        moves = column_moves(table, text) if item.kind is Kind.COLUMN_ORDER else []
+        if before_renames and item.kind not in ELEMENT_KINDS:
+            item = Item(item.kind, self._old_name(item.name))
+        return self._alter(ColumnChanges(items=[ItemChange(item, text, old, new, tuple(moves))]))
+
+    def _items_to_follow(self) -> list[Item]:
+        comparison = self.comparison
+        due = [i for i in comparison.differing if comparison.may_follow(i) and not self.obstacle(i)]
+        # A server refuses to change the type of a column that an index or projection reads.
+        return due + [
+            item
+            for item in comparison.items
+            if item.kind in (Kind.INDEX, Kind.PROJECTION)
+            and item not in comparison.differing
+            and columns_in(comparison.actual.get(item, ""), self._changes.widened)
+        ]
+
+    def _altered(self, followed: Sequence[Item]) -> Design:
+        comparison, table = self.comparison, self._table
+        source, wanted, actual = comparison.sources[0], comparison.wanted[0], comparison.actual
+        # What is dropped may stand in the way of a column's ALTER; what is set may need it.
+        dropped = [
+            i for i in followed if i in actual and (i not in wanted or i.kind in ELEMENT_KINDS)
+        ]
+        first = {
+            statement: item
+            for item in reversed(_in_order(dropped, actual))
+            for statement in self.statements(item, "", before_renames=True)
+        }
+        last: dict[str, Item] = {}
+        for item in _in_order([i for i in followed if i in wanted], wanted):
+            last |= dict.fromkeys(self.statements(item, wanted[item], table), item)
+            table = with_item(table, item, wanted[item], source)
+        for item in (i for i in followed if i not in wanted):
+            table = with_item(table, item, "", source)
+        new = {c.name for c in table.columns} - {c.name for c in self._table.columns} | self._added
+        of_new = [i for i in comparison.items if i.name in new and i.kind not in ELEMENT_KINDS]
+        ttls = [item for item in followed if item.kind is Kind.TTL]
+        foreign_ttls = (
+            item.name
+            for item in comparison.differing
+            if item.kind is Kind.TTL and item not in followed
+            for own in comparison.wanted
+            if not expires_no_sooner(actual.get(item, ""), own.get(item, ""))
         )
+        in_step = set(comparison.items).difference(comparison.differing)
+        plan = DefinitionPlan(
+            record=comparison.record(followed),
+            written={item: wanted.get(item, "") for item in (*followed, *of_new)},
+            optional=first | last,
+            shorter_ttls=frozenset(i for i in ttls if not expires_no_sooner(*comparison.texts(i))),
+            affects_rows=bool(ttls) or any(item.kind in ELEMENT_KINDS for item in dropped),
+            foreign_ttls=frozenset(foreign_ttls),
+            shared_constraints=frozenset(i.name for i in in_step if i.kind is Kind.CONSTRAINT),
+        )
+        before = self._alter(ColumnChanges(materialized=self._to_materialize(followed)))
+        return Design(table, (*before, *first, *self._alter(self._changes), *last), definition=plan)
+
+    def _alter(self, changes: ColumnChanges) -> tuple[str, ...]:
+        return WritableTarget.of(self._mapping.migration.target).alter(self.existing, changes)
+
+    def _old_name(self, name: str) -> str:
+        return next((old for old, new in self._changes.renamed.items() if new == name), name)
+
+    def _to_materialize(self, followed: Sequence[Item]) -> list[str]:
+        """Lists the columns whose default changes, if no later reload would mend their values.
+
+        A part that is older than a column reads whatever its default is at the time.
+        """
+        table, entry = self.existing, self._mapping.entry
+        if not (entry.syncs_rows or entry.mode is Mode.APPEND):
+            return []
+        names = {self._old_name(item.name) for item in followed if item.kind is Kind.DEFAULT}
+        keys = ", ".join([table.partition_by, table.order_by, *table.engine.arguments])
+        names -= columns_in(keys, names)
+        return [c.name for c in table.columns if c.name in names and c.is_ordinary]
+
+    def _with_dependencies(self, added: Sequence[Column]) -> list[Column]:
+        """Puts before each new stored column the new ALIAS and EPHEMERAL columns that it reads."""
+        unstored = (column for column in self._mapping.columns if not column.is_stored)
+        new = {c.name: c for c in (*unstored, *added) if not self.existing.column(c.name)}
+        sql = {name: f"{column.default}, {column.ttl}" for name, column in new.items()}
+        return [new[name] for name in _after_dependencies([c.name for c in added], sql)]
+
+
+def _column_changes(mapping: TableMapping, target: Table) -> ColumnChanges:
+    """Fits the source's stored columns to the target's, or raises if they do not fit."""
+    migration, changes = mapping.migration, ColumnChanges()
+    stored, copied = {c.name: c.type for c in target.stored_columns}, dict(mapping.written)
+    if stored.keys() == copied.keys() and all(same_type(stored[n], copied[n]) for n in copied):
+        return changes
+    commits = CommitRecords(migration.bucket, target)
+    last_load = commits.written_columns() if mapping.has_definition else None
+    before = dict(last_load.fields) if last_load else {}
+    if last_load and (new := copied.keys() - stored.keys()):
+        changes.renamed = _renames(mapping, stored.keys() - copied.keys(), new)
     old_names = {new: old for old, new in changes.renamed.items()}
-    for name, kind in fields:
+    definitions = {column.name: column for column in mapping.columns}
+    for name, kind in copied.items():
         old_name = old_names.get(name, name)
         if old_name not in stored:
-            if before is None or name in before or target.column(name):
-                raise MigrationError(_lacks_column(target, definitions[name]))
+            if not last_load or name in before or target.column(name):
+                raise MigrationError(
+                    f"{target.name} stores no column {name}. List it in exclude_columns or rename, "
+                    f"or run on the target: ALTER TABLE {identifier(*target.stored_in)} "
+                    f"ADD COLUMN {column_sql(definitions[name])}"
+                )
             changes.added.append(definitions[name])
-            continue
-        has_changed = before is not None and before.get(old_name, kind) != kind
-        if has_changed and type_change(stored[old_name], kind) == "widens":
+        elif before.get(old_name, kind) != kind and type_change(stored[old_name], kind) == "widens":
             changes.widened[name] = definitions[name].type
         elif type_change(kind, stored[old_name]) == "incompatible":
             raise MigrationError(
                 f"Column {name} is {kind} on the source and {stored[old_name]} in {target.name}. "
                 "Change the target's type, add a conversion, or exclude the column."
             )
-    dropped = (before or {}).keys() & stored.keys() - copied.keys() - changes.renamed.keys()
-    changes.dropped = sorted(filter(may_drop, dropped))
-    dropped -= set(changes.dropped)
-    if in_the_way := [name for name in dropped if not may_stay(name)]:
-        name = min(in_the_way)
+    gone = (before.keys() & stored.keys()) - copied.keys() - changes.renamed.keys()
+    changes.dropped = sorted(filter(mapping.may_drop, gone))
+    for name in sorted(gone.difference(changes.dropped)):
+        _check_may_stay(mapping, target, name)
+    return changes
+
+
+def _check_may_stay(mapping: TableMapping, target: Table, name: str) -> None:
+    """Raises unless the file merely stopped copying a column in which the target has no value."""
+    is_on_source = mapping.source.column(name) is not None
+    if not is_on_source or mapping.migration.target.shard_partitions([target])[target.name]:
         raise MigrationError(
             f"Column {name} is no longer copied, so a refresh would blank it in {target.name}. "
             f"If it is not needed, run on the target: ALTER TABLE {identifier(*target.stored_in)} "
             f"DROP COLUMN {identifier(name)}. If it was renamed, rename it there too. Under `sync: "
             "rows`, `ddl` can choose drop_column."
         )
-    return changes
 
 
-def changed(table: Table, changes: ColumnChanges) -> Table:
-    """The table as it will be."""
-    table = with_renamed_columns(table, changes.renamed)
-    columns = [replace(c, type=changes.widened.get(c.name, c.type)) for c in table.columns]
-    columns = [column for column in columns if column.name not in changes.dropped]
-    return replace(table, columns=(*columns, *changes.added))
-
-
-def _renames(history: list[tuple[str, str]], gone: set[str], new: set[str]) -> dict[str, str]:
-    found = {}
+def _renames(mapping: TableMapping, gone: set[str], new: set[str]) -> dict[str, str]:
+    """Pairs columns that are gone with new ones, by the source's history of renames."""
+    entry, found = mapping.entry, {}
+    history = mapping.renamed_columns() if Ddl.RENAME_COLUMN in entry.ddl else []
     for original in sorted(gone):
         name = original
         for old, renamed in history:
-            name = renamed if name == old else name
+            name = entry.rename.get(renamed, renamed) if name == old else name
         if name in new:
             found[original] = name
     return found
 
 
-def _lacks_column(target: Table, column: Column) -> str:
-    return (
-        f"{target.name} stores no column {column.name}. List it in exclude_columns or rename, or "
-        f"run on the target: ALTER TABLE {identifier(*target.stored_in)} ADD COLUMN "
-        f"{column_sql(column)}"
-    )
+def _changed(table: Table, changes: ColumnChanges) -> Table:
+    table = with_renamed_columns(table, changes.renamed)
+    kept = (column for column in table.columns if column.name not in changes.dropped)
+    columns = (replace(c, type=changes.widened.get(c.name, c.type)) for c in kept)
+    return replace(table, columns=(*columns, *changes.added))
+
+
+def _in_order(items: Sequence[Item], texts: Mapping[Item, str]) -> list[Item]:
+    """Puts columns first, each after those that it reads."""
+    sql = {i.name: text for i, text in texts.items() if i.kind is Kind.COLUMN and i in items}
+    ordered = [Item(Kind.COLUMN, name) for name in _after_dependencies(list(sql), sql)]
+    return [*ordered, *(item for item in items if item.kind is not Kind.COLUMN)]
+
+
+def _after_dependencies(names: Sequence[str], sql: Mapping[str, str]) -> list[str]:
+    """Keeps the names in their order, and puts before each the columns of `sql` that it reads."""
+    ordered: list[str] = []
+    unseen = set(sql)
+
+    def add(name: str) -> None:
+        if name in unseen:
+            unseen.remove(name)
+            for other in sorted(columns_in(sql[name], unseen)):
+                add(other)
+            ordered.append(name)
+
+    for name in names:
+        add(name)
+    return ordered

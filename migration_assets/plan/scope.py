@@ -11,7 +11,7 @@ from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
 from migration_assets.plan.discovery import no_match
-from migration_assets.plan.survey import Record, Survey, TargetState
+from migration_assets.plan.survey import Record, SourcePartition, Survey, TargetState
 
 
 class StateStore(Protocol):
@@ -53,6 +53,11 @@ class Scope:
     def chosen(self, found: Survey | TargetState, table: TableName) -> list[Partition]:
         """Returns those of the table's surveyed partitions that are covered."""
         return self.choose(table, found.partitions.get(table, {}).values())
+
+    def source_partitions(self, state: TargetState) -> list[SourcePartition]:
+        """Returns the covered partitions of all the source tables of one target."""
+        plans = state.plans
+        return [SourcePartition(plan, p) for plan in plans for p in self.chosen(state, plan.name)]
 
     def narrow(self, found: Survey, state_store: StateStore) -> None:
         """Takes out of the survey what belongs to other dates, unless it is loaded or named.

@@ -1,4 +1,4 @@
-"""Which tables a cutover has closed to us."""
+"""Finds the tables that a cutover has sealed, so that no run writes to them."""
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
@@ -14,17 +14,19 @@ from migration_assets.model.outcome import Notice
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.scope import Scope
 from migration_assets.staging.seals import read_seals
+from migration_assets.targets.capabilities import SealStore
 
 _TARGET_SEALS: WeakKeyDictionary[Migration, list[Seal]] = WeakKeyDictionary()
 
 
 def selection_of(settings: MigrationSettings) -> str:
+    """Hashes the file's choice of tables, by which a seal on the whole file is recognised."""
     entries = sorted((entry.name, entry.to or "", entry.exclude) for entry in settings.tables)
     return short_hash(entries, settings.exclude)
 
 
 class Seals:
-    """Those on this migration's target, as they stand now."""
+    """The seals on this migration's target, as they stand now."""
 
     def __init__(self, migration: Migration) -> None:
         self._migration = migration
@@ -38,18 +40,21 @@ class Seals:
         self.whole = next((seal for seal in self.all if seal.selection == selection), None)
 
     def refuse_whole(self) -> None:
+        """Raises if the whole file has been cut over."""
         if self.whole:
             raise SealedError(f"This migration is {self.whole.reason}.")
 
     def on_target(self, name: TableName) -> Seal | None:
+        """Returns the seal on a target table, if it has one."""
         return self.whole or self._by_target.get(name)
 
     def on_sources(self, names: Collection[TableName]) -> dict[TableName, Seal]:
+        """Returns the seal of each of these source tables whose target has one."""
         target_of = self._migration.settings.target_of
         return {name: seal for name in names if (seal := self.on_target(target_of(name)))}
 
     def tables_of(self, seal: Seal) -> list[SealedTable]:
-        """Those that this file migrates."""
+        """Returns those of a seal's tables that this file migrates."""
         settings = self._migration.settings
         pairs = {(table.source, table.target) for table in seal.tables}
         return [
@@ -60,7 +65,7 @@ class Seals:
         ]
 
     def _is_on_our_target(self, seal: Seal) -> bool:
-        """Reached by another name or replica, it still has the same tables."""
+        """Goes by the server's names, or else by its tables, which all its replicas have."""
         if not set(seal.servers).isdisjoint(self._migration.target_facts.names):
             return True
         # A table outside an Atomic database has only its name for a UUID.
@@ -72,11 +77,12 @@ class Seals:
 def _read_from_target(migration: Migration) -> list[Seal]:
     """Asks once in a run: a seal that comes later is written to the staging folder first."""
     if migration not in _TARGET_SEALS:
-        _TARGET_SEALS[migration] = migration.retrying(migration.target.seal_tables().read)
+        _TARGET_SEALS[migration] = migration.retrying(SealStore.of(migration.target).read)
     return _TARGET_SEALS[migration]
 
 
 def refuse_sealed(migration: Migration, target: TableName) -> None:
+    """Raises if the target table is sealed."""
     if seal := Seals(migration).on_target(target):
         raise SealedError(f"{target} is {seal.reason}.")
 

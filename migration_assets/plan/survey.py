@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 from migration_assets.clickhouse.canonical_sql import canonical
 from migration_assets.clickhouse.quoting import identifier
@@ -15,7 +16,9 @@ from migration_assets.model.partition import Partition, PartitionState, ShardPar
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.planner import Planner, target_name
-from migration_assets.sources.base import Choice
+from migration_assets.sources.base import Choice, SupportsSchedule
+
+T = TypeVar("T")
 
 MAX_PARTITIONS = 25_000
 
@@ -93,11 +96,11 @@ def _row_rules(plan: TablePlan) -> list[str]:
     return [canonical(rule) for rule in rules if rule]
 
 
-def group_by_partition(shards: ShardStates) -> dict[str, dict[ShardPartition, PartitionState]]:
-    """Groups the states of shard partitions by partition id."""
-    grouped: dict[str, dict[ShardPartition, PartitionState]] = defaultdict(dict)
-    for shard, state in shards.items():
-        grouped[shard.partition][shard] = state
+def group_by_partition(shards: Mapping[ShardPartition, T]) -> dict[str, dict[ShardPartition, T]]:
+    """Groups shard partitions by their id. Looking up any other id gives an empty group."""
+    grouped: dict[str, dict[ShardPartition, T]] = defaultdict(dict)
+    for shard, value in shards.items():
+        grouped[shard.partition][shard] = value
     return grouped
 
 
@@ -119,6 +122,10 @@ class TargetState:
     @property
     def aligned(self) -> bool:
         return all(plan.aligned for plan in self.plans)
+
+    @property
+    def is_transformed(self) -> bool:
+        return any(plan.transforms for plan in self.plans)
 
     @property
     def source_partitions(self) -> list[SourcePartition]:
@@ -228,8 +235,8 @@ def survey(migration: Migration, catalogue: Catalogue, names: Collection[TableNa
 
 def _chosen(migration: Migration, name: TableName, listed: dict[str, Partition]) -> Choice:
     """Applies the table's `partitions` setting to the partitions that the source lists."""
-    entry = migration.settings.entry_for(name)
-    if choice := migration.source.choose(name, listed):
+    entry, source = migration.settings.entry_for(name), migration.source
+    if choice := source.choose(name, listed) if isinstance(source, SupportsSchedule) else None:
         listed = choice.partitions
     elif entry and entry.partitions and not entry.is_whole:
         wanted = set(entry.partitions)

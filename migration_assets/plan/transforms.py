@@ -1,4 +1,4 @@
-"""Reads a table's write controls into its plan, and refuses what could not be made right."""
+"""Plans a table's transforms, unique key and rejected rows, and refuses unsound settings."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -15,14 +15,16 @@ from migration_assets.model.plan import CopiedColumn, Mode, TablePlan
 from migration_assets.model.table import Table
 from migration_assets.model.transforms import Computed, OnConflict, Transforms
 from migration_assets.staging.keys import new_attempt
+from migration_assets.targets.capabilities import Transformer
 
 
 def transforms_of(
     migration: Migration, source: Table, entry: TableSettings, columns: Sequence[CopiedColumn]
 ) -> Transforms | None:
+    """Returns the table's transforms with their types, or None if rows arrive as they are."""
     if not entry.transforms_rows:
         return None
-    transformer, copied = migration.target.transformer(), [column.target_name for column in columns]
+    transformer, copied = Transformer.of(migration.target), [c.target_name for c in columns]
     zone = source.time_zone if source.time_zone != migration.target_facts.time_zone else ""
     inputs = [Field(c.target_name, input_type(Field(c.target_name, c.type), zone)) for c in columns]
     _require(source, "transform", entry.transform, copied)
@@ -51,7 +53,7 @@ def transforms_of(
 def as_written(
     columns: Sequence[CopiedColumn], transforms: Transforms | None
 ) -> list[CopiedColumn]:
-    """With each transformed column marked by its expression and type."""
+    """Returns the columns, with the expression and type of each that is transformed."""
     computed = {column.name: column for column in transforms.computed} if transforms else {}
     return [
         replace(column, expression=f"({own.sql})", type=own.type)
@@ -62,7 +64,7 @@ def as_written(
 
 
 def sharded_by_key(table: Table, entry: TableSettings) -> Table:
-    """Rows with one unique key must meet on one shard."""
+    """Shards a new table so that rows with one unique key meet on one shard."""
     if not entry.unique_key or entry.shard_by or _is_sharded_within(table, entry.unique_key):
         return table
     key = [column for name in entry.unique_key if (column := table.column(name))]
@@ -70,7 +72,7 @@ def sharded_by_key(table: Table, entry: TableSettings) -> Table:
 
 
 def describe(plan: TablePlan) -> list[str]:
-    """Notes for `plan`. They leave out the SQL, which may hold a secret."""
+    """Returns notes for `plan`. They leave out the SQL, which may hold a secret."""
     if not (transforms := plan.transforms):
         return []
     copied = dict(plan.fields)
@@ -92,7 +94,7 @@ def describe(plan: TablePlan) -> list[str]:
 
 
 def refuse_unsound(plans: Sequence[TablePlan], entries: Sequence[TableSettings]) -> None:
-    """For the plans of one target table."""
+    """Raises if the transforms of one target table's plans could not be applied or verified."""
     for plan, entry in zip(plans, entries, strict=True):
         if _conflict_settings(plan) != _conflict_settings(plans[0]):
             raise UsageError(
@@ -107,16 +109,17 @@ def refuse_unsound(plans: Sequence[TablePlan], entries: Sequence[TableSettings])
 
 
 def check_target(migration: Migration, plan: TablePlan) -> None:
+    """Raises if the target cannot keep the plan's batch size, or write its rejected rows."""
     if plan.transforms or any(plan.batch):
         key = f"probes/{new_attempt()}/target.txt"
-        migration.target.transformer().check(plan, key)
+        Transformer.of(migration.target).check(plan, key)
         migration.bucket.delete([key])
 
 
 def _obstacles(plan: TablePlan, transforms: Transforms, entry: TableSettings) -> dict[str, object]:
     target, key, appends = plan.target, transforms.unique_key, plan.mode is Mode.APPEND
     outside = columns_in(target.partition_by, [column.name for column in target.columns]) - {*key}
-    settles = transforms.on_conflict is not OnConflict.ERROR
+    drops_conflicts = transforms.on_conflict is not OnConflict.ERROR
     replaces_live = appends and transforms.on_conflict is OnConflict.REPLACE
     summed = {entry.rename.get(name, name) for name in entry.sum_columns}
     return {
@@ -125,7 +128,7 @@ def _obstacles(plan: TablePlan, transforms: Transforms, entry: TableSettings) ->
             appends and any(EXPORTED_AT in parameters_in(c.sql) for c in transforms.computed)
         ),
         "sum_columns would differ by the values transformed or set aside. Remove it.": (
-            summed and (transforms.rejects or settles or summed & transforms.computed_names)
+            summed and (transforms.rejects or drops_conflicts or summed & transforms.computed_names)
         ),
         f"unique_key needs a MergeTree table, not {target.engine}.": (
             key and not target.engine.has_parts
@@ -139,7 +142,7 @@ def _obstacles(plan: TablePlan, transforms: Transforms, entry: TableSettings) ->
         ),
         f"`verify` could not tell rows that expired from rows that `on_conflict: "
         f"{transforms.on_conflict}` set aside. Remove the target's TTL, or use `error`.": (
-            settles and target.has_ttl
+            drops_conflicts and target.has_ttl
         ),
         "`on_conflict: replace` copies the rows that an append finds, which only a plain "
         f"MergeTree keeps as they are. The target is {target.engine}.": (
@@ -161,12 +164,8 @@ def _conflict_settings(plan: TablePlan) -> object:
 
 def _is_sharded_within(table: Table, key: Sequence[str]) -> bool:
     used = columns_in(table.shard_by, [column.name for column in table.columns])
-    return (
-        bool(used)
-        and used <= set(key)
-        and "rand"
-        not in {token.text[:4] for token in tokens(table.shard_by) if token.name not in used}
-    )
+    others = (token.text for token in tokens(table.shard_by) if token.name not in used)
+    return bool(used) and used <= set(key) and not any(text.startswith("rand") for text in others)
 
 
 def _require(source: Table, setting: str, names: Iterable[str], known: Sequence[str]) -> None:

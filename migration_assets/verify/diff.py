@@ -3,28 +3,28 @@
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
 from migration_assets.clickhouse.row_sets import RowSet
 from migration_assets.clickhouse.sql_text import columns_in
 from migration_assets.load.checksum_upgrade import upgrade_checksums
 from migration_assets.load.export import temporary_exports
-from migration_assets.load.job import SourcePartition
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.cdc import DIGEST
-from migration_assets.model.checksum import EMPTY, by_partition, total
-from migration_assets.model.commit_record import as_loaded
+from migration_assets.model.checksum import EMPTY, Checksum, by_partition, total
 from migration_assets.model.difference import DifferingPartition, TableDifference
 from migration_assets.model.errors import MigrationError, UsageError
-from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Verified
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.model.plan import Mode, TablePlan, ttl_instant
-from migration_assets.model.transforms import RejectedRows, TransformedExport
 from migration_assets.plan.scope import Scope, StateStore
-from migration_assets.plan.survey import TargetState, survey
-from migration_assets.staging.commit_records import CommitRecords
+from migration_assets.plan.survey import SourcePartition, TargetState, survey
+from migration_assets.sources.base import SupportsQueries
+from migration_assets.targets.capabilities import RowReader
+from migration_assets.verify.compare import source_checksums
 from migration_assets.verify.row_search import Sides, bisect, differing_rows
+from migration_assets.verify.transforms import as_written
 
 _SAMPLE_ROWS = 5
 _SAMPLES_PER_TABLE = 3
@@ -33,6 +33,7 @@ _SAMPLES_PER_TABLE = 3
 def differences(
     migration: Migration, catalogue: Catalogue, scope: Scope, state_store: StateStore, limit: int
 ) -> list[TableDifference]:
+    """Finds up to `limit` differing rows of each target table in scope."""
     found = migration.retrying(lambda: survey(migration, catalogue, scope.tables))
     upgrade_checksums(migration, found)
     for error in found.problems.values():
@@ -42,16 +43,14 @@ def differences(
     scope.narrow(found, state_store)
 
     def compare(state: TargetState) -> TableDifference:
-        chosen = (scope.choose(p.name, state.partitions[p.name].values()) for p in state.plans)
-        ids = {partition.id for partitions in chosen for partition in partitions}
-        differ = Differ(migration, state)
-        return migration.retrying(lambda: differ.compare(ids if scope.partitions else None, limit))
+        ids = {own.id for own in scope.source_partitions(state)} if scope.partitions else None
+        return migration.retrying(partial(Differ(migration, state).compare, ids, limit))
 
     return [compare(state) for state in found.targets]
 
 
 class Sampler:
-    """Adds a few of the rows that differ to a table's first failed checks."""
+    """The source of the sample rows that a table's first failed checks show."""
 
     def __init__(self, migration: Migration, state: TargetState) -> None:
         self._migration, self._state = migration, state
@@ -59,6 +58,7 @@ class Sampler:
         self._turns = iter(range(_SAMPLES_PER_TABLE if state.aligned else 1))
 
     def illustrate(self, verified: Verified) -> Verified:
+        """Adds a few of the rows that differ to a failed check, while turns are left."""
         if verified.verdict == "copy is wrong" and next(self._turns, None) is not None:
             # The check has failed either way.
             with suppress(MigrationError):
@@ -69,15 +69,16 @@ class Sampler:
 
 
 class Differ:
+    """The search for the rows in which one target table differs from its sources."""
+
     def __init__(self, migration: Migration, state: TargetState) -> None:
         self._migration, self._state, self._plan = migration, state, state.plan
         self._live = migration.target.open(state.plan)
         self._instant = ttl_instant(state.plans)
         self._appends = state.plan.mode is Mode.APPEND
-        self._is_transformed = any(plan.transforms for plan in state.plans)
 
     def compare(self, ids: Collection[str] | None, limit: int) -> TableDifference:
-        """Of the source partitions with these ids, or with None of everything."""
+        """Compares the source partitions with these ids, or with None everything."""
         plan, state = self._plan, self._state
         if plan.statements:
             lack = "lags the source's columns" if plan.target.uuid else "does not exist"
@@ -86,20 +87,15 @@ class Differ:
         if ids is not None and not (state.aligned or self._appends):
             result.notes.append("The target is partitioned its own way, so all of it is compared.")
             ids = None
-        source_partitions = [
-            SourcePartition(own, partition)
-            for own in state.plans
-            for partition in state.partitions[own.name].values()
-            if ids is None or partition.id in ids
-        ]
-        held = {shard_partition.partition for shard_partition in self._live.shard_partitions()}
+        chosen = [own for own in state.source_partitions if ids is None or own.id in ids]
+        held = {shard.partition for shard in self._live.shard_partitions()}
         if state.aligned and (ids is not None or state.is_partial):
-            held &= {source_partition.id for source_partition in source_partitions}
-        with ExitStack() as exports:
-            sides = self._sides(source_partitions, held, exports, result)
-            self._fill(result, sides, limit)
+            held &= {own.id for own in chosen}
+        with ExitStack() as cleanup:
+            sides = self._in_place(chosen, held) or self._exported(chosen, held, cleanup, result)
+            self._fill(result, sides if state.aligned else sides.labelled(WHOLE_TABLE), limit)
         if plan.keeps_unmerged and plan.source.engine.sign and (state.aligned or result.is_equal):
-            self._compare_cancels(source_partitions, held, result)
+            self._compare_cancels(chosen, held, result)
         if not result.is_equal and plan.rows_may_combine:
             result.notes.append(
                 f"The target's {plan.target.engine.name} may rightly fold rows that the source "
@@ -107,113 +103,61 @@ class Differ:
             )
         return result
 
-    def _sides(
+    def _in_place(self, chosen: list[SourcePartition], held: set[str]) -> Sides | None:
+        """Returns both sides' own rows, if the source can be queried for what the target has."""
+        source, on_source = self._migration.source, list[RowSet]()
+        if self._appends or self._state.is_transformed or not isinstance(source, SupportsQueries):
+            return None
+        for plan in self._state.plans:
+            ids = [own.id for own in chosen if own.plan is plan]
+            if (rows := source.row_sets(plan, ids, instant=self._instant)) is None:
+                return None
+            on_source += rows
+        return Sides(on_source, RowReader.of(self._live).row_sets(held, instant=self._instant))
+
+    def _exported(
         self,
-        source_partitions: list[SourcePartition],
+        chosen: list[SourcePartition],
         held: set[str],
-        exports: ExitStack,
+        cleanup: ExitStack,
         result: TableDifference,
     ) -> Sides:
-        migration, source = self._migration, list[RowSet]()
-        for plan in self._state.plans:
-            ids = [
-                source_partition.id
-                for source_partition in source_partitions
-                if source_partition.plan is plan
-            ]
-            own = migration.source.row_sets(plan, ids, instant=self._instant)
-            if own is None or self._appends or plan.transforms:
-                break
-            source += own
-        else:
-            return self._labelled(source, self._live.row_sets(held, instant=self._instant))
-        if not (self._appends or self._is_transformed):
-            equal = self._equal_already(source_partitions, held, result)
-            source_partitions, held = (
-                [f for f in source_partitions if f.partition.id not in equal],
-                held - equal,
-            )
-        manifests = [
-            manifest
-            for plan in self._state.plans
-            for manifest in exports.enter_context(
-                temporary_exports(migration, plan, source_partitions)
-            )
+        """Lets fresh exports, which the target reads, stand in for the source."""
+        migration, state, reader = self._migration, self._state, RowReader.of(self._live)
+        if not (self._appends or state.is_transformed):
+            equal = self._equal_checksums(chosen, held)
+            result.source_rows += total(equal.values()).rows
+            chosen, held = [own for own in chosen if own.id not in equal], held - equal.keys()
+        exports = [
+            export
+            for plan in state.plans
+            for export in cleanup.enter_context(temporary_exports(migration, plan, chosen))
         ]
-        displaced: list[RowSet] = []
-        if self._is_transformed:
-            manifests, displaced = self._as_written(manifests, held)
-        source = [self._live.staged_rows(m, instant=self._instant) for m in manifests]
-        target = self._live.row_sets(held, instant=self._instant)
+        displaced = []
+        if state.is_transformed:
+            exports, lost = as_written(migration, state.plans, exports, held)
+            displaced = [reader.displaced_rows(key, rows) for key, rows in lost.items()]
+        source = [reader.staged_rows(export, instant=self._instant) for export in exports]
+        target = reader.row_sets(held, instant=self._instant)
         if self._plan.row_key:
             source, target = ([*map(_without_row_hash, side)] for side in (source, target))
         if self._appends:
             result.notes.append("Other rows share the target, so only missing ones are shown.")
             target = [_among(rows, source) for rows in target] if source else []
-        return self._labelled(source, [*target, *displaced])
+        return Sides(source, [*target, *displaced])
 
-    def _as_written(
-        self, exports: Sequence[Manifest], held: set[str]
-    ) -> tuple[list[Manifest], list[RowSet]]:
-        """Through the table's expressions, and with the rows that are rightly not on the target."""
-        commits = CommitRecords(self._migration.bucket, self._plan.target)
-        published = {} if self._appends else commits.read_for(None)
-        lineages = {
-            lineage.name: lineage for commit in published.values() for lineage in commit.lineages
-        }
-        sets: dict[str, Sequence[RejectedRows]] = {
-            k: (r.displaced,) for k, r in published.items() if r.displaced and k in held
-        }
-        plans, transformed = {plan.name: plan for plan in self._state.plans}, []
-        for export in exports:
-            plan, lineage = plans[export.table], lineages.get((export.table, export.partition))
-            if self._appends and (delivery := commits.delivery(export.table, export.partition)):
-                lineage = delivery.lineage
-                if lost := commits.displaced(plan, lineage):
-                    sets[export.partition] = lost
-            if lineage and lineage.attempt:
-                # ${exported_at} comes from the attempt.
-                transformed.append(
-                    as_loaded(plan, lineage, replace(export, attempt=lineage.attempt))
-                )
-            else:
-                transformed.append(
-                    TransformedExport.of(export, plan.transforms) if plan.transforms else export
-                )
-        return transformed, [self._live.displaced_rows(key, lost) for key, lost in sets.items()]
-
-    def _labelled(self, source: Sequence[RowSet], target: Sequence[RowSet]) -> Sides:
+    def _equal_checksums(
+        self, chosen: list[SourcePartition], held: set[str]
+    ) -> dict[str, Checksum]:
+        """Returns, by id, the checksum of each partition in which both sides agree."""
+        expected, instant = dict.fromkeys(held, EMPTY), self._instant
+        on_source = source_checksums(self._migration, self._state.plans, chosen, instant)
+        for (_, key), checksum in on_source.items():
+            expected[key] = expected.get(key, EMPTY) + checksum
+        found = by_partition(self._live.checksums(self._plan.fields, held, instant=instant))
         if self._state.aligned:
-            return Sides(source, target)
-        return Sides(*([replace(r, label=WHOLE_TABLE) for r in side] for side in (source, target)))
-
-    def _equal_already(
-        self, source_partitions: list[SourcePartition], held: set[str], result: TableDifference
-    ) -> set[str]:
-        """Partitions whose checksums agree. They need no export."""
-        expected = dict.fromkeys(
-            {source_partition.id for source_partition in source_partitions} | held, EMPTY
-        )
-        for plan in self._state.plans:
-            ids = [
-                source_partition.id
-                for source_partition in source_partitions
-                if source_partition.plan is plan
-            ]
-            own = self._migration.source.checksums(plan, ids, instant=self._instant)
-            expected |= {key: expected[key] + checksum for key, checksum in own.items()}
-        shard_checksums = self._live.checksums(self._plan.fields, held, instant=self._instant)
-        if self._state.aligned:
-            found = by_partition(shard_checksums)
-            equal = {key for key, own in expected.items() if own == found.get(key, EMPTY)}
-        else:
-            equal = (
-                set(expected)
-                if total(expected.values()) == total(shard_checksums.values())
-                else set()
-            )
-        result.source_rows += sum(expected[key].rows for key in equal)
-        return equal
+            return {key: own for key, own in expected.items() if own == found.get(key, EMPTY)}
+        return expected if total(expected.values()) == total(found.values()) else {}
 
     def _fill(self, result: TableDifference, sides: Sides, limit: int) -> None:
         found = bisect(sides, 2 * limit)
@@ -236,20 +180,14 @@ class Differ:
         ]
 
     def _compare_cancels(
-        self, source_partitions: list[SourcePartition], held: set[str], result: TableDifference
+        self, chosen: list[SourcePartition], held: set[str], result: TableDifference
     ) -> None:
-        """Checksums also cover the cancel rows that FINAL hides."""
+        """Adds the partitions that differ only in cancel rows, which FINAL hides."""
         named = {partition.partition for partition in result.partitions}
-        source_partitions = [
-            source_partition
-            for source_partition in source_partitions
-            if source_partition.key not in named
-        ]
+        chosen = [own for own in chosen if own.key not in named]
         held = {key for key in held if self._name(key) not in named}
-        equal = self._equal_already(source_partitions, held, replace(result))
-        if others := [
-            *map(self._name, sorted(({f.partition.id for f in source_partitions} | held) - equal))
-        ]:
+        differing = ({own.id for own in chosen} | held) - self._equal_checksums(chosen, held).keys()
+        if others := [self._name(key) for key in sorted(differing)]:
             result.partitions += [DifferingPartition(key, 0, 0) for key in others]
             result.notes.append(
                 f"In {', '.join(others)}, the difference is in cancel rows that match no state row."
@@ -261,12 +199,11 @@ class Differ:
 
 
 def _key_of(plan: TablePlan) -> list[str]:
-    """The copied columns of the source's key, or else of the target's."""
+    """Returns the copied columns of the unique key, the source's key or else the target's."""
     renamed = {column.source_name: column.target_name for column in plan.columns}
-    key = {renamed[name] for name in columns_in(plan.source.order_by, renamed)}
     key = (
         set(plan.unique_key)
-        or key
+        or {renamed[name] for name in columns_in(plan.source.order_by, renamed)}
         or columns_in(plan.target.replacing_key or plan.target.order_by, renamed.values())
     )
     names = [name for name in renamed.values() if name in key]
@@ -274,16 +211,14 @@ def _key_of(plan: TablePlan) -> list[str]:
 
 
 def _without_row_hash(rows: RowSet) -> RowSet:
-    """The stored hash is none of the user's values, and an earlier scheme may have written it."""
+    # The stored hash is none of the user's values, and an earlier scheme may have written it.
     return replace(rows, values={name: v for name, v in rows.values.items() if name != DIGEST})
 
 
 def _among(rows: RowSet, exported: Sequence[RowSet]) -> RowSet:
-    digests = " UNION ALL ".join(
-        f"SELECT {own.row_hash} {own.clauses(own.ids)}" for own in exported
-    )
+    hashes = " UNION ALL ".join(f"SELECT {own.row_hash} {own.clauses(own.ids)}" for own in exported)
     return replace(
         rows,
         settings={**exported[0].settings, **rows.settings},
-        clauses=lambda ids: f"{rows.clauses(ids)} AND {rows.row_hash} IN ({digests})",
+        clauses=lambda ids: f"{rows.clauses(ids)} AND {rows.row_hash} IN ({hashes})",
     )

@@ -1,14 +1,14 @@
 """Finds the rows that differ from sums of their hashes, and pairs the changed ones.
 
-Both sides sum their rows' digests into buckets. Where a bucket differs by one row, the difference
-of the sums is that row's digest, so a few differences take one scan. Other buckets are split again.
+Both sides sum their rows' hashes into buckets. Where a bucket differs by one row, the difference
+of the sums is that row's hash, so a few differences take one scan. Other buckets are split again.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import TypeVar
 
 from migration_assets.clickhouse.row_sets import HASH_RANGE, PickedRow, Place, RowSet, Sums
@@ -21,15 +21,19 @@ _FIRST_BUCKETS = 2**13
 _LATER_BUCKETS = 2**16
 # Each server's own limit is kept by its connection.
 _MOST_STATEMENTS = 16
+# A sorting key need not be unique, so looking one up may find any number of rows.
+_MOST_PICKED = 5000
 
 
 @dataclass(frozen=True)
 class Sides:
+    """The rows to compare, as one or more row sets on each side."""
+
     source: Sequence[RowSet]
     target: Sequence[RowSet]
 
     def ask(self, question: Callable[[RowSet], T]) -> tuple[list[T], list[T]]:
-        """Both at once."""
+        """Puts a question to every row set of both sides at once."""
         with (
             ThreadPoolExecutor(_MOST_STATEMENTS) as left,
             ThreadPoolExecutor(_MOST_STATEMENTS) as right,
@@ -37,9 +41,16 @@ class Sides:
             source, target = left.map(question, self.source), right.map(question, self.target)
             return list(source), list(target)
 
+    def labelled(self, label: str) -> "Sides":
+        """Returns both sides with all their rows counted as one partition."""
+        source = [replace(rows, label=label) for rows in self.source]
+        return Sides(source, [replace(rows, label=label) for rows in self.target])
+
 
 @dataclass
 class Bisection:
+    """What the sums of the buckets have shown."""
+
     source_rows: Counter[str] = field(default_factory=Counter)
     target_rows: Counter[str] = field(default_factory=Counter)
     differing: set[str] = field(default_factory=set)
@@ -49,11 +60,11 @@ class Bisection:
 
 
 def bisect(sides: Sides, wanted: int) -> Bisection:
-    """Stops splitting once it has `wanted` digests."""
+    """Splits the buckets that differ until it has the hashes of `wanted` rows, or of all."""
     partitions = {
         key for rows in (*sides.source, *sides.target) for key in ({rows.label} - {""} or rows.ids)
     }
-    # Odd, because the low bits of some digests are not uniform.
+    # Odd, because the low bits of some hashes are not uniform.
     modulus = _FIRST_BUCKETS // max(len(partitions), 1) | 1
     source, target = _sums(sides, modulus)
     found = Bisection()
@@ -79,16 +90,16 @@ def bisect(sides: Sides, wanted: int) -> Bisection:
 
 
 def explain(source: Sums, target: Sums) -> dict[int, int]:
-    """The source's surplus of each digest. Empty if the sums of this bucket cannot tell."""
+    """Returns the source's surplus of each row hash, or nothing if a bucket's sums cannot tell."""
     if abs(sign := source.rows - target.rows) == 1:
-        digest = sign * (source.total - target.total) % HASH_RANGE
-        if (sign * (source.squares - target.squares) - digest**2) % HASH_RANGE == 0:
-            return {digest: sign}
+        row_hash = sign * (source.total - target.total) % HASH_RANGE
+        if (sign * (source.squares - target.squares) - row_hash**2) % HASH_RANGE == 0:
+            return {row_hash: sign}
     if source.lowest < source.highest or target.lowest < target.highest:
         return {}
     surplus = Counter({source.lowest: source.rows})
     surplus.subtract({target.lowest: target.rows})
-    return {digest: copies for digest, copies in surplus.items() if copies}
+    return {row_hash: copies for row_hash, copies in surplus.items() if copies}
 
 
 def _sums(
@@ -98,34 +109,24 @@ def _sums(
     return _merged(source), _merged(target)
 
 
-def _merged(shard_checksums: Sequence[dict[Place, Sums]]) -> dict[Place, Sums]:
-    if len(shard_checksums) == 1:
-        return shard_checksums[0]
+def _merged(answers: Sequence[dict[Place, Sums]]) -> dict[Place, Sums]:
+    if len(answers) == 1:
+        return answers[0]
     merged: dict[Place, Sums] = defaultdict(Sums)
-    for share in shard_checksums:
-        for place, sums in share.items():
+    for answer in answers:
+        for place, sums in answer.items():
             merged[place] = merged[place].merged(sums)
     return merged
-
-
-# A sorting key need not be unique, so looking one up may find any number of rows.
-_MOST_PICKED = 5000
 
 
 def differing_rows(
     sides: Sides, found: Bisection, key: Sequence[str], limit: int
 ) -> tuple[list[RowDifference], bool]:
-    """Up to `limit` of them, and whether that is all."""
+    """Reads up to `limit` of the rows that differ, and says whether that is all."""
     surplus = dict(islice(found.surplus.items(), 2 * limit))
-    source, target = sides.ask(
-        lambda rows: rows.pick(
-            {place.partition for place in surplus},
-            {place.number for place in surplus},
-            key,
-            limit=_MOST_PICKED,
-        )
-    )
-    rows = {r.place: r for share in (*source, *target) for r in share if r.place in surplus}
+    ids, hashes = {place.partition for place in surplus}, {place.number for place in surplus}
+    source, target = sides.ask(lambda rows: rows.pick(ids, hashes, key, limit=_MOST_PICKED))
+    rows = {row.place: row for row in chain(*source, *target) if row.place in surplus}
     is_complete = found.is_complete and len(rows) == len(found.surplus)
     if key and not is_complete:
         rows, surplus = _with_counterparts(sides, found, key, rows) or (rows, surplus)
@@ -136,16 +137,16 @@ def differing_rows(
 def _with_counterparts(
     sides: Sides, found: Bisection, key: Sequence[str], sample: Mapping[Place, PickedRow]
 ) -> tuple[dict[Place, PickedRow], dict[Place, int]] | None:
-    """A sample by digest seldom holds both versions of a row, so its keys are looked up."""
+    """Looks up a sample's keys, since a sample by hash seldom holds both versions of a row."""
     keys = {row.key_hash for row in sample.values()}
     source, target = sides.ask(
         lambda rows: rows.pick(found.differing, keys, key, by_key=True, limit=_MOST_PICKED)
     )
-    if any(len(share) == _MOST_PICKED for share in (*source, *target)):
+    if any(len(picked) == _MOST_PICKED for picked in (*source, *target)):
         return None
     rows, surplus = {}, Counter[Place]()
-    for sign, shard_checksums in ((1, source), (-1, target)):
-        for row in (row for share in shard_checksums for row in share):
+    for sign, side in ((1, source), (-1, target)):
+        for row in chain(*side):
             rows[row.place] = row
             surplus[row.place] += sign * row.copies
     return rows, surplus
@@ -154,21 +155,21 @@ def _with_counterparts(
 def _paired(
     rows: Mapping[Place, PickedRow], surplus: Mapping[Place, int], key: Sequence[str]
 ) -> Iterator[RowDifference]:
-    """Rows pair if their keys are equal or, with no key, at least half of their columns."""
+    """Pairs rows whose keys are equal or, with no key, at least half of whose columns are."""
     left = {place: abs(surplus[place]) for place in rows}
     extra = defaultdict(list)
     for place, row in rows.items():
         if surplus[place] < 0:
             extra[row.key_hash].append(row)
     candidates = [
-        (tuple(name for name, d in old.digests.items() if new.digests[name] != d), old, new)
+        (tuple(name for name, d in old.hashes.items() if new.hashes[name] != d), old, new)
         for place, old in rows.items()
         if surplus[place] > 0
         for new in extra[old.key_hash]
     ]
     for columns, old, new in sorted(candidates, key=lambda candidate: len(candidate[0])):
         copies = min(left[old.place], left[new.place])
-        if copies and columns and (key or 2 * len(columns) <= len(old.digests)):
+        if copies and columns and (key or 2 * len(columns) <= len(old.hashes)):
             left[old.place] -= copies
             left[new.place] -= copies
             yield RowDifference(

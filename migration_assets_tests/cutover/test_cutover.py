@@ -111,7 +111,7 @@ def test_a_write_just_after_the_last_scan_is_noticed(scenario, monkeypatch):
     assert not seals(scenario)
 
 
-@pytest.mark.parametrize("step", ["claim", "publish"])
+@pytest.mark.parametrize("step", ["lock", "publish"])
 def test_a_run_that_is_under_way_is_fenced(scenario, monkeypatch, step):
 
     def meanwhile():
@@ -125,7 +125,7 @@ def test_a_run_that_is_under_way_is_fenced(scenario, monkeypatch, step):
     monkeypatch.setattr("migration_assets.load.replace._Batch._pass_equal", lambda _: None)
     monkeypatch.setattr("migration_assets.load.replace._Batch._is_published", lambda *_: False)
     monkeypatch.setattr("migration_assets.load.refresh._tidy", lambda *_: None)
-    before(monkeypatch, ClickHouseTable if step == "claim" else ClickHouseScratch, step, meanwhile)
+    before(monkeypatch, ClickHouseTable if step == "lock" else ClickHouseScratch, step, meanwhile)
 
     outcomes = reload_partition(scenario, "202401")
 
