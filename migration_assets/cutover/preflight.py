@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from migration_assets.clickhouse.object_mentions import mentions
+from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.types import type_change
 from migration_assets.cutover.clean import COMMIT_KEY, read_lineages
 from migration_assets.cutover.readiness import Inspection, difference_obstacle, failure_obstacle
 from migration_assets.migration import Migration
@@ -16,7 +18,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.cutover import Check, Finding
 from migration_assets.model.errors import AccessError, MigrationError, TransientError
 from migration_assets.model.outcome import Failed, Notice
-from migration_assets.model.plan import Mode
+from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.dependencies import expected_name, needs_of
 from migration_assets.plan.objects import extra_views
@@ -185,6 +187,22 @@ class Definitions(LateCheck):
                 yield Check.DEFINITION.obstacle(plan.name, own.message, own.remedy, item=own.item)
 
 
+class NarrowerColumns(LateCheck):
+    """Target columns that hold the rows so far, and would alter some later value on insert."""
+
+    def findings(self) -> Iterator[Finding]:
+        for plan in self.inspection.plans:
+            held = {column.name: column.type for column in plan.target.columns}
+            for name, kind in plan.written:
+                if name in held and type_change(kind, held[name]) == "narrows":
+                    message = (
+                        f"Column {name} of {plan.target.name} is {held[name]}, which cannot hold "
+                        f"every value of the source's {kind}."
+                    )
+                    remedy = _alter_or_accept(plan, f"MODIFY COLUMN {identifier(name)} {kind}")
+                    yield Check.DEFINITION.obstacle(plan.name, message, remedy, item=f"type.{name}")
+
+
 class ExtraRows(LateCheck):
     """Rows on the target that belong to no partition of the source."""
 
@@ -234,6 +252,7 @@ AFTER_COMPARING = (
     TableProblems,
     VanishedTables,
     Definitions,
+    NarrowerColumns,
     ExtraRows,
     ExtraViews,
     TargetReplicas,
@@ -250,6 +269,12 @@ def before_comparing(
 def after_comparing(inspection: Inspection, patterns: Sequence[str]) -> list[Finding]:
     """Runs the checks of the metadata that the last inspection read."""
     return _run(inspection.migration, [own(inspection, patterns) for own in AFTER_COMPARING])
+
+
+def _alter_or_accept(plan: TablePlan, change: str) -> str:
+    where = "every node of the target" if plan.target.cluster else "the target"
+    statement = f"ALTER TABLE {identifier(*plan.target.stored_in)} {change}"
+    return f"If that is meant, accept this obstacle. Otherwise run on {where}: {statement}"
 
 
 def _run(migration: Migration, checks: Sequence[PreflightCheck]) -> list[Finding]:

@@ -293,3 +293,31 @@ def test_states_with_the_same_bytes_in_another_order_must_give_the_same_results(
 
     scenario.run("--reload", "--table", f"{scenario.db}.t")
     cut_over(scenario)
+
+
+def test_a_narrower_column_on_the_target_is_an_obstacle_though_its_values_fit(scenario):
+    narrower = {
+        "a": ("Int64", "Int32"),
+        "d": ("Decimal(18, 4)", "Decimal(18, 2)"),
+        "e": ("Enum8('x' = 1, 'y' = 2)", "Enum8('x' = 1)"),
+        "n": ("Nullable(Int32)", "Int32"),
+        "t": ("DateTime64(6)", "DateTime64(3)"),
+    }
+    create = "CREATE TABLE $db.k (id {}, {}) ENGINE = MergeTree ORDER BY id"
+    on_source, on_target = (
+        ", ".join(f"{name} {types[side]}" for name, types in narrower.items()) for side in (0, 1)
+    )
+    scenario.on_source(
+        create.format("UInt32", on_source),
+        "INSERT INTO $db.k VALUES (1, 1, 1, 'x', 1, '2024-01-01 00:00:00')",
+    )
+    scenario.on_target("CREATE DATABASE IF NOT EXISTS $db", create.format("UInt64", on_target))
+    scenario.run()
+    scenario.verify()
+
+    document = cut_over(scenario, expect=1)
+
+    assert ids(document) == [f"definition:{scenario.db}.k:type.{name}" for name in narrower]
+    first, *others = document["obstacles"]
+    scenario.on_target(*(other["remedy"].split("the target: ")[1] for other in others))
+    assert cut_over(scenario, "--accept", first["id"])["ok"]
