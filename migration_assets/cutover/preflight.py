@@ -10,6 +10,7 @@ from graphlib import TopologicalSorter
 
 from migration_assets.clickhouse.object_mentions import mentions
 from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql_text import unquote
 from migration_assets.clickhouse.types import type_change
 from migration_assets.cutover.clean import COMMIT_KEY, read_lineages
 from migration_assets.cutover.readiness import Inspection, difference_obstacle, failure_obstacle
@@ -31,6 +32,7 @@ from migration_assets.staging.keys import folder
 from migration_assets.targets.capabilities import ObjectHost
 from migration_assets.verify.runner import extra_partitions
 
+_WINDOW = "non_replicated_deduplication_window"
 _GRANT_RELOAD = "Grant that, or reload it by hand during the write freeze and accept this obstacle."
 _MEND_DICTIONARY = "Mend its source on the target, so that SYSTEM RELOAD DICTIONARY works."
 
@@ -203,6 +205,25 @@ class NarrowerColumns(LateCheck):
                     yield Check.DEFINITION.obstacle(plan.name, message, remedy, item=f"type.{name}")
 
 
+class InsertDeduplication(LateCheck):
+    """Tables in which only one side would drop an insert that the application retries."""
+
+    def findings(self) -> Iterator[Finding]:
+        for plan in self.inspection.plans:
+            sides, entry = (plan.source, plan.target), self.migration.settings.entry_for(plan.name)
+            if not all(map(_has_window, sides)) or (entry and _WINDOW in entry.table_settings):
+                continue
+            source, target = (unquote(table.settings.get(_WINDOW, "0")) for table in sides)
+            if source != target:
+                message = (
+                    f"{_WINDOW} of {plan.target.name} is {target} on the target and {source} on "
+                    "the source, so a repeated insert would have another effect there."
+                )
+                remedy = _alter_or_accept(plan, f"MODIFY SETTING {_WINDOW} = {source}")
+                item = f"setting.{_WINDOW}"
+                yield Check.DEFINITION.obstacle(plan.name, message, remedy, item=item)
+
+
 class ExtraRows(LateCheck):
     """Rows on the target that belong to no partition of the source."""
 
@@ -253,6 +274,7 @@ AFTER_COMPARING = (
     VanishedTables,
     Definitions,
     NarrowerColumns,
+    InsertDeduplication,
     ExtraRows,
     ExtraViews,
     TargetReplicas,
@@ -269,6 +291,12 @@ def before_comparing(
 def after_comparing(inspection: Inspection, patterns: Sequence[str]) -> list[Finding]:
     """Runs the checks of the metadata that the last inspection read."""
     return _run(inspection.migration, [own(inspection, patterns) for own in AFTER_COMPARING])
+
+
+def _has_window(table: Table) -> bool:
+    """Returns whether it is a MergeTree table on ClickHouse, and not replicated."""
+    is_clickhouse = not (table.lacks or any(column.native_type for column in table.columns))
+    return is_clickhouse and table.engine.has_parts and not table.engine.replicated
 
 
 def _alter_or_accept(plan: TablePlan, change: str) -> str:

@@ -321,3 +321,19 @@ def test_a_narrower_column_on_the_target_is_an_obstacle_though_its_values_fit(sc
     first, *others = document["obstacles"]
     scenario.on_target(*(other["remedy"].split("the target: ")[1] for other in others))
     assert cut_over(scenario, "--accept", first["id"])["ok"]
+
+
+def test_another_deduplication_window_is_an_obstacle_unless_the_file_sets_it(scenario):
+    window = "non_replicated_deduplication_window"
+    scenario.create_events(rows=2)
+    scenario.run()
+    scenario.on_source(f"ALTER TABLE $db.events MODIFY SETTING {window} = 100")
+
+    [obstacle] = cut_over(scenario, expect=1)["obstacles"]
+
+    assert obstacle["id"] == f"definition:{scenario.db}.events:setting.{window}"
+    scenario.configure({"name": "$db.events", "table_settings": {window: "0"}})
+    assert report(scenario)["ok"]
+    scenario.configure()
+    scenario.on_target(obstacle["remedy"].split("the target: ")[1])
+    assert cut_over(scenario)["ok"]
