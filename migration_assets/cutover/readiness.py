@@ -344,7 +344,8 @@ class Evidence:
 def failure_obstacle(failed: Failed) -> Obstacle:
     """Builds the obstacle for a load or a comparison that failed."""
     keys = [] if failed.cause == "schema" else sorted(p.key for p in failed.partitions)
-    lead = f"Partition {keys[0]}: " if len(keys) == 1 else ""
+    is_named = failed.message.startswith(tuple(f"Partition {p.id} " for p in failed.partitions))
+    lead = f"Partition {keys[0]}: " if len(keys) == 1 and not is_named else ""
     item = short_hash(keys)[:6] if len(keys) > 1 else "".join(keys)
     return Check.TABLE_PROBLEM.obstacle(failed.table, lead + failed.message, "", item=item)
 

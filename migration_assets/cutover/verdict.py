@@ -25,7 +25,7 @@ _MEANINGS = {
     State.BEHIND: (
         Check.BEHIND,
         "behind a change to the source or to the settings",
-        "Stop all writes to the source. `run` and `cutover` then catch up.",
+        "`run` or `cutover` catches up. If it falls behind again, stop all writes to the source.",
     ),
     State.NOT_LOADED: (Check.NOT_LOADED, "not loaded", "`run` and `cutover` load it."),
     State.DIFFERENT: (
@@ -35,6 +35,7 @@ _MEANINGS = {
     ),
     State.UNCHECKED: (Check.NOT_COMPARED, "not compared", "Mend what stopped the comparison."),
 }
+_MEND_FIRST = "Its table failed to load. See to that `table-problem` obstacle first."
 
 
 def moment(seconds: float) -> str:
@@ -59,12 +60,12 @@ def build_report(
         for plan in inspection.plans
     ]
     objects = preview_objects(migration, catalogue, scope, inspection.state_store, inspection.found)
-    found = [
-        *(finding for finding in findings if isinstance(finding, Obstacle)),
-        *_of_objects(objects),
-        *(o for name, own in standings.items() for o in _of_partitions(name, own, evidence)),
-        *evidence.obstacles,
-    ]
+    found = [finding for finding in findings if isinstance(finding, Obstacle)]
+    stuck = {obstacle.table for obstacle in found if obstacle.id.startswith(Check.TABLE_PROBLEM)}
+    found += _of_objects(objects)
+    for name, own in standings.items():
+        found += _of_partitions(name, own, evidence, is_stuck=str(name) in stuck)
+    found += evidence.obstacles
     # Two checks may tell of one thing, as of a table that failed to load and then to compare.
     by_id = {obstacle.id: obstacle for obstacle in found}
     accepted = {*accepted, *(known for seal in seals.values() for known in seal.accepted)}
@@ -151,7 +152,7 @@ def _of_objects(objects: ObjectsPreview) -> Iterator[Obstacle]:
 
 
 def _of_partitions(
-    table: TableName, standings: Sequence[Standing], evidence: Evidence
+    table: TableName, standings: Sequence[Standing], evidence: Evidence, *, is_stuck: bool
 ) -> Iterator[Obstacle]:
     results = [(standing.partition, evidence.result(standing)) for standing in standings]
     for state, (check, meaning, remedy) in _MEANINGS.items():
@@ -166,7 +167,9 @@ def _of_partitions(
             rest = len(extent) - _MOST_PARTITIONS_NAMED
             more = f" and {rest:,} more" if rest > 0 else ""
             message = f"Partition {named}{more}: {meaning}."
-            yield check.obstacle(table, message, remedy, item=short_hash(extent)[:6])
+            cannot_catch_up = is_stuck and state in (State.BEHIND, State.NOT_LOADED)
+            advice = _MEND_FIRST if cannot_catch_up else remedy
+            yield check.obstacle(table, message, advice, item=short_hash(extent)[:6])
 
 
 def complete_row_counts(inspection: Inspection, evidence: Evidence, report: Report) -> None:

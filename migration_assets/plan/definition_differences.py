@@ -94,10 +94,10 @@ def _remedy(evolution: SchemaEvolution, number: int, item: Item) -> str:
     if source and target and item.kind in ELEMENT_KINDS:
         statements = (*evolution.statements(item, ""), *statements)
     where = "on every node of the target" if comparison.target.cluster else "on the target"
-    remedy = f"Run {where}: {'; '.join(statements)}"
+    how = f"{where}: {'; '.join(statements)}"
     if item == TABLE_TTL:
-        return f"To keep the target's, set `ttl: {target or 'none'}` in the file. Else: {remedy}"
-    return remedy
+        return f"To keep the target's, set `ttl: {target or 'none'}` in the file. Else run {how}"
+    return f"Run {how}"
 
 
 def _in_merging(mapping: TableMapping, target: Table) -> Iterator[DefinitionDifference]:

@@ -337,3 +337,19 @@ def test_another_deduplication_window_is_an_obstacle_unless_the_file_sets_it(sce
     scenario.configure()
     scenario.on_target(obstacle["remedy"].split("the target: ")[1])
     assert cut_over(scenario)["ok"]
+
+
+def test_a_partition_that_cannot_load_is_not_said_to_catch_up(scenario):
+    scenario.create_events(rows=30)
+    scenario.run()
+    scenario.on_source("DELETE FROM $db.events WHERE id > 1 AND day < '2024-02-01'")
+    [behind] = report(scenario, expect=1)["obstacles"]
+    assert behind["remedy"].startswith("`run` or `cutover` catches up.")
+    scenario.run()
+    scenario.cli("restore")
+
+    held, behind = cut_over(scenario, expect=1)["obstacles"]
+
+    assert "Repair the source" in held["message"]
+    assert behind["id"].startswith("behind:")
+    assert "`table-problem` obstacle first" in behind["remedy"]
