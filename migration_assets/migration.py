@@ -26,7 +26,7 @@ _LONGEST_PAUSE = 60
 
 
 class Migration:
-    """Connects on first use. Make a new one for each run."""
+    """The source, the staging area and the target of one run. Each connects on first use."""
 
     def __init__(self, settings: MigrationSettings) -> None:
         self.settings = settings
@@ -36,6 +36,11 @@ class Migration:
         reader = TargetReader(self.target.describe, files.file_reader) if files else None
         self.source = open_source(settings, self.bucket, reader)
         self._cancelled = threading.Event()
+
+    @property
+    def workers(self) -> int:
+        """Enough threads to keep both sides busy. Each server's connection keeps its own limit."""
+        return self.settings.source.limits.concurrency + self.settings.target.limits.concurrency
 
     @cached_property
     def source_facts(self) -> ServerFacts:
@@ -51,7 +56,7 @@ class Migration:
         return FolderOwner(self.bucket, self.settings, self.source_facts.names).record
 
     def check_staging_folder(self) -> None:
-        """Raises if it is another source's. Even a listing of partitions may write to it."""
+        """Raises if the folder is another source's. Even listing partitions may write to it."""
         _ = self.source_record
 
     def identify_source(self) -> FolderOwner:
@@ -82,7 +87,7 @@ class Migration:
         self.bucket.delete(written)
 
     def retrying(self, work: Callable[[], T]) -> T:
-        """Repeats work that fails for a passing reason, with growing pauses."""
+        """Repeats work that fails with a transient error, with growing pauses."""
         retries = self.settings.retries
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(TransientError),
@@ -94,6 +99,7 @@ class Migration:
         )(work)
 
     def cancel(self) -> None:
+        """Stops the statements under way on both servers, and any retries."""
         self._cancelled.set()
         self.source.cancel()
         self.target.cancel()

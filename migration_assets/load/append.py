@@ -1,18 +1,19 @@
 """Appends a source partition beside other rows, exactly once.
 
-Announce, seal, deliver, record. Whoever claims the partition next finishes a sealed parcel.
+Checked rows are announced and become a pending append. From then on they are bound to be
+delivered: if this run dies, whoever locks the partition next finishes the delivery.
 """
 
-import time
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from migration_assets.load.check import CollapseError, Loaded
-from migration_assets.load.export import export_one
-from migration_assets.load.job import Results, SourcePartition, TableJob, lineage_of
-from migration_assets.load.publish import LiveWrite, PartitionStates, deliver, discard_superseded
-from migration_assets.load.transforms import conflict_errors, settle_conflicts, shape
-from migration_assets.model.checksum import EMPTY, total
+from migration_assets.load import unique_keys
+from migration_assets.load.check import Loaded
+from migration_assets.load.job import DuePartition, TargetTable, ids_of, lineage_of
+from migration_assets.load.publish import PartWatch, Swap, Write, row_counts
+from migration_assets.load.strategy import Strategy, TableJob
+from migration_assets.load.transforms import apply_transforms
+from migration_assets.model.checksum import total
 from migration_assets.model.commit_record import (
     Delivery,
     Lineage,
@@ -22,343 +23,309 @@ from migration_assets.model.commit_record import (
 )
 from migration_assets.model.errors import MigrationError, ReadBackError, TransientError
 from migration_assets.model.manifest import Manifest
-from migration_assets.model.outcome import Comparison, Imported
+from migration_assets.model.outcome import Comparison
 from migration_assets.model.partition import ShardPartition
-from migration_assets.model.transforms import RejectedRows, TransformedExport
-from migration_assets.plan.survey import target_version
+from migration_assets.model.transforms import TransformedExport
+from migration_assets.plan.survey import ShardStates, target_version
 from migration_assets.targets.base import PartitionLock, PendingAppend
-
-
-def without_conflicts(
-    job: TableJob, lock: PartitionLock, lineage: Lineage, earlier: tuple[RejectedRows, ...]
-) -> Lineage:
-    """Settles those of the claim's scratch table, and adds what that sets aside to the feed."""
-    plan, scratch = job.plan, lock.scratch
-    if not plan.unique_key:
-        return lineage
-    displaced = settle_conflicts(
-        job,
-        lock,
-        scratch,
-        {shard_partition.partition for shard_partition in scratch.shard_partitions()},
-    )
-    for error in conflict_errors(job, displaced).values():
-        raise error
-    if plan.target.engine.merges_rows and not plan.rows_may_combine:
-        stored, final = (
-            total(scratch.checksums(plan.written, final=flag).values()) for flag in (False, True)
-        )
-        if stored != final:
-            raise CollapseError(plan, Comparison(stored, final))
-    return replace(lineage, displaced=(*earlier, *displaced.values()))
+from migration_assets.targets.capabilities import Appender, RowReader, Transformer
 
 
 class MissingRowsError(MigrationError):
-    """The target lacks some of an export's rows."""
+    """The absence of appended rows from the target."""
 
-
-def finish_delivery(
-    job: TableJob,
-    lock: PartitionLock,
-    pending_append: PendingAppend,
-    delivery: Delivery,
-    manifest: Manifest | None,
-    checked: PartitionStates | None,
-) -> None:
-    """`checked` is what the parcel held when it was sealed, or None if an earlier try left it."""
-    waiting = pending_append.shard_partitions()
-    if checked is not None and _rows(waiting) != _rows(checked):
-        # Its announcement stays, since a newer run may have taken the parcel.
-        pending_append.drop()
-        raise TransientError(f"The rows to append to {job.plan.target.name} left their table.")
-    if job.plan_for(delivery.lineage).replaces_conflicts:
-        ids, merged = (
-            {shard_partition.partition for shard_partition in waiting},
-            lock.another_scratch(),
+    def __init__(self, lineage: Lineage, how: object) -> None:
+        super().__init__(
+            f"Appended rows are missing or altered on the target: {how}. To deliver them "
+            f"again, drop the target partitions that hold the rest: {', '.join(lineage.targets)}."
         )
-        judged = job.live.shard_partitions(ids)
-        job.migration.target.transformer().merge(job.plan, merged, pending_append)
-        LiveWrite(job, merged, ids, judged, None).swap(lock)
-    else:
-        before = {
-            ShardPartition(partition, shard): number for partition, shard, number in delivery.before
-        }
-        arrived = pending_append.arrived(before, manifest) if checked is None else set()
-        if not deliver(job, pending_append, waiting, arrived) or checked is None:
-            skipped = _with_no_insert(job, waiting.keys() - arrived, before)
-            _read_back(
-                job, pending_append, delivery, manifest, skipped, skipped == (checked or {}).keys()
-            )
-    _record(job, pending_append, delivery)
 
 
-def find_delivered(job: TableJob, manifest: Manifest, lineage: Lineage) -> Comparison:
-    """Scans the target for an export's rows, and raises if it lacks any."""
-    if isinstance(manifest, TransformedExport) and job.plan.unique_key:
-        manifest = replace(manifest, displaced=job.commits.displaced(job.plan, lineage))
-    comparison = Comparison(
-        *job.live.rows_present(manifest, lineage.targets, instant=job.instant())
-    )
-    if not comparison.equal:
-        raise _missing(lineage, str(comparison))
-    return comparison
+class Append(Strategy):
+    """The delivery of those rows of one source partition that have not been delivered before."""
 
+    is_sequential = True
 
-def _read_back(
-    job: TableJob,
-    pending_append: PendingAppend,
-    delivery: Delivery,
-    manifest: Manifest | None,
-    skipped: set[ShardPartition],
-    is_all_skipped: bool,
-) -> None:
-    error = None
-    # Rows may expire as they arrive, so with a TTL only a scan can tell.
-    if skipped and not job.plan.target.has_ttl:
-        error = _missing(delivery.lineage, f"partition {min(skipped).partition} got none")
-    elif manifest:
-        try:
-            find_delivered(job, manifest, delivery.lineage)
-        except MissingRowsError as missing:
-            error = missing
-    if not error:
-        return
-    is_still_waiting = not skipped.isdisjoint(pending_append.shard_partitions())
-    if skipped and (is_still_waiting or is_all_skipped):
-        if not is_still_waiting:
-            pending_append.drop()
-        raise ReadBackError(
-            f"{job.plan.target.name} accepted an append, but partition {min(skipped).partition} "
-            "got none of its rows. The next run delivers them again."
-        )
-    # Some rows have arrived, and the record keeps them from arriving twice.
-    _record(job, pending_append, delivery)
-    raise error
+    @classmethod
+    def group(
+        cls, job: TableJob, partitions: Sequence[DuePartition], workers: int
+    ) -> list[list[DuePartition]]:
+        if job.table.plan.unique_key and partitions:  # The order decides which row wins.
+            return [sorted(partitions, key=lambda due: (due.plan.name, due.key))]
+        return [[due] for due in partitions]
 
+    @property
+    def _due(self) -> DuePartition:
+        return self.partitions[0]
 
-def _missing(lineage: Lineage, how: str) -> MissingRowsError:
-    return MissingRowsError(
-        f"Appended rows are missing or altered on the target: {how}. To deliver them "
-        f"again, drop the target partitions that hold the rest: {', '.join(lineage.targets)}."
-    )
+    def lock_names(self) -> list[str] | None:
+        return None if self.plan.unique_key else [f"{self._due.plan.name}/{self._due.id}"]
 
+    def begin(self, lock: PartitionLock) -> Iterator[Write]:
+        super().begin(lock)
+        return map(self._resume, lock.pending_appends())
 
-def _with_no_insert(
-    job: TableJob,
-    shard_partitions: Collection[ShardPartition],
-    before: Mapping[ShardPartition, int],
-) -> set[ShardPartition]:
-    live = (
-        job.live.shard_partitions(
-            {shard_partition.partition for shard_partition in shard_partitions}
-        )
-        if shard_partitions
-        else {}
-    )
-    grown = {s for s, now in live.items() if now.blocks and now.blocks[1] > before.get(s, -1)}
-    return set(shard_partitions) - grown
-
-
-def _rows(shard_partitions: PartitionStates) -> dict[ShardPartition, int]:
-    return {shard_partition: state.rows for shard_partition, state in shard_partitions.items()}
-
-
-def _record(job: TableJob, pending_append: PendingAppend, delivery: Delivery) -> None:
-    job.commits.record_delivery(delivery)
-    pending_append.drop()
-    job.commits.withdraw_delivery(pending_append.token)
-
-
-_CHANGED = (
-    "Rows that were appended have since changed or gone on the source, and `mode: append` only "
-    "adds. To start again, drop the target partitions that hold them: {targets}."
-)
-
-
-_RESHAPED = (
-    "Its rows were appended under another transform, add_columns or unique_key, and `mode: append` "
-    "only adds. Put the settings back, or drop the target partitions that hold them: {targets}."
-)
-
-
-def append(job: TableJob, source_partition: SourcePartition) -> Results:
-    started, key = time.monotonic(), source_partition.id
-    names = None if job.plan.unique_key else [f"{source_partition.plan.name}/{key}"]
-    with job.lock(names) as lock:
-        for pending_append in lock.pending_appends():
-            _recover(job, lock, pending_append)
-        last = job.commits.delivery(*source_partition.name) or _mirrored_before(
-            job, source_partition
-        )
-        if last and not job.is_same_source(last.origins):
+    def inspect(self) -> None:
+        table, due = self.table, self._due
+        self._last = last = table.commits.delivery(*due.name) or self._loaded_in_another_mode()
+        if last and not table.is_same_source(last.origins):
             raise MigrationError(
                 f"A migration from {last.origins[0]} has appended a table of this name through the "
                 "same staging folder. Give each source a folder of its own."
             )
-        previous = last if last and not _was_dropped(job, last) else None
-        old = (
-            job.exports(source_partition.plan.name).intact(key, previous.lineage.attempt)
-            if previous
-            else None
-        )
-        if previous and previous.lineage.transforms != source_partition.plan.transforms_key:
-            raise MigrationError(_RESHAPED.format(targets=", ".join(previous.lineage.targets)))
-        export = (
-            old
-            if old and _is_unchanged(job, source_partition, old)
-            else export_one(job, source_partition)
-        )
+        # The last delivery if the target still has its rows, and the export that it came from.
+        self._held = held = last if last and not self._was_dropped(last.lineage) else None
+        self._old = table.export_of(held.lineage) if held else None
+        if held and held.lineage.transforms != due.plan.transforms_key:
+            raise MigrationError(
+                "Its rows were appended under another transform, add_columns or unique_key, and "
+                "`mode: append` only adds. Put the settings back, or drop the target partitions "
+                f"that hold them: {', '.join(held.lineage.targets)}."
+            )
+
+    def export(self) -> bool:
+        due, held, old = self._due, self._held, self._old
+        export = old if old and self._is_unchanged(old) else self.exporter.export_one(due)
         if export is None:
-            return {}
-        discard_superseded(job, [export], [last.lineage] if last else [])
-        is_as_before = (
-            previous and export is old and is_current(source_partition.plan, previous.lineage)
+            return False
+        self.exporter.discard_superseded([export], [self._last.lineage] if self._last else [])
+        if held and old:
+            self._old = as_loaded(due.plan, held.lineage, old)
+            if export is old and is_current(due.plan, held.lineage):
+                self._manifest = self._old
+                return True
+        self._manifest = apply_transforms(self.job.migration, due.plan, self.lock, export)
+        return True
+
+    def stage(self) -> None:
+        manifest, held, old = self._manifest, self._held, self._old
+        if held is None:
+            self._loaded = Loaded(self.table, self._due.plan, self.lock.scratch, [manifest])
+        elif manifest.checksum.rows > held.lineage.written.rows:
+            if not old or old.fields != manifest.fields or not old.is_comparable:
+                raise _changed_on_source(held)
+            Appender.of(self.lock.scratch).load_additions(manifest, old)
+
+    def check(self) -> Write | None:
+        table, scratch, manifest, last = self.table, self.lock.scratch, self._manifest, self._last
+        self._comparison = self._compare()
+        self._staged = staged = scratch.shard_partitions()
+        receiving, earlier = ids_of(staged), self._held and self._held.lineage
+        targets = receiving.union(earlier.targets if earlier else ())
+        self._lineage = lineage_of(self._due.plan, manifest, targets)
+        if self.plan.unique_key:
+            lost = unique_keys.resolve_for_append(self.job.migration, table, self.lock)
+            displaced = (*earlier.displaced, *lost) if earlier else lost
+            self._lineage = replace(self._lineage, displaced=displaced)
+        live = table.live.shard_partitions(receiving)
+        if live and not last:
+            self._refuse_second_delivery(receiving)
+        # Marking even an empty table as pending proves that the lock is still ours.
+        if not staged and manifest is self._old:
+            return None
+        delivery = Delivery(
+            origins=table.origins,
+            lineage=self._lineage,
+            sequence=last.sequence + 1 if last else 1,
+            fields=manifest.fields,
+            before=tuple((*place, now.blocks[1]) for place, now in live.items() if now.blocks),
         )
-        if old and previous:
-            old = as_loaded(source_partition.plan, previous.lineage, old)
-        manifest = old if old and is_as_before else shape(job, source_partition.plan, lock, export)
-        comparison, has_added, lineage = _deliver(
-            job, source_partition, lock, manifest, old, previous, last
+        table.commits.announce_delivery(scratch.token, delivery)
+        checked = scratch.shard_partitions() if self.plan.unique_key else staged
+        return self._write(Appender.of(scratch).mark_pending(), delivery, manifest, checked)
+
+    def conclude(self, written: ShardStates) -> None:
+        due, manifest = self._due, self._manifest
+        self.exporter.discard_superseded([manifest])
+        live = self.table.live.shard_partitions([due.id] if self.table.state.aligned else None)
+        version, added = target_version(self.plan, live), manifest if self._staged else None
+        result = self.imported(due, version, self._comparison, added)
+        self.results[due.name] = replace(result, rejected_rows=rejected_rows_of(self._lineage, {}))
+
+    def _write(
+        self,
+        pending: PendingAppend,
+        delivery: Delivery,
+        manifest: Manifest | None,
+        checked: ShardStates | None,
+    ) -> Write:
+        replaces = self.table.plan_for(delivery.lineage).replaces_conflicts
+        kind = _DeliverBySwap if replaces else _Deliver
+        return kind(self.table, self.lock, pending, delivery, manifest, checked)
+
+    def _resume(self, pending: PendingAppend) -> Write:
+        delivery = self.table.commits.pending_delivery(pending.token)
+        if delivery is None:
+            raise MigrationError(
+                f"An append that was cut short left the table {pending.token}_sealed on the "
+                "target, and the staging folder no longer says what it is. Restore the folder's "
+                "receipts."
+            )
+        lineage = delivery.lineage
+        export, plan = self.table.export_of(lineage), self.table.plan_for(lineage)
+        if lineage.transforms != plan.transforms_key:
+            raise MigrationError(
+                f"An append of {lineage.table} was cut short, and its transform, add_columns or "
+                "unique_key has changed since. Put the settings back until a run has finished it."
+            )
+        return self._write(pending, delivery, export and as_loaded(plan, lineage, export), None)
+
+    def _loaded_in_another_mode(self) -> Delivery | None:
+        """Rows that arrived under another mode count as delivered."""
+        key = self._due.id if self.table.state.aligned else None
+        deliveries = (
+            Delivery(origins=own.origins, lineage=lineage, sequence=0, fields=own.fields, before=())
+            for own in self.table.commits.read_for(key).values()
+            for lineage in own.lineages
+            if lineage.name == self._due.name and self.ownership.ours(own)
         )
-    discard_superseded(job, [manifest])
-    version = target_version(
-        job.plan, job.live.shard_partitions([key] if job.state.aligned else None)
-    )
-    seconds = time.monotonic() - started
-    imported = Imported(
-        source_partition.plan,
-        source_partition.partition,
-        source_partition.version,
-        version,
-        comparison,
-        seconds,
-        manifest if has_added else None,
-        rejected_rows_of(lineage, {}),
-    )
-    return {source_partition.name: imported}
+        return next(deliveries, None)
 
+    def _was_dropped(self, lineage: Lineage) -> bool:
+        """Returns whether its target partitions are gone, and not because its rows expired."""
+        table, ids = self.table, lineage.targets
+        if table.live.shard_partitions(ids):
+            return False
+        if not self.plan.target.has_ttl or not (old := table.export_of(lineage)):
+            return True
+        unexpired, _ = RowReader.of(table.live).rows_present(old, ids, instant=table.instant())
+        return unexpired.rows > 0
 
-def _mirrored_before(job: TableJob, source_partition: SourcePartition) -> Delivery | None:
-    """Rows that arrived under another mode count as delivered."""
-    key = source_partition.id if job.state.aligned else None
-    for commit in job.commits.read_for(key).values():
-        for lineage in commit.lineages:
-            if lineage.name == source_partition.name and job.is_same_source(commit.origins):
-                return Delivery(
-                    origins=commit.origins,
-                    lineage=lineage,
-                    sequence=0,
-                    fields=commit.fields,
-                    before=(),
-                )
-    return None
+    def _is_unchanged(self, old: Manifest) -> bool:
+        due = self._due
+        if old.fields != due.plan.fields or not old.is_comparable or due.request.must_export:
+            return False
+        now = self.exporter.checksums(due.plan, [due.id])[due.id]
+        return now == old.checksum and due.name not in self.exporter.distrusted
 
-
-def _was_dropped(job: TableJob, delivery: Delivery) -> bool:
-    """Whether its target partitions are gone, and not because all its rows have expired."""
-    lineage = delivery.lineage
-    if job.live.shard_partitions(lineage.targets):
-        return False
-    old = job.plan.target.has_ttl and job.exports(lineage.table).intact(
-        lineage.partition, lineage.attempt
-    )
-    return not old or job.live.rows_present(old, lineage.targets, instant=job.instant())[0].rows > 0
-
-
-def _refuse_second_delivery(job: TableJob, manifest: Manifest, receiving: set[str]) -> None:
-    if job.live.rows_present(manifest, receiving, instant=None)[1].rows:
-        raise MigrationError(
-            "Some of these rows were appended before and would arrive twice: the staging folder "
-            "has lost its receipts, or the source has a new partition key. Restore the receipts, "
-            f"or drop the target partitions that hold the rows: {', '.join(sorted(receiving))}."
-        )
-
-
-def _is_unchanged(job: TableJob, source_partition: SourcePartition, old: Manifest) -> bool:
-    if (
-        old.fields != source_partition.plan.fields
-        or not old.is_comparable
-        or job.must_export(source_partition)
-    ):
-        return False
-    now = job.checksum_source(source_partition.plan, [old.partition])
-    return (
-        now.get(old.partition, EMPTY) == old.checksum
-        and source_partition.name not in job.distrusted
-    )
-
-
-def _deliver(
-    job: TableJob,
-    source_partition: SourcePartition,
-    lock: PartitionLock,
-    manifest: Manifest,
-    old: Manifest | None,
-    previous: Delivery | None,
-    last: Delivery | None,
-) -> tuple[Comparison, bool, Lineage]:
-    scratch = lock.scratch
-    targets = set(previous.lineage.targets if previous else ())
-    changed = MigrationError(_CHANGED.format(targets=", ".join(sorted(targets))))
-    if previous is None:
-        comparison = Loaded(job, source_partition.plan, scratch, [manifest]).check_whole(manifest)
-    elif manifest.checksum.rows > previous.lineage.written.rows:
-        if not old or old.fields != manifest.fields or not old.is_comparable:
-            raise changed
-        scratch.load_additions(manifest, old)
-        added = total(scratch.checksums(manifest.fields, final=False).values())
-        comparison = Comparison(manifest.checksum, previous.lineage.written + added)
-        if not comparison.equal:
-            raise changed
-    else:
-        has_same_columns = previous.fields == manifest.fields
-        if manifest.checksum.rows < previous.lineage.written.rows or (
-            has_same_columns and manifest.checksum != previous.lineage.written
+    def _compare(self) -> Comparison:
+        """Raises unless the delivered rows and the staged ones together are the export's."""
+        manifest, held = self._manifest, self._held
+        if held is None:
+            return self._loaded.check_whole(manifest)
+        exported, delivered = manifest.checksum, held.lineage.written
+        if exported.rows > delivered.rows:
+            added = total(self.lock.scratch.checksums(manifest.fields, final=False).values())
+            if exported == delivered + added:
+                return Comparison(exported, delivered + added)
+        elif exported == delivered or (
+            exported.rows == delivered.rows and held.fields != manifest.fields
         ):
-            raise changed
-        comparison = find_delivered(job, manifest, previous.lineage)
-    staged = scratch.shard_partitions()
-    receiving = {shard_partition.partition for shard_partition in staged}
-    lineage = lineage_of(source_partition.plan, manifest, targets | receiving)
-    lineage = without_conflicts(job, lock, lineage, previous.lineage.displaced if previous else ())
-    live = job.live.shard_partitions(receiving)
-    if live and not last and job.may_have_arrived(source_partition):
-        _refuse_second_delivery(job, manifest, receiving)
-    delivery = Delivery(
-        origins=job.origins,
-        lineage=lineage,
-        sequence=last.sequence + 1 if last else 1,
-        fields=manifest.fields,
-        before=tuple(
-            (*shard_partition, state.blocks[1])
-            for shard_partition, state in live.items()
-            if state.blocks
-        ),
+            return _find_delivered(self.table, manifest, held.lineage)
+        raise _changed_on_source(held)
+
+    def _refuse_second_delivery(self, receiving: set[str]) -> None:
+        """A partition's delivery record may be lost, or be under an earlier partition key."""
+        due, table = self._due, self.table
+        if due.key not in due.request.loaded and due.plan.name not in table.rekeyed_sources:
+            return
+        if RowReader.of(table.live).rows_present(self._manifest, receiving, instant=None)[1].rows:
+            raise MigrationError(
+                "Some of these rows were appended before and would arrive twice: the staging "
+                "folder has lost its receipts, or the source has a new partition key. Restore the "
+                "receipts, or drop the target partitions that hold the rows: "
+                f"{', '.join(sorted(receiving))}."
+            )
+
+
+@dataclass
+class _Deliver(Write):
+    """The delivery of a pending append, which has been announced already."""
+
+    table: TargetTable
+    lock: PartitionLock
+    pending: PendingAppend
+    delivery: Delivery
+    manifest: Manifest | None
+    # What the pending append held when it was checked; None if an earlier attempt left it.
+    checked: ShardStates | None
+
+    def publish(self) -> None:
+        waiting = self._waiting()
+        self._before = {ShardPartition(key, shard): n for key, shard, n in self.delivery.before}
+        is_resumed = self.checked is None
+        arrived = self.pending.arrived(self._before, self.manifest) if is_resumed else set()
+        self._sent = {place: state for place, state in waiting.items() if place not in arrived}
+        self._watch = PartWatch(self.table.live, ids_of(self._sent), self.pending, self._sent)
+        self.pending.deliver(arrived)
+
+    def read_back(self) -> ShardStates:
+        unproved = self._watch.unproved(self._watch.changes(), replacing=False)
+        if unproved or self.checked is None:
+            self._scan()
+        return {}
+
+    def record(self, written: ShardStates) -> None:
+        self.table.commits.record_delivery(self.delivery)
+        self.pending.drop()
+        self.table.commits.withdraw_delivery(self.pending.token)
+
+    def _waiting(self) -> ShardStates:
+        waiting = self.pending.shard_partitions()
+        if self.checked is not None and row_counts(waiting) != row_counts(self.checked):
+            # Its announcement stays, since a newer run may have taken over the pending append.
+            self.pending.drop()
+            name = self.table.plan.target.name
+            raise TransientError(f"The rows to append to {name} left their table.")
+        return waiting
+
+    def _scan(self) -> None:
+        table, lineage, error = self.table, self.delivery.lineage, None
+        live = table.live.shard_partitions(ids_of(self._sent)) if self._sent else {}
+        grown = (p for p, s in live.items() if s.blocks and s.blocks[1] > self._before.get(p, -1))
+        skipped = set(self._sent).difference(grown)
+        # Rows may expire as they arrive, so with a TTL only a scan can tell.
+        if skipped and not table.plan.target.has_ttl:
+            error = MissingRowsError(lineage, f"partition {min(skipped).partition} got none")
+        elif self.manifest:
+            try:
+                _find_delivered(table, self.manifest, lineage)
+            except MissingRowsError as missing:
+                error = missing
+        if not error:
+            return
+        is_still_waiting = not skipped.isdisjoint(self.pending.shard_partitions())
+        if skipped and (is_still_waiting or skipped == set(self.checked or ())):
+            if not is_still_waiting:
+                self.pending.drop()
+            raise ReadBackError(
+                f"{table.plan.target.name} accepted an append, but partition "
+                f"{min(skipped).partition} got none of its rows. The next run delivers them again."
+            )
+        # Some rows have arrived, and the record keeps them from arriving twice.
+        self.record({})
+        raise error
+
+
+class _DeliverBySwap(_Deliver):
+    """Under `on_conflict: replace`, the swap of partitions that hold the new rows and the rest."""
+
+    def publish(self) -> None:
+        table, ids, merged = self.table, ids_of(self._waiting()), self.lock.another_scratch()
+        judged = table.live.shard_partitions(ids)
+        Transformer.of(table.target).merge(table.plan, merged, self.pending)
+        self._swap = Swap(table, self.lock, judged, [], {}, unrecorded=(merged, ids))
+        self._swap.publish()
+
+    def read_back(self) -> ShardStates:
+        return self._swap.read_back()
+
+
+def _find_delivered(table: TargetTable, manifest: Manifest, lineage: Lineage) -> Comparison:
+    """Scans the target for an export's rows, and raises if it lacks any."""
+    if isinstance(manifest, TransformedExport) and table.plan.unique_key:
+        manifest = replace(manifest, displaced=table.commits.displaced(table.plan, lineage))
+    found = RowReader.of(table.live).rows_present(
+        manifest, lineage.targets, instant=table.instant()
     )
-    # Sealing even an empty table proves that the claim is still ours.
-    if staged or manifest is not old:
-        job.commits.announce_delivery(scratch.token, delivery)
-        checked = scratch.shard_partitions() if job.plan.unique_key else staged
-        finish_delivery(job, lock, scratch.seal(), delivery, manifest, checked)
-    return comparison, bool(staged), lineage
+    if not (comparison := Comparison(*found)).equal:
+        raise MissingRowsError(lineage, comparison)
+    return comparison
 
 
-def _recover(job: TableJob, lock: PartitionLock, pending_append: PendingAppend) -> None:
-    delivery = job.commits.pending_delivery(pending_append.token)
-    if delivery is None:
-        raise MigrationError(
-            f"An append that was cut short left the table {pending_append.token}_sealed on the "
-            "target, "
-            "and the staging folder no longer says what it is. Restore the folder's receipts."
-        )
-    lineage = delivery.lineage
-    manifest = job.exports(lineage.table).intact(lineage.partition, lineage.attempt)
-    plan = job.plan_for(lineage)
-    if lineage.transforms != plan.transforms_key:
-        raise MigrationError(
-            f"An append of {lineage.table} was cut short, and its transform, add_columns or "
-            "unique_key has changed since. Put the settings back until a run has finished it."
-        )
-    finish_delivery(
-        job, lock, pending_append, delivery, manifest and as_loaded(plan, lineage, manifest), None
+def _changed_on_source(held: Delivery) -> MigrationError:
+    return MigrationError(
+        "Rows that were appended have since changed or gone on the source, and `mode: append` only "
+        "adds. To start again, drop the target partitions that hold them: "
+        f"{', '.join(held.lineage.targets)}."
     )

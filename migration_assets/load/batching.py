@@ -2,44 +2,38 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeVar
 
-from migration_assets.load.job import SourcePartition
 from migration_assets.model.manifest import Route
 from migration_assets.plan.routes import choose_route
-from migration_assets.sources.base import Source
+from migration_assets.plan.survey import SourcePartition
+from migration_assets.sources.base import Source, SupportsSinglePass
 
-_BATCH_PARTITIONS = 50
-_BATCH_BYTES = 32 * 2**20
+P = TypeVar("P", bound=SourcePartition)
+
+MOST_PARTITIONS = 50
+_MOST_BYTES = 32 * 2**20
 
 
-def batches(
-    source: Source, source_partitions: Sequence[SourcePartition], workers: int
-) -> list[list[SourcePartition]]:
-    """Large partitions alone and first. Small ones in runs of neighbours, which list together."""
-    if (
-        source_partitions
-        and all(f.plan is source_partitions[0].plan for f in source_partitions)
-        and source.reads_together(source_partitions[0].plan)
-    ):
-        return [list(source_partitions)]
-
-    def is_large(source_partition: SourcePartition) -> bool:
-        route = choose_route(source_partition.plan, source_partition.partition)[0]
-        return route is Route.PARTS or source_partition.partition.bytes > _BATCH_BYTES / 4
-
-    found = [
-        [f] for f in sorted(filter(is_large, source_partitions), key=lambda f: -f.partition.bytes)
-    ]
-    small = sorted((f for f in source_partitions if not is_large(f)), key=lambda f: f.name)
-    longest, size = min(_BATCH_PARTITIONS, math.ceil(len(small) / workers)), math.inf
-    for source_partition in small:
-        if (
-            size > _BATCH_BYTES
-            or len(found[-1]) >= longest
-            or found[-1][0].plan is not source_partition.plan
-        ):
+def batches(source: Source, partitions: Sequence[P], workers: int) -> list[list[P]]:
+    """Puts large partitions alone and first, and small ones with neighbours, which list as one."""
+    if partitions and isinstance(source, SupportsSinglePass):
+        plan = partitions[0].plan
+        if all(own.plan is plan for own in partitions) and source.reads_together(plan):
+            return [list(partitions)]
+    large = sorted(filter(_is_large, partitions), key=lambda own: -own.partition.bytes)
+    small = sorted((own for own in partitions if not _is_large(own)), key=lambda own: own.name)
+    found = [[own] for own in large]
+    longest, size = min(MOST_PARTITIONS, math.ceil(len(small) / workers)), math.inf
+    for own in small:
+        if size > _MOST_BYTES or len(found[-1]) >= longest or found[-1][0].plan is not own.plan:
             found.append([])
             size = 0
-        found[-1].append(source_partition)
-        size += source_partition.partition.bytes
+        found[-1].append(own)
+        size += own.partition.bytes
     return found
+
+
+def _is_large(own: SourcePartition) -> bool:
+    route = choose_route(own.plan, own.partition)[0]
+    return route is Route.PARTS or own.partition.bytes > _MOST_BYTES / 4

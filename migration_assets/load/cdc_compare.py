@@ -1,10 +1,10 @@
-"""Comparisons for a table that is synchronized row by row, and may be moving meanwhile."""
+"""Compares a table under `sync: rows` (CDC), which may be changing meanwhile."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from migration_assets.model.cdc import ChangedKeys, Sums
-from migration_assets.model.checksum import EMPTY
+from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.commit_record import CommitRecord
 from migration_assets.model.errors import BadExportError
 from migration_assets.model.outcome import Comparison, Verified
@@ -14,7 +14,7 @@ from migration_assets.sources.base import ChangeLog
 from migration_assets.staging.bucket import Bucket
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.staging.keys import folder, new_attempt
-from migration_assets.targets.base import ChangeApplier
+from migration_assets.targets.capabilities import ChangeApplier
 
 # A batch that lands during a comparison spoils it.
 _MOST_TRIES = 6
@@ -22,13 +22,15 @@ _MOST_TRIES = 6
 
 @dataclass(frozen=True)
 class RowComparer:
+    """The comparisons of one such table that allow for changes in flight."""
+
     plan: TablePlan
     log: ChangeLog
     change_applier: ChangeApplier
     bucket: Bucket
 
     def with_commit(self, partition: Partition) -> Verified:
-        """Where changes are skipped, the source cannot say what the target should hold."""
+        """Compares the target with its commit record, for a table that skips some changes."""
         for _ in range(_MOST_TRIES):
             commit, found = self._commit(partition), self._live(partition).written
             comparison = Comparison(commit.checksum if commit else EMPTY, found)
@@ -45,7 +47,7 @@ class RowComparer:
         return Verified(self.plan, partition, comparison, "in flight" if pending else "equal")
 
     def apart_from_changes(self, verified: Verified) -> Verified:
-        """Looks again at a difference, without the rows whose changes are on their way."""
+        """Compares again after a difference, without the rows whose changes are in flight."""
         partition = verified.partition
         for _ in range(_MOST_TRIES if verified.verdict != "equal" else 0):
             commit = self._commit(partition)
@@ -61,17 +63,14 @@ class RowComparer:
     def _compare(
         self, partition: Partition, commit: CommitRecord, position: str
     ) -> Comparison | None:
+        def on_target(without: ChangedKeys) -> Checksum:
+            return self._live(partition, without).exported
+
         if self.plan.transforms and self._live(partition).written != commit.checksum:
             return None
         prefix = folder("changes", *self.plan.name, "compared", new_attempt())
         try:
-            return self.log.compare_unchanged(
-                self.plan,
-                partition.id,
-                position,
-                prefix,
-                lambda k: self._live(partition, k).exported,
-            )
+            return self.log.compare_unchanged(self.plan, partition.id, position, prefix, on_target)
         except BadExportError:
             return None
         finally:

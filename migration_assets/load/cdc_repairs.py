@@ -1,4 +1,4 @@
-"""Does beside a run's batches whatever may take long: DDL, comparisons and whole loads."""
+"""Runs slow work beside a CDC run's batches: DDL, comparisons and whole loads."""
 
 import queue
 import time
@@ -8,17 +8,20 @@ from dataclasses import replace
 from typing import Self
 
 from migration_assets.load.batching import batches
-from migration_assets.load.driver import Work, move
-from migration_assets.load.job import SourcePartition, SourcePartitionId, TableJob
+from migration_assets.load.driver import move
+from migration_assets.load.export import Exporter
+from migration_assets.load.job import DuePartition, Work
 from migration_assets.load.merge import is_quick
+from migration_assets.load.strategy import TableJob
 from migration_assets.migration import Migration
 from migration_assets.model.outcome import Failed, Imported, Outcome
 from migration_assets.model.table import TableName
 from migration_assets.plan.poll import TABLE_ITSELF, retry_pause
+from migration_assets.plan.survey import SourcePartitionId
 
 
 class Repairs:
-    """Only one thread may call it. It leaves half of each side's connections to the batches."""
+    """A background pool for that work, with half of each side's connections. Not thread-safe."""
 
     def __init__(self, migration: Migration) -> None:
         self._migration, settings = migration, migration.settings
@@ -48,7 +51,7 @@ class Repairs:
         return {table for table, key in self._resting() if key == TABLE_ITSELF}
 
     def divide(self, works: Sequence[Work]) -> list[Work]:
-        """Returns the quick part. What has yet to start is queued again, as of this look."""
+        """Queues the slow part of a poll's work, in place of what still waits. Returns the rest."""
         waited = self._withdraw()
         held = self._resting().union(*self._tasks.values())
         quick, slow = [], list[tuple[Work, set[SourcePartitionId]]]()
@@ -60,32 +63,20 @@ class Repairs:
                 if all(name[0] != plan.name for names in self._tasks.values() for name in names):
                     slow.append((_part_of(work, []), {(plan.name, TABLE_ITSELF)}))
                 continue
-            free = [
-                source_partition
-                for source_partition in work.source_partitions
-                if source_partition.name not in held
-            ]
-            known = self._quick_among(work, [f for f in free if f.name not in waited])
-            if patches := [
-                source_partition for source_partition in free if source_partition.name in known
-            ]:
-                quick.append(
-                    work if len(patches) == len(work.source_partitions) else _part_of(work, patches)
-                )
-            others = [
-                source_partition for source_partition in free if source_partition.name not in known
-            ]
+            free = [due for due in work.partitions if due.name not in held]
+            known = self._quick_among(work, [due for due in free if due.name not in waited])
+            if ready := [due for due in free if due.name in known]:
+                quick.append(work if len(ready) == len(work.partitions) else _part_of(work, ready))
+            others = [due for due in free if due.name not in known]
             for batch in batches(self._migration.source, others, workers=1):
-                slow.append(
-                    (_part_of(work, batch), {source_partition.name for source_partition in batch})
-                )
+                slow.append((_part_of(work, batch), {due.name for due in batch}))
         if self.takes_more:
             for work, names in sorted(slow, key=lambda task: task[1].isdisjoint(waited)):
                 self._tasks[self._pool.submit(self._move, work)] = names
         return quick
 
     def finished(self) -> Iterator[list[Outcome]]:
-        """A partition stays held until the caller has recorded what became of it."""
+        """Yields new outcomes. A partition stays held until the caller has recorded its own."""
         done = [task for task in self._tasks if task.done()]
         while not self._reports.empty():
             yield self._reports.get()
@@ -94,7 +85,7 @@ class Repairs:
             task.result()
 
     def note(self, outcomes: Iterable[Outcome]) -> None:
-        """What has failed rests for a while, so that it holds up nothing else."""
+        """Counts failures. What has failed rests for a while, so that it holds up nothing else."""
         for outcome in outcomes:
             if isinstance(outcome, Imported):
                 self._failures.pop((outcome.plan.name, outcome.partition.id), None)
@@ -105,13 +96,9 @@ class Repairs:
                     tries = self._failures.get(name, (0, 0))[0] + 1
                     self._failures[name] = tries, time.monotonic() + retry_pause(tries)
 
-    def _quick_among(
-        self, work: Work, source_partitions: Sequence[SourcePartition]
-    ) -> set[SourcePartitionId]:
-        job = TableJob(self._migration, work.state, work.requests, lambda _: None)
-        return self._migration.retrying(
-            lambda: {f.name for f in source_partitions if is_quick(job, f)}
-        )
+    def _quick_among(self, work: Work, due: Sequence[DuePartition]) -> set[SourcePartitionId]:
+        job = TableJob(self._migration, work, Exporter(self._migration, lambda _: None))
+        return self._migration.retrying(lambda: {own.name for own in due if is_quick(job, own)})
 
     def _resting(self) -> set[SourcePartitionId]:
         now = time.monotonic()
@@ -126,8 +113,8 @@ class Repairs:
             self._reports.put(outcomes)
 
 
-def _part_of(work: Work, source_partitions: Sequence[SourcePartition]) -> Work:
+def _part_of(work: Work, due: Sequence[DuePartition]) -> Work:
     """It is not the whole table's, so the batches that the rest still needs are kept."""
-    partitions = [source_partition.partition for source_partition in source_partitions]
+    partitions = [own.partition for own in due]
     requests = {table: replace(own, partitions=partitions) for table, own in work.requests.items()}
     return Work(work.state, requests)

@@ -1,18 +1,19 @@
-"""Compares a loaded scratch table with the manifests that it was loaded from."""
+"""Loads a scratch table, and compares it with the manifests that it was loaded from."""
 
 from collections.abc import Callable, Sequence
 
-from migration_assets.load.job import TableJob
+from migration_assets.load.job import Checksums, TargetTable
 from migration_assets.model.checksum import EMPTY, Checksum, by_partition, total
 from migration_assets.model.errors import BadExportError, MigrationError
 from migration_assets.model.manifest import Manifest, Route
 from migration_assets.model.outcome import Comparison
-from migration_assets.model.partition import ShardPartition
 from migration_assets.model.plan import TablePlan
 from migration_assets.targets.base import Scratch
 
 
 class MismatchError(BadExportError):
+    """A difference between the loaded rows and their manifest."""
+
     def __init__(self, comparison: Comparison) -> None:
         super().__init__(
             f"The loaded rows differ from the export's manifest: {comparison}. Nothing was "
@@ -22,6 +23,8 @@ class MismatchError(BadExportError):
 
 
 class CollapseError(MigrationError):
+    """A loss of rows to the merge rules of the target's engine."""
+
     def __init__(self, plan: TablePlan, comparison: Comparison) -> None:
         super().__init__(
             f"The target's {plan.target.engine} with ORDER BY {plan.target.order_by} would merge "
@@ -32,49 +35,45 @@ class CollapseError(MigrationError):
 
 
 class Loaded:
-    """Loads a scratch table and holds its fingerprints, each scan made at most once."""
+    """A scratch table that has just been loaded, and its checksums, each scanned at most once."""
 
     def __init__(
-        self, job: TableJob, plan: TablePlan, scratch: Scratch, manifests: Sequence[Manifest]
+        self, table: TargetTable, plan: TablePlan, scratch: Scratch, manifests: Sequence[Manifest]
     ) -> None:
-        self._plan, self._scratch, self._fields = plan, scratch, manifests[0].fields
+        self._plan, self.scratch, self._fields = plan, scratch, manifests[0].fields
         layers = [layer for manifest in manifests for layer in manifest.layers]
         scratch.load(layers)
         # No scan reads the indexes and projections that come with parts.
-        for layer in layers:
-            if layer.route is Route.PARTS and not job.exports(layer.table).intact(
-                layer.partition, layer.attempt
-            ):
+        for layer in (layer for layer in layers if layer.route is Route.PARTS):
+            if not table.exports(layer.table).intact(layer.partition, layer.attempt):
                 raise BadExportError("Staged files have changed since they were exported.")
-        self.shard_partitions: dict[ShardPartition, Checksum] = scratch.checksums(
-            self._fields, final=True
-        )
-        self._unmerged = None if plan.target.engine.merges_rows else self.shard_partitions
+        # Of the rows after the engine's merge rules.
+        self.final = scratch.checksums(self._fields, final=True)
+        self._stored = None if plan.target.engine.merges_rows else self.final
 
     @property
-    def unmerged(self) -> dict[ShardPartition, Checksum]:
-        if self._unmerged is None:
-            self._unmerged = self._scratch.checksums(self._fields, final=False)
-        return self._unmerged
+    def stored(self) -> Checksums:
+        """The checksums of the rows before any merge."""
+        if self._stored is None:
+            self._stored = self.scratch.checksums(self._fields, final=False)
+        return self._stored
 
     def check_partition(self, manifest: Manifest) -> Comparison:
-        """For a scratch table that holds each export in the partition of the same id."""
-        return self._check(
-            manifest, lambda found: by_partition(found).get(manifest.partition, EMPTY)
-        )
+        """Compares an export with the partition of the same id, and raises if they differ."""
+        key = manifest.partition
+        return self._check(manifest, lambda found: by_partition(found).get(key, EMPTY))
 
     def check_whole(self, manifest: Manifest) -> Comparison:
+        """Compares an export with all that the table holds, and raises if they differ."""
         return self._check(manifest, lambda found: total(found.values()))
 
-    def _check(
-        self, manifest: Manifest, share: Callable[[dict[ShardPartition, Checksum]], Checksum]
-    ) -> Comparison:
-        final = manifest.final and Comparison(manifest.final, share(self.shard_partitions))
+    def _check(self, manifest: Manifest, own: Callable[[Checksums], Checksum]) -> Comparison:
+        final = manifest.final and Comparison(manifest.final, own(self.final))
         if final and final.equal and manifest.stored in (None, manifest.final):
             return final
         if manifest.stored is None:
-            raise MismatchError(final or Comparison(EMPTY, share(self.shard_partitions)))
-        stored = Comparison(manifest.stored, share(self.unmerged))
+            raise MismatchError(final or Comparison(EMPTY, own(self.final)))
+        stored = Comparison(manifest.stored, own(self.stored))
         if not stored.equal:
             raise MismatchError(stored)
         if final and not final.equal and not self._plan.rows_may_combine:

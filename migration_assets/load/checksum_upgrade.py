@@ -7,20 +7,20 @@ the target. docs/checksums.md describes the upgrade for users.
 
 import logging
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.digests import mysql_crc
 from migration_assets.clickhouse.node import QuerySettings
 from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.row_hashes import mysql
 from migration_assets.clickhouse.transforms import REJECTED_ROWS_FORMAT, TRANSFORM_SETTINGS
 from migration_assets.load.cdc_compare import RowComparer
 from migration_assets.load.export import temporary_exports
-from migration_assets.load.job import SourcePartition
+from migration_assets.load.job import plan_of
 from migration_assets.migration import Migration
 from migration_assets.model.cdc import DIGEST
 from migration_assets.model.checksum import EMPTY, Checksum, total
@@ -33,11 +33,18 @@ from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Column, Table, TableName
 from migration_assets.model.transforms import RejectedRows
 from migration_assets.plan.cdc import hash_column_sql
-from migration_assets.plan.survey import Record, Survey, TargetState
+from migration_assets.plan.survey import Record, Records, SourcePartition, Survey, TargetState
+from migration_assets.sources.base import change_log_of
 from migration_assets.staging.commit_records import CommitRecords
 from migration_assets.staging.exports import Exports
+from migration_assets.targets.capabilities import ChangeApplier, FileReader, RowReader
 
-# In a file of rows that were set aside, each line's text up to its hash, and that hash.
+T = TypeVar("T")
+R = TypeVar("R")
+
+_log = logging.getLogger(__name__)
+
+# In a file of rejected rows, each line's text up to its hash, and that hash.
 _STORED_HASH = re.compile(rb'^(\{"reason":"(?:[^"\\]|\\.)*","digest":"?)\d+', re.MULTILINE)
 _REJECTED_ROWS_SETTINGS: QuerySettings = {
     **TRANSFORM_SETTINGS,
@@ -64,8 +71,8 @@ class Rehashed:
 
 
 def old_plan(plan: TablePlan) -> TablePlan:
-    """The plan as the old scheme made it."""
-    scheme, transforms = mysql_crc.REPLACED[plan.scheme], plan.transforms
+    """Returns the plan as the old scheme made it."""
+    scheme, transforms = mysql.REPLACED[plan.scheme], plan.transforms
     if transforms and plan.row_key:
         sql = hash_column_sql(scheme, plan.columns)
         computed = (c._replace(sql=sql) if c.name == DIGEST else c for c in transforms.computed)
@@ -74,11 +81,11 @@ def old_plan(plan: TablePlan) -> TablePlan:
 
 
 class Rehasher:
-    """Reads on the target's server. The plan's target must be the table as it is now."""
+    """The reader of rows under both schemes. The plan's target must be the table as it is now."""
 
     def __init__(self, migration: Migration, plan: TablePlan) -> None:
         self._migration, self._plan = migration, plan
-        self._schemes = mysql_crc.REPLACED[plan.scheme], plan.scheme
+        self._schemes = mysql.REPLACED[plan.scheme], plan.scheme
 
     def live(self, fields: Sequence[Field], ids: Collection[str]) -> dict[ShardPartition, Rehashed]:
         """Reads the target's partitions. Empty if the table has lost one of the columns."""
@@ -88,10 +95,7 @@ class Rehasher:
         # In this order, a write in between fails the old checksum and cannot enter the new one.
         new = target.open(plan).checksums(fields, ids)
         old = target.open(old_plan(plan)).checksums(fields, ids)
-        return {
-            shard_partition: Rehashed(old[shard_partition], new[shard_partition])
-            for shard_partition in old.keys() & new.keys()
-        }
+        return {place: Rehashed(old[place], new[place]) for place in old.keys() & new.keys()}
 
     def export(self, manifest: Manifest) -> Rehashed:
         """Reads the export's own files, without those of its base."""
@@ -100,7 +104,7 @@ class Rehasher:
         # The files may have columns that the target has since lost.
         table = replace(self._plan.target, columns=tuple(Column(*f) for f in manifest.fields))
         reader = self._migration.target.open(replace(self._plan, target=table))
-        rows = reader.staged_rows(manifest, instant=None)
+        rows = RowReader.of(reader).staged_rows(manifest, instant=None)
         sums = ", ".join(f"sum({row_hash_sql(scheme, rows.values)})" for scheme in self._schemes)
         sql = f"SELECT count(), {sums} {rows.clauses(rows.ids)}"
         [(count, old, new)] = rows.node.rows(sql, rows.settings, heavy=True)
@@ -115,7 +119,7 @@ class Rehasher:
         bucket, settings = self._migration.bucket, self._migration.settings
         if not (body := bucket.get(key)):
             return Rehashed()
-        node, staging = self._migration.target.file_reader(settings.staging)
+        node, staging = FileReader.of(self._migration.target).file_reader(settings.staging)
         # The JSON parser rounds floats, so they are read as text.
         types = {n: "Nullable(String)" if _is_float(kind) else kind for n, kind in fields}
         members = ", ".join(f"{identifier(name)} {kind}" for name, kind in types.items())
@@ -125,9 +129,8 @@ class Rehasher:
             for n, (name, kind) in enumerate(fields, 1)
         }
         hashes = ", ".join(row_hash_sql(scheme, values) for scheme in self._schemes)
-        lines = node.rows(
-            f"SELECT digest, {hashes} FROM {file}", _REJECTED_ROWS_SETTINGS, heavy=True
-        )
+        sql = f"SELECT digest, {hashes} FROM {file}"
+        lines = node.rows(sql, _REJECTED_ROWS_SETTINGS, heavy=True)
         is_whole = len(_STORED_HASH.findall(body)) == len(lines)
         if not is_whole or any(stored not in (old, new) for stored, old, new in lines):
             return Rehashed()
@@ -144,18 +147,12 @@ def _is_float(kind: str) -> bool:
     return kind.removeprefix("Nullable(").startswith("Float")
 
 
-T = TypeVar("T")
-R = TypeVar("R")
-
-_log = logging.getLogger(__name__)
-
-
 def upgrade_checksums(migration: Migration, found: Survey) -> None:
     """Upgrades each table that needs it. One whose upgrade fails becomes a problem.
 
-    A command must call it before it relies on a checksum in a receipt or a manifest.
+    A command must call it before it relies on a checksum in a commit record or a manifest.
     """
-    for state in [s for s in found.targets if s.plan.scheme in mysql_crc.REPLACED]:
+    for state in [s for s in found.targets if s.plan.scheme in mysql.REPLACED]:
         try:
             migration.retrying(partial(_upgrade_table, migration, state))
         except (CancelledError, TransientError):
@@ -166,11 +163,9 @@ def upgrade_checksums(migration: Migration, found: Survey) -> None:
             found.targets.remove(state)
 
 
-def upgrade_notes(
-    state: TargetState, plan: TablePlan, records: Mapping[TableName, Mapping[str, Record]]
-) -> list[str]:
+def upgrade_notes(state: TargetState, plan: TablePlan, records: Records) -> list[str]:
     """Explains why partitions that have not changed count as stale after an upgrade."""
-    if plan.scheme not in mysql_crc.REPLACED:
+    if plan.scheme not in mysql.REPLACED:
         return []
     old, own = old_plan(plan), records.get(plan.name, {})
     is_waiting = any(
@@ -204,7 +199,7 @@ def _upgrade_table(migration: Migration, state: TargetState) -> None:
 
 
 class _Upgrade:
-    """Of one target table."""
+    """The upgrade of one target table."""
 
     def __init__(self, migration: Migration, state: TargetState, table: Table) -> None:
         self._migration, self._state, self._bucket = migration, state, migration.bucket
@@ -219,13 +214,15 @@ class _Upgrade:
 
     def records(self) -> None:
         published = list(self._commits.read_for(None).values())
-        # Each group holds all the receipts that its source partitions feed.
+        # Each group holds all the commit records that its source partitions go into.
         groups = [[r] for r in published] if self._state.aligned else [published]
         self._each(self._published, groups)
         for key, intent in self._commits.intents().items():
             drafts = (new for draft in intent.commits for new in self._upgraded([draft]))
             self._rewrite(key, intent, Intent(commits=tuple(drafts)))
-        self._each(self._delivery, self._delivery_keys())
+        done = self._commits.last_delivery_keys()
+        cut_short = [file.key for file in self._bucket.files(f"{self._commits.root}appending/")]
+        self._each(self._delivery, done + cut_short)
         if self._plan.row_key and not self._plan.source.skipped_changes:
             self._clear_positions_of_differences()
 
@@ -234,7 +231,7 @@ class _Upgrade:
             return list(pool.map(function, items))
 
     def _rewrite(self, key: str, old: T, new: T) -> None:
-        """Unless a run that finished the upgrade first has replaced the record."""
+        """Writes a record, unless a run that finished the upgrade first has replaced it."""
         if new != old and self._bucket.read(key, type(old)) == old:
             self._bucket.write(key, new)
 
@@ -248,7 +245,7 @@ class _Upgrade:
 
     def _upgraded(self, group: Sequence[CommitRecord]) -> list[CommitRecord]:
         held = self._each(lambda r: self._rehasher.live(r.fields, [r.partition]), group)
-        commits = [*map(self._with_transform_keys, map(self._with_shares, group, held))]
+        commits = [*map(self._with_transform_keys, map(self._with_shards, group, held))]
         if len(group) == 1 and self._has_one_lineage(group[0]):
             on_target = sum(held[0].values(), Rehashed())
             if self._differs_from_export(group[0], on_target):
@@ -259,23 +256,21 @@ class _Upgrade:
         written = total(r.checksum for r in commits)
         displaced = total(r.displaced.checksum for r in commits if r.displaced)
         is_vouched_for = any(
-            commit.checksum == total(share.new for share in live.values())
+            commit.checksum == total(own.new for own in live.values())
             for commit, live in zip(commits, held, strict=True)
         )
         if is_vouched_for and written + displaced != total(f.written for f in lineages.values()):
             # The old hash may have hidden that the target differs from the exports. With their
-            # old checksums, the feeds are exported and compared again.
+            # old checksums, the source partitions are exported and compared again.
             return commits
-        return [
-            replace(r, lineages=tuple(lineages[lineage] for lineage in r.lineages)) for r in commits
-        ]
+        return [replace(r, lineages=tuple(lineages[old] for old in r.lineages)) for r in commits]
 
-    def _with_shares(
+    def _with_shards(
         self, commit: CommitRecord, live: dict[ShardPartition, Rehashed]
     ) -> CommitRecord:
         shard_checksums = {
-            shard: replace(share, checksum=found.upgrade(share.checksum))
-            for shard, share in commit.shard_checksums.items()
+            shard: replace(own, checksum=found.upgrade(own.checksum))
+            for shard, own in commit.shard_checksums.items()
             for found in [live.get(ShardPartition(commit.partition, shard), Rehashed())]
         }
         lost = commit.displaced and self._rehasher.rejected_rows(commit.displaced, commit.fields)
@@ -284,13 +279,11 @@ class _Upgrade:
     def _with_transform_keys(self, commit: CommitRecord) -> CommitRecord:
         """Under `sync: rows`, the key of a table's transforms covers the SQL of its row hash."""
         keys = {old_plan(plan).transforms_key: plan.transforms_key for plan in self._state.plans}
-        lineages = (
-            replace(f, transforms=keys.get(f.transforms, f.transforms)) for f in commit.lineages
-        )
-        return replace(commit, lineages=tuple(lineages))
+        new = (replace(x, transforms=keys.get(x.transforms, x.transforms)) for x in commit.lineages)
+        return replace(commit, lineages=tuple(new))
 
     def _has_one_lineage(self, commit: CommitRecord) -> bool:
-        """Whether the partition's own checksum is all that its feed needs."""
+        """Whether the partition's own checksum is all that its lineage needs."""
         plan = self._plan
         return len(commit.lineages) == 1 and bool(plan.one_to_one or plan.source.skipped_changes)
 
@@ -316,12 +309,12 @@ class _Upgrade:
         return replace(commit, lineages=(lineage,))
 
     def _lineage(self, lineage: Lineage) -> Lineage:
-        """Reads the feed's export, or a temporary one if the staging area has none."""
+        """Reads the lineage's export, or a temporary one if the staging area has none."""
         if stored := self._manifest(lineage.table, lineage.partition, lineage.attempt):
             return self._lineage_from(lineage, *stored)
         plan, partition = self._plan_of(lineage.table), self._partition(lineage)
-        source_partitions = [SourcePartition(plan, partition)] if partition else []
-        with temporary_exports(self._migration, plan, source_partitions) as exports:
+        listed = [SourcePartition(plan, partition)] if partition else []
+        with temporary_exports(self._migration, plan, listed) as exports:
             for export in exports:
                 # ${exported_at} comes from the attempt.
                 dated = replace(export, attempt=lineage.attempt or export.attempt)
@@ -337,10 +330,8 @@ class _Upgrade:
             checksum=exported.upgrade(lineage.checksum),
             rejected=lineage.rejected and rehasher.rejected_rows(lineage.rejected, export.fields),
         )
-        is_as_loaded = (
-            lineage.checksum == exported.new and lineage.transforms == plan.transforms_key
-        )
-        if not (lineage.transformed and is_as_loaded):
+        has_same_sql = lineage.transforms == plan.transforms_key
+        if not (lineage.transformed and has_same_sql and lineage.checksum == exported.new):
             return lineage
         # Under `sync: rows`, the old plan gives `_digest` the values that the target has.
         written = rehasher.export(as_loaded(old_plan(plan), lineage, export))
@@ -358,48 +349,27 @@ class _Upgrade:
             found += self._rehasher.export(layer)
             if layer.checksum not in (found.old, found.new):
                 return None
-            layers.append(
-                replace(
-                    layer,
-                    stored=found.new,
-                    final=found.new,
-                    scheme=plan.scheme,
-                    config_hash=plan.config_hash
-                    if layer.config_hash == old_plan(plan).config_hash
-                    else layer.config_hash,
-                    base=layers[0] if layers else None,
-                )
-            )
+            new = replace(layer, stored=found.new, final=found.new, scheme=plan.scheme)
+            if layer.config_hash == old_plan(plan).config_hash:
+                new = replace(new, config_hash=plan.config_hash)
+            layers.append(replace(new, base=layers[0] if layers else None))
         if layers[-1] != stored:
             exports.write(layers[-1])
         return layers[-1], found
-
-    def _delivery_keys(self) -> list[str]:
-        """Of each partition's last append, and of those that were cut short."""
-        done, pending = (
-            [file.key for file in self._bucket.files(self._commits.root + folder)]
-            for folder in ("appended/", "appending/")
-        )
-        return [*{key.rpartition("/")[0]: key for key in done}.values(), *pending]
 
     def _delivery(self, key: str) -> None:
         if not (delivery := self._bucket.read(key, Delivery)):
             return
         lineage, plan = delivery.lineage, self._plan_of(delivery.lineage.table)
-        is_held = any(
-            shard_partition.partition in lineage.targets
-            for shard_partition in self._state.shard_partitions
-        )
+        is_held = not self._state.held.isdisjoint(lineage.targets)
         if plan.name == lineage.table and lineage.transforms != plan.transforms_key and is_held:
             raise MigrationError(
                 "Its rows were appended under another transform, add_columns or unique_key. Put "
                 "the settings back, or drop the target partitions that hold the rows: "
                 f"{', '.join(lineage.targets)}."
             )
-        displaced = (
-            self._rehasher.rejected_rows(rows, delivery.fields) for rows in lineage.displaced
-        )
-        lineage = replace(self._lineage(lineage), displaced=tuple(displaced))
+        lost = (self._rehasher.rejected_rows(rows, delivery.fields) for rows in lineage.displaced)
+        lineage = replace(self._lineage(lineage), displaced=tuple(lost))
         self._rewrite(key, delivery, replace(delivery, lineage=lineage))
 
     def _clear_positions_of_differences(self) -> None:
@@ -412,8 +382,8 @@ class _Upgrade:
             if key in partitions and plan.position_in(commit.position)
         }
         on_source = migration.source.checksums(plan, commits)
-        log, change_applier = migration.source.change_log(), migration.target.change_applier()
-        comparer = RowComparer(plan, log, change_applier, self._bucket)
+        log, applier = change_log_of(migration.source), ChangeApplier.of(migration.target)
+        comparer = RowComparer(plan, log, applier, self._bucket)
         for key, commit in commits.items():
             comparison = Comparison(on_source.get(key, EMPTY), commit.checksum)
             verified = Verified(plan, partitions[key], comparison, "source moved on")
@@ -422,7 +392,7 @@ class _Upgrade:
 
     def _plan_of(self, table: TableName) -> TablePlan:
         """Any plan can read the exports of a table that has left the source."""
-        return next((plan for plan in self._state.plans if plan.name == table), self._state.plan)
+        return plan_of(self._state, table) or self._state.plan
 
     def _partition(self, lineage: Lineage) -> Partition | None:
         return self._state.partitions.get(lineage.table, {}).get(lineage.partition)

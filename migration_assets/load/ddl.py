@@ -1,15 +1,16 @@
-"""Runs a plan's DDL, and keeps the record of definitions up to date."""
+"""Creates and alters target tables (schema evolution), and records their definitions."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition_items import items_of, same_item
-from migration_assets.load.job import Report, TableJob, loses_most
-from migration_assets.load.ownership import Ownership
+from migration_assets.load.job import Report, TargetTable, Work, with_metadata
+from migration_assets.load.losses import loses_most
+from migration_assets.load.ownership import Ownership, equals_commit, refuse_taking_over
 from migration_assets.migration import Migration
 from migration_assets.model.checksum import EMPTY, by_partition
-from migration_assets.model.commit_record import CommitRecord
+from migration_assets.model.commit_record import CommitRecord, WrittenColumns
 from migration_assets.model.definitions import DefinitionRecord, Item, ItemRecord, Kind, Refusal
 from migration_assets.model.errors import (
     AccessError,
@@ -23,46 +24,42 @@ from migration_assets.model.secrets import redact
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.planner import Planner
 from migration_assets.plan.seals import refuse_sealed
-from migration_assets.plan.survey import TargetState, group_by_partition
+from migration_assets.plan.survey import TargetState
 from migration_assets.staging.commit_records import CommitRecords, DefinitionRecords
-
-
-def settle_intents(migration: Migration, plan: TablePlan) -> None:
-    if not plan.target.uuid:
-        return
-    commits, name = CommitRecords(migration.bucket, plan.target), plan.target.name
-    drafts = [draft for intent in commits.intents().values() for draft in intent.commits]
-    table = migration.target.describe([name]).get(name) if drafts else None
-    if not isinstance(table, Table):
-        return
-    live = migration.target.open(replace(plan, target=table))
-    for draft in (d for d in drafts if all(table.column(field.name) for field in d.fields)):
-        # Read first, so that an insert after the comparison does not pass for ours.
-        shard_partitions = live.shard_partitions([draft.partition])
-        found = live.checksums(draft.fields, [draft.partition])
-        held = {shard_partition.shard: checksum for shard_partition, checksum in found.items()}
-        if held == {n: s.checksum for n, s in draft.shard_checksums.items() if s.checksum != EMPTY}:
-            seen = {
-                shard_partition.shard: replace(
-                    share, blocks=now.blocks, rows=now.rows, version=now.version
-                )
-                for shard_partition, now in shard_partitions.items()
-                if (share := draft.shard_checksums.get(shard_partition.shard))
-            }
-            commits.write(replace(draft, shard_checksums=draft.shard_checksums | seen))
-
+from migration_assets.targets.base import WritableTarget
 
 _PARALLEL_WRITES = 8
 _IGNORED = "The target took the statement, but did not change."
 _FOREIGN_ROWS = "It could expire rows that only the target has."
 
 
-def altered(migration: Migration, state: TargetState, report: Report) -> TargetState:
-    """Creates or alters the target table, and plans again for the result. Safe to repeat."""
+def announce_columns(migration: Migration, state: TargetState, report: Report) -> None:
+    """Notes the columns of a table that is to be made, or raises if one is others' to fill."""
+    plan, commits = state.plan, CommitRecords(migration.bucket, state.plan.target)
+    if not plan.target.uuid:
+        commits.announce_creation(WrittenColumns(fields=plan.written))
+    elif (recorded := commits.written_columns()) and recorded.fields != plan.written:
+        refuse_taking_over(_before_ddl(migration, state, report), recorded)
+
+
+def record_columns(migration: Migration, plan: TablePlan, *, is_new: bool) -> None:
+    """Records which of the table's columns the migration fills."""
+    commits = CommitRecords(migration.bucket, plan.target)
+    commits.record_columns(WrittenColumns(fields=plan.written))
+    if is_new:
+        commits.withdraw_creation()
+
+
+def run_ddl(migration: Migration, state: TargetState, report: Report) -> TargetState:
+    """Creates or alters the target table, and plans again for the result. It is idempotent."""
+    if not state.plan.statements:
+        for notice in record_definitions(migration, [state]):
+            report(notice)
+        return state
     plan, records = state.plan, DefinitionRecords(migration.bucket)
     if plan.target.uuid:
         refuse_sealed(migration, plan.target.name)
-        settle_intents(migration, plan)
+        record_finished_writes(migration, plan)
         records.write(plan.target, plan.definition.record)
     refused = _apply(migration, state, report)
     table = described(migration, plan.target.name)
@@ -70,9 +67,8 @@ def altered(migration: Migration, state: TargetState, report: Report) -> TargetS
         raise MigrationError(f"{plan.target.name} was dropped as it was created.")
     records.write(table, _record_after(plan, table, refused))
     if plan.definition.affects_rows:
-        state = replace(
-            state, shard_partitions=migration.target.shard_partitions([table])[table.name]
-        )
+        live = migration.target.shard_partitions([table])[table.name]
+        state = replace(state, shard_partitions=live)
     state = replace(state, plans=Planner(migration).plan([p.source for p in state.plans], table))
     ran = [s for s in plan.statements if plan.definition.optional.get(s) not in refused]
     for statement in (s for s in ran if s.startswith("ALTER")):
@@ -92,6 +88,22 @@ def record_definitions(migration: Migration, states: Sequence[TargetState]) -> l
     return _difference_notices(states)
 
 
+def record_finished_writes(migration: Migration, plan: TablePlan) -> None:
+    """Records the writes of dead runs that did arrive, while their columns can still be read."""
+    commits, name = CommitRecords(migration.bucket, plan.target), plan.target.name
+    drafts = [draft for intent in commits.intents().values() for draft in intent.commits]
+    table = migration.target.describe([name]).get(name) if drafts else None
+    if not isinstance(table, Table):
+        return
+    live = migration.target.open(replace(plan, target=table))
+    for draft in (d for d in drafts if all(table.column(field.name) for field in d.fields)):
+        # Read first, so that an insert after the comparison does not pass for ours.
+        states = live.shard_partitions([draft.partition])
+        if equals_commit(draft, live.checksums(draft.fields, [draft.partition])):
+            own = {place: states[place] for place in states if place.shard in draft.shard_checksums}
+            commits.write(with_metadata(draft, own))
+
+
 def _difference_notices(states: Sequence[TargetState]) -> list[Notice]:
     return [
         Notice(plan.name, str(difference))
@@ -102,46 +114,39 @@ def _difference_notices(states: Sequence[TargetState]) -> list[Notice]:
 
 
 def described(migration: Migration, name: TableName) -> Table | None:
+    """Returns a target table's definition, or None. Raises if the table cannot be loaded."""
     table = migration.target.describe([name]).get(name)
     if isinstance(table, str):
         raise MigrationError(table)
     return table
 
 
-def job_before_ddl(migration: Migration, state: TargetState, report: Report) -> TableJob:
-    """Returns a job on the target table as it is, without the changes that the plan has due."""
+def _before_ddl(migration: Migration, state: TargetState, report: Report) -> TargetTable:
+    """Returns the target table as it is, without the changes that the plan has due."""
     table = described(migration, state.plan.target.name) or state.plan.target
     before = replace(state, plans=[replace(own, target=table) for own in state.plans])
-    return TableJob(migration, before, {}, report)
-
-
-def own_partitions(job: TableJob) -> dict[str, CommitRecord | None]:
-    """The receipt of each partition that holds rows; None if it holds any that others wrote."""
-    ownership, commits = Ownership(job), job.commits.read_for(None)
-    return {
-        key: commits.get(key) if ownership.may_replace(shard_partitions, commits.get(key)) else None
-        for key, shard_partitions in group_by_partition(job.live.shard_partitions()).items()
-    }
+    return TargetTable(migration, before, report)
 
 
 def _apply(migration: Migration, state: TargetState, report: Report) -> dict[Item, str]:
     """Runs the statements. Returns the items that were not altered, each with the reason."""
     plan, definition = state.plan, state.plan.definition
+    target = WritableTarget.of(migration.target)
     if not definition.optional:
-        migration.target.apply(plan)
+        target.apply(plan)
         return {}
     refused: dict[Item, str] = {}
     if definition.shorter_ttls and state.shard_partitions:
-        job = job_before_ddl(migration, state, report)
-        if (commits := _reloadable_partitions(job)) is None:
+        table = _before_ddl(migration, state, report)
+        if (commits := _reloadable_partitions(table)) is None:
             refused = dict.fromkeys(definition.shorter_ttls, _FOREIGN_ROWS)
         elif Item(Kind.TTL) in definition.shorter_ttls:
-            _keep_expiring_exports(job, commits)
+            _keep_expiring_exports(table, commits)
     for statement in plan.statements:
         item = definition.optional.get(statement)
         try:
             if item not in refused:
-                migration.target.apply(replace(plan, statements=(statement,)))
+                target.apply(replace(plan, statements=(statement,)))
         except (AccessError, CancelledError, TransientError):
             raise
         except MigrationError as error:
@@ -151,11 +156,11 @@ def _apply(migration: Migration, state: TargetState, report: Report) -> dict[Ite
     return refused
 
 
-def _reloadable_partitions(job: TableJob) -> dict[str, CommitRecord] | None:
-    """Each partition's receipt, or None unless every row is a copy of one of the sources'."""
-    if job.plan.mode is Mode.APPEND:
+def _reloadable_partitions(table: TargetTable) -> dict[str, CommitRecord] | None:
+    """Returns each partition's commit record, or None unless every row came from the sources."""
+    if table.plan.mode is Mode.APPEND:
         return None
-    sources, commits = {plan.name for plan in job.state.plans}, own_partitions(job)
+    sources, commits = {plan.name for plan in table.state.plans}, Ownership(table).own_partitions()
     own = {
         key: commit
         for key, commit in commits.items()
@@ -164,9 +169,9 @@ def _reloadable_partitions(job: TableJob) -> dict[str, CommitRecord] | None:
     return own if len(own) == len(commits) else None
 
 
-def _keep_expiring_exports(job: TableJob, commits: dict[str, CommitRecord]) -> None:
+def _keep_expiring_exports(table: TargetTable, commits: dict[str, CommitRecord]) -> None:
     """Keeps, for `restore`, the partitions of which the source's new TTL removes most rows."""
-    plan, live = job.plan, job.migration.target.open(job.plan)
+    plan, live = table.plan, table.live
     columns = {column.name for column in plan.target.stored_columns}
     fields = [field for field in plan.written if field.name in columns]
     left = by_partition(live.checksums(fields, commits, instant=ttl_instant([plan])))
@@ -175,17 +180,14 @@ def _keep_expiring_exports(job: TableJob, commits: dict[str, CommitRecord]) -> N
         lineages = [lineage for lineage in commit.lineages if lineage.attempt]
         if lineages and loses_most(before, after):
             for lineage in lineages:
-                source_partition = job.source_partition(lineage.name)
-                job.exports(lineage.table).keep(
-                    lineage,
-                    source_partition.key if source_partition else lineage.partition,
-                    job.commits.root,
-                )
+                listed = Work(table.state).find(lineage.name)
+                name = listed.key if listed else lineage.partition
+                table.exports(lineage.table).keep(lineage, name, table.commits.root)
             message = (
                 f"The source's new TTL leaves {after:,} of {before:,} rows in partition {key}. If "
                 "that is a mistake, correct the TTL, `run`, and `restore` within a week."
             )
-            job.report(Notice(plan.name, message))
+            table.report(Notice(plan.name, message))
 
 
 def _record_after(plan: TablePlan, table: Table, refused: dict[Item, str]) -> DefinitionRecord:

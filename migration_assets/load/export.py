@@ -1,220 +1,206 @@
-"""Gets a manifest for each partition, from an export that still holds or a new one."""
+"""Gets a manifest for each partition, from an export that is still valid or from a new one."""
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
-from migration_assets.load.job import SourcePartition, TableJob
+from migration_assets.load.job import DuePartition, Report
+from migration_assets.load.vendor_files import hand_over
 from migration_assets.migration import Migration
+from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.commit_record import Lineage
 from migration_assets.model.errors import BadExportError, MigrationError
 from migration_assets.model.manifest import Manifest, Snapshot, StagedFile
-from migration_assets.model.outcome import Exported, Notice
-from migration_assets.model.partition import WHOLE_TABLE, ShardPartition
+from migration_assets.model.outcome import Exported
 from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.model.table import TableName
 from migration_assets.plan.routes import choose_route
-from migration_assets.plan.survey import TargetState, target_version
+from migration_assets.plan.survey import SourcePartition, SourcePartitionId
 from migration_assets.sources.base import ExportOrder
 from migration_assets.staging.exports import Exports
 from migration_assets.staging.keys import new_attempt
-from migration_assets.staging.vendor_layout import VendorFolder, file_key, folder_of, state_of
-
-
-def hand_over(job: TableJob, exported: Exported) -> Exported:
-    """Called before the export is recorded, so a kill in between leaves it due."""
-    settings, plan, manifest = job.migration.settings, exported.plan, exported.manifest
-    if not (settings.hands_over and manifest.plain):
-        return exported
-    folder, key = VendorFolder(settings.staging), manifest.partition
-    # The table as one and its partitions must never lie side by side.
-    if key == WHOLE_TABLE:
-        folder.keep_only(plan.name, [key])
-    else:
-        whole = file_key(plan.name, WHOLE_TABLE, "", "").removesuffix(".")
-        folder.delete(file.key for file in folder.files(whole))
-    files = folder.publish(plan.name, key, manifest.files, manifest.plain.extension)
-    url = folder.location.url(folder_of(plan.name))
-    if settings.imports:
-        return replace(exported, url=url)
-    # Nothing of ours will load this attempt, or those that were cut short before it.
-    exports = job.exports(plan.name)
-    exports.discard_before({key: manifest.attempt})
-    job.migration.bucket.delete(file.key for file in manifest.files)
-    shard_partitions = {ShardPartition(key, 0): state_of(files)} if files else {}
-    return replace(exported, url=url, target_version=target_version(plan, shard_partitions))
-
-
-def remove_stale_files(migration: Migration, states: Sequence[TargetState]) -> Iterator[Notice]:
-    """For tables that a run covered whole."""
-    if not migration.settings.hands_over:
-        return
-    folder = VendorFolder(migration.settings.staging)
-    for state in (state for state in states if not state.is_partial):
-        for table, partitions in state.partitions.items():
-            if gone := folder.keep_only(table, partitions):
-                yield Notice(
-                    table, f"Gone from the source, so its files are too: {', '.join(gone)}."
-                )
-            if others := folder.exported(table).get(None):
-                yield Notice(table, f"{others[0].key} is no export of ours, yet /* would load it.")
-
-
-def export_one(job: TableJob, source_partition: SourcePartition) -> Manifest | None:
-    result = export(job, [source_partition]).get(source_partition.id)
-    if isinstance(result, MigrationError):
-        raise result
-    return result
-
-
-def export(
-    job: TableJob,
-    source_partitions: Sequence[SourcePartition],
-    bases: Mapping[str, Manifest] | None = None,
-) -> dict[str, Manifest | MigrationError]:
-    """By partition id, for feeders of one table. One that has vanished meanwhile is left out."""
-    manifests: dict[str, Manifest | MigrationError] = {
-        f.partition.id: found for f in source_partitions if (found := _reusable(job, f))
-    }
-    for cautious in (False, True):
-        due = [
-            source_partition
-            for source_partition in source_partitions
-            if source_partition.id not in manifests
-            and (source_partition.name in job.distrusted) == cautious
-        ]
-        if due:
-            manifests |= _export_anew(job, due, {} if cautious else bases or {}, cautious=cautious)
-    return manifests
-
-
-def _reusable(job: TableJob, source_partition: SourcePartition) -> Manifest | None:
-    if source_partition.name in job.distrusted:
-        return None
-    earlier = job.exported.get(source_partition.name)
-    attempt = earlier.attempt if earlier else job.recorded_attempt(source_partition)
-    if job.must_reload(source_partition) and not earlier:
-        return None
-    manifest = attempt and job.exports(source_partition.plan.name).intact(
-        source_partition.id, attempt
-    )
-    route = choose_route(source_partition.plan, source_partition.partition)[0]
-    if (
-        not manifest
-        or manifest.source_version != source_partition.version
-        or (source_partition.plan.mode is Mode.APPEND and not manifest.is_comparable)
-        or manifest.route not in (route, source_partition.plan.row_route)
-        or not source_partition.partition.is_versioned
-    ):
-        return None
-    # A failed check may have found a change that the version does not show.
-    seen = job.seen.get(
-        source_partition.name, None if job.is_suspect(source_partition) else manifest.checksum
-    )
-    if not earlier and seen != manifest.checksum:
-        return None
-    if job.must_export(source_partition) and not earlier:
-        _report(job, source_partition, manifest)
-    return manifest
-
-
-def _export_anew(
-    job: TableJob,
-    source_partitions: Sequence[SourcePartition],
-    bases: Mapping[str, Manifest],
-    *,
-    cautious: bool,
-) -> dict[str, Manifest | MigrationError]:
-    plan = source_partitions[0].plan
-    exports, attempt, started = job.exports(plan.name), new_attempt(), time.monotonic()
-    orders = [
-        ExportOrder(p, choose_route(plan, p)[0], exports.prefix(p.id, attempt), bases.get(p.id))
-        for p in (source_partition.partition for source_partition in source_partitions)
-    ]
-    snapshots = job.migration.source.export(plan, orders, cautious=cautious)
-    seconds = (time.monotonic() - started) / len(source_partitions)
-    files = exports.listing(snapshots)
-    results: dict[str, Manifest | MigrationError] = {}
-    for source_partition, order in zip(source_partitions, orders, strict=True):
-        key = source_partition.id
-        snapshot, written = snapshots.get(key), tuple(files.get(order.prefix, ()))
-        if isinstance(snapshot, MigrationError):
-            job.migration.bucket.delete(file.key for file in written)
-            results[key] = snapshot
-        elif snapshot and snapshot.checksum.rows and not written:
-            results[key] = BadExportError("The files just written to the staging area are gone.")
-        elif snapshot:
-            base = order.base if snapshot.is_increment else None
-            if base:
-                whole = base.checksum + snapshot.checksum
-                changed = Counter(base.substitutions) + Counter(snapshot.substitutions)
-                snapshot = replace(snapshot, stored=whole, final=whole, substitutions=dict(changed))
-            manifest = manifest_of(source_partition, snapshot, attempt, written)
-            results[key] = manifest = replace(manifest, seconds=seconds, base=base)
-            exports.write(manifest)
-            _report(job, source_partition, manifest)
-    return results
-
-
-def manifest_of(
-    source_partition: SourcePartition,
-    snapshot: Snapshot,
-    attempt: str,
-    files: tuple[StagedFile, ...],
-) -> Manifest:
-    plan = source_partition.plan
-    return Manifest(
-        **vars(snapshot),
-        table=plan.name,
-        stored_in=plan.source.stored_in,
-        partition=source_partition.id,
-        attempt=attempt,
-        source_version=source_partition.version,
-        config_hash=plan.config_hash,
-        fields=plan.fields,
-        scheme=plan.scheme,
-        files=files,
-        seconds=0,
-    )
-
-
-def _report(job: TableJob, source_partition: SourcePartition, manifest: Manifest) -> None:
-    url = job.exports(manifest.table).url(manifest)
-    job.report(
-        hand_over(job, Exported(source_partition.plan, source_partition.partition, manifest, url))
-    )
-    job.exported[source_partition.name] = manifest
-
 
 TEMPORARY_ROOT = "diffs"
 
 
+class Exporter:
+    """The reader of the source for one run of one target table, across its retries."""
+
+    def __init__(self, migration: Migration, report: Report) -> None:
+        self._migration, self.report = migration, report
+        # Exports of this run, which a retry picks up again.
+        self.exported: dict[SourcePartitionId, Manifest] = {}
+        # Partitions whose export did not load, to be exported anew and with more care.
+        self.distrusted: set[SourcePartitionId] = set()
+        # What this run has seen on the source, which outweighs any version.
+        self._seen: dict[SourcePartitionId, Checksum] = {}
+
+    def checksums(
+        self, plan: TablePlan, ids: Collection[str], instant: int | None = None
+    ) -> dict[str, Checksum]:
+        """Returns the checksum that each of these partitions now has on the source."""
+        found = self._migration.source.checksums(plan, ids, instant=instant)
+        checksums = {key: found.get(key, EMPTY) for key in ids}
+        self._seen |= {(plan.name, key): checksum for key, checksum in checksums.items()}
+        return checksums
+
+    def distrust(self, name: SourcePartitionId) -> bool:
+        """Notes that a partition's export did not load. Returns whether that is the first time."""
+        is_first = name not in self.distrusted
+        self.distrusted.add(name)
+        return is_first
+
+    def export(
+        self, partitions: Sequence[DuePartition], bases: Mapping[str, Manifest] | None = None
+    ) -> dict[str, Manifest | MigrationError]:
+        """Exports partitions of one table, and returns by id those that the source still has.
+
+        `bases` are earlier exports, on which the source may build an increment.
+        """
+        manifests: dict[str, Manifest | MigrationError] = {
+            partition.id: found for partition in partitions if (found := self._reusable(partition))
+        }
+        due = [partition for partition in partitions if partition.id not in manifests]
+        if trusted := [partition for partition in due if partition.name not in self.distrusted]:
+            manifests |= self._export_anew(trusted, bases or {}, cautious=False)
+        if distrusted := [partition for partition in due if partition.name in self.distrusted]:
+            manifests |= self._export_anew(distrusted, {}, cautious=True)
+        return manifests
+
+    def export_one(self, partition: DuePartition) -> Manifest | None:
+        """Exports one partition or raises. Returns None if it has left the source."""
+        result = self.export([partition]).get(partition.id)
+        if isinstance(result, MigrationError):
+            raise result
+        return result
+
+    def discard_superseded(
+        self, manifests: Collection[Manifest], sparing: Iterable[Lineage] = ()
+    ) -> None:
+        """Deletes the exports that are older than these, except any that are still needed."""
+        spared = {layer.attempt for manifest in manifests for layer in manifest.layers}
+        spared |= {attempt for lineage in sparing for attempt in (lineage.attempt, lineage.base)}
+        for table in {manifest.table for manifest in manifests}:
+            attempts = {m.partition: m.attempt for m in manifests if m.table == table}
+            self._exports(table).discard_before(attempts, spared)
+
+    def _exports(self, table: TableName) -> Exports:
+        # An import that runs by itself keeps exports of the same tables in the same folder.
+        root = "exports" if self._migration.settings.imports else "outgoing"
+        return Exports(self._migration.bucket, table, root)
+
+    def _reusable(self, due: DuePartition) -> Manifest | None:
+        plan, request, earlier = due.plan, due.request, self.exported.get(due.name)
+        if due.name in self.distrusted or (request.must_reload and not earlier):
+            return None
+        attempt = earlier.attempt if earlier else request.exports.get(due.key, "")
+        manifest = self._exports(plan.name).intact(due.id, attempt)
+        if (
+            not manifest
+            or manifest.source_version != due.version
+            or (plan.mode is Mode.APPEND and not manifest.is_comparable)
+            or manifest.route not in (choose_route(plan, due.partition)[0], plan.row_route)
+            or not due.partition.is_versioned
+        ):
+            return None
+        if earlier:
+            return manifest
+        # A failed check may have found a change that the version does not show.
+        seen = self._seen.get(due.name, None if due.is_suspect else manifest.checksum)
+        if seen != manifest.checksum:
+            return None
+        if request.must_export:
+            self._report(due, manifest)
+        return manifest
+
+    def _export_anew(
+        self, partitions: Sequence[DuePartition], bases: Mapping[str, Manifest], *, cautious: bool
+    ) -> dict[str, Manifest | MigrationError]:
+        plan = partitions[0].plan
+        exports, attempt, started = self._exports(plan.name), new_attempt(), time.monotonic()
+        orders = [
+            ExportOrder(p, choose_route(plan, p)[0], exports.prefix(p.id, attempt), bases.get(p.id))
+            for p in (due.partition for due in partitions)
+        ]
+        snapshots = self._migration.source.export(plan, orders, cautious=cautious)
+        seconds, files = (time.monotonic() - started) / len(orders), exports.listing(snapshots)
+        results: dict[str, Manifest | MigrationError] = {}
+        for due, order in zip(partitions, orders, strict=True):
+            key, snapshot, written = due.id, snapshots.get(due.id), files.get(order.prefix, [])
+            if isinstance(snapshot, MigrationError):
+                self._migration.bucket.delete(file.key for file in written)
+                results[key] = snapshot
+            elif snapshot and snapshot.checksum.rows and not written:
+                results[key] = BadExportError(
+                    "The files just written to the staging area are gone."
+                )
+            elif snapshot:
+                manifest = manifest_of(due, snapshot, attempt, written, seconds)
+                if snapshot.is_increment and order.base:
+                    manifest = _on_top_of(order.base, manifest)
+                results[key] = manifest
+                exports.write(manifest)
+                self._report(due, manifest)
+        return results
+
+    def _report(self, due: DuePartition, manifest: Manifest) -> None:
+        exports = self._exports(manifest.table)
+        exported = Exported(due.plan, due.partition, manifest, exports.url(manifest))
+        self.report(hand_over(self._migration, exports, exported))
+        self.exported[due.name] = manifest
+
+
+def _on_top_of(base: Manifest, increment: Manifest) -> Manifest:
+    whole = base.checksum + increment.checksum
+    changed = Counter(base.substitutions) + Counter(increment.substitutions)
+    return replace(increment, base=base, stored=whole, final=whole, substitutions=dict(changed))
+
+
+def manifest_of(
+    partition: SourcePartition,
+    snapshot: Snapshot,
+    attempt: str,
+    files: Iterable[StagedFile],
+    seconds: float = 0,
+) -> Manifest:
+    """Returns the manifest of the files that the source wrote for one partition."""
+    plan = partition.plan
+    return Manifest(
+        **vars(snapshot),
+        table=plan.name,
+        stored_in=plan.source.stored_in,
+        partition=partition.id,
+        attempt=attempt,
+        source_version=partition.version,
+        config_hash=plan.config_hash,
+        fields=plan.fields,
+        scheme=plan.scheme,
+        files=tuple(files),
+        seconds=seconds,
+    )
+
+
 @contextmanager
 def temporary_exports(
-    migration: Migration, plan: TablePlan, source_partitions: Sequence[SourcePartition]
+    migration: Migration, plan: TablePlan, partitions: Sequence[SourcePartition]
 ) -> Iterator[list[Manifest]]:
-    """Fresh exports of this plan's feeders, deleted on exit. Empty ones are left out."""
+    """Exports those of the partitions that are this plan's and have rows, until the block ends."""
     exports, attempt = Exports(migration.bucket, plan.name, TEMPORARY_ROOT), new_attempt()
-    orders = {
-        p.id: ExportOrder(p, plan.row_route, exports.prefix(p.id, attempt))
-        for p in (
-            source_partition.partition
-            for source_partition in source_partitions
-            if source_partition.plan is plan
-        )
-    }
+    own = {partition.id: partition for partition in partitions if partition.plan is plan}
+    prefixes = {key: exports.prefix(key, attempt) for key in own}
+    orders = [ExportOrder(own[key].partition, plan.row_route, prefixes[key]) for key in own]
     try:
-        ordered = list(orders.values())
-        snapshots = migration.source.export(plan, ordered, cautious=False) if orders else {}
-        files, manifests = exports.listing(orders), []
+        snapshots = migration.source.export(plan, orders, cautious=False) if orders else {}
+        files, manifests = exports.listing(own), []
         for key, snapshot in snapshots.items():
             if isinstance(snapshot, MigrationError):
                 raise snapshot
             if snapshot.checksum.rows:
-                written = tuple(files.get(orders[key].prefix, ()))
-                source_partition = SourcePartition(plan, orders[key].partition)
-                manifests.append(manifest_of(source_partition, snapshot, attempt, written))
+                written = files.get(prefixes[key], ())
+                manifests.append(manifest_of(own[key], snapshot, attempt, written))
         yield manifests
     finally:
-        files = exports.listing(orders)
-        migration.bucket.delete(f.key for o in orders.values() for f in files.get(o.prefix, ()))
+        files = exports.listing(own)
+        migration.bucket.delete(f.key for at in prefixes.values() for f in files.get(at, ()))

@@ -1,4 +1,4 @@
-"""A user's statements before and after a partition is written."""
+"""Runs the user's statements before and after a partition is written."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -17,6 +17,8 @@ from migration_assets.model.errors import (
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
 from migration_assets.plan.seals import refuse_sealed
+from migration_assets.sources.base import SupportsSchedule
+from migration_assets.targets.capabilities import SqlHooks
 
 BEFORE, AFTER = "before_sql", "after_sql"
 
@@ -24,17 +26,18 @@ _SAMPLE = Partition("0", "0", 0, 0, "")
 
 
 class Hooks:
-    """Make one for each table and run, so that all its statements count from one moment."""
+    """The hooks of one table in one run, all of whose dates count from one moment."""
 
     def __init__(self, migration: Migration) -> None:
         self._migration = migration
         self._times = migration.settings.schedule.scheduled_times()
 
     def check(self, plan: TablePlan) -> None:
+        """Raises if the target can tell that one of the table's statements is not valid."""
         for key in (BEFORE, AFTER):
             for number, sql in enumerate(self._statements(key, plan, _SAMPLE), 1):
                 try:
-                    self._migration.target.parse_sql(sql)
+                    SqlHooks.of(self._migration.target).parse_sql(sql)
                 except (AccessError, CancelledError, TransientError):
                     raise
                 except MigrationError as error:
@@ -43,7 +46,7 @@ class Hooks:
                     ) from None
 
     def run(self, key: str, plan: TablePlan, partition: Partition) -> MigrationError | None:
-        """Returns what stopped them."""
+        """Runs the statements under `key`, and returns the error that stopped them, if any."""
         for number, sql in enumerate(self._statements(key, plan, partition), 1):
             try:
                 self._migration.retrying(partial(self._run, plan, sql))
@@ -61,7 +64,7 @@ class Hooks:
 
     def _run(self, plan: TablePlan, sql: str) -> None:
         refuse_sealed(self._migration, plan.target.name)
-        self._migration.target.run_sql(sql)
+        SqlHooks.of(self._migration.target).run_sql(sql)
 
     def _statements(self, key: str, plan: TablePlan, partition: Partition) -> Sequence[str]:
         entry = self._migration.settings.entry_for(plan.name)
@@ -80,6 +83,10 @@ class Hooks:
 
     def _scheduled(self, plan: TablePlan, partition: Partition) -> datetime:
         """A partition that was chosen by a date keeps that date, whichever run loads it."""
-        migration, last = self._migration, self._times[-1]
-        day = None if partition is _SAMPLE else migration.source.business_date(plan, partition)
-        return migration.settings.schedule.scheduled_time_of(day, last.time()) if day else last
+        source, last = self._migration.source, self._times[-1]
+        if partition is _SAMPLE or not isinstance(source, SupportsSchedule):
+            return last
+        day = source.business_date(plan, partition)
+        return (
+            self._migration.settings.schedule.scheduled_time_of(day, last.time()) if day else last
+        )

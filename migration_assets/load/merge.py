@@ -1,331 +1,271 @@
-"""Applies changed rows to partitions, each from the position in its receipt.
+"""Applies changed rows to partitions (CDC), each from the log position in its commit record.
 
-A patch replaces every row that has a changed key, so applying one twice does no harm. Receipts
-follow by arithmetic: what was there, less the rows superseded, plus those that were loaded.
+A batch replaces every row that has a changed key, so it is idempotent. The new commit record
+follows by arithmetic: what was there, less the rows superseded, plus those that were loaded.
 """
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from migration_assets.load import publish as publishing
-from migration_assets.load.check import CollapseError, Loaded
+from migration_assets.load.batching import MOST_PARTITIONS
+from migration_assets.load.check import Loaded
 from migration_assets.load.export import manifest_of
-from migration_assets.load.job import Results, SourcePartition, TableJob, lineage_of
-from migration_assets.load.ownership import Ownership
-from migration_assets.load.repartition import Change, repartition
-from migration_assets.load.replace import mirror
-from migration_assets.load.transforms import shape
+from migration_assets.load.job import Checksums, DuePartition, ids_of, lineage_of, within
+from migration_assets.load.ownership import compare_with_commit
+from migration_assets.load.publish import PartitionWrite, holding_no_more
+from migration_assets.load.repartition import Repartition
+from migration_assets.load.replace import Replace
+from migration_assets.load.strategy import Strategy, TableJob
+from migration_assets.load.transforms import apply_transforms
 from migration_assets.model.cdc import Patch, Sums
-from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.checksum import EMPTY
 from migration_assets.model.commit_record import CommitRecord
 from migration_assets.model.errors import BadExportError, MigrationError
 from migration_assets.model.manifest import Manifest, Snapshot
-from migration_assets.model.outcome import Comparison, Imported, Notice
+from migration_assets.model.outcome import Comparison, Notice
 from migration_assets.model.partition import ShardPartition
-from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import group_by_partition, target_version
+from migration_assets.model.plan import Mode, TablePlan
+from migration_assets.plan.survey import ShardStates, group_by_partition, target_version
+from migration_assets.sources.base import change_log_of
 from migration_assets.staging.keys import folder, new_attempt
-from migration_assets.targets.base import PartitionLock
+from migration_assets.targets.capabilities import ChangeApplier
 
 # Past this many changed keys, reloading a partition takes less time and memory.
 MOST_KEYS = 1_000_000
-_BATCH_KEYS, _BATCH_PARTITIONS = 100_000, 50
+_BATCH_KEYS = 100_000
 
 
 @dataclass(frozen=True)
 class _Start:
+    """Where in the log a partition carries on, and how many keys have changed since."""
+
     position: str
     keys: int
     # None for a partition that began after the first load.
     commit: CommitRecord | None
 
 
-def sort_out(
-    job: TableJob, source_partitions: Sequence[SourcePartition]
-) -> tuple[list[list[SourcePartition]], list[SourcePartition]]:
-    """Batches to patch, and the partitions to load whole."""
-    batches, whole, size = list[list[SourcePartition]](), [], math.inf
-    for source_partition in source_partitions:
-        has_rows = bool(job.state.watched(source_partition.id))
-        start = _start(job, source_partition, has_rows=has_rows)
-        if start is None and not (
-            _is_irreplaceable(job) and (has_rows or job.commits.read(source_partition.id))
+def divide(
+    job: TableJob, partitions: Sequence[DuePartition]
+) -> tuple[list[list[DuePartition]], list[DuePartition]]:
+    """Returns the batches that `Merge` takes, and the partitions that must be loaded whole."""
+    batches, whole, size, table = list[list[DuePartition]](), [], math.inf, job.table
+    for due in partitions:
+        has_rows = bool(table.state.watched(due.id))
+        start = _start(job, due, has_rows=has_rows)
+        if not (
+            start or (_is_irreplaceable(due.plan) and (has_rows or table.commits.read(due.id)))
         ):
-            whole.append(source_partition)
+            whole.append(due)
             continue
         keys = start.keys if start else 0
-        if size + keys > _BATCH_KEYS or len(batches[-1]) == _BATCH_PARTITIONS:
+        if size + keys > _BATCH_KEYS or len(batches[-1]) == MOST_PARTITIONS:
             batches.append([])
             size = 0
-        batches[-1].append(source_partition)
+        batches[-1].append(due)
         size += keys
     return batches, whole
 
 
-def is_quick(job: TableJob, source_partition: SourcePartition) -> bool:
-    """Whether it can be patched with no scan of the whole partition."""
-    shard_partitions = job.state.watched(source_partition.id)
-    start = _start(job, source_partition, has_rows=bool(shard_partitions))
-    return start is not None and (start.commit is None or start.commit.describes(shard_partitions))
-
-
-def patch(job: TableJob, source_partitions: Sequence[SourcePartition]) -> Results:
-    prefix, bucket = patches_folder(job) + folder(new_attempt()), job.migration.bucket
-    try:
-        with job.lock([source_partition.id for source_partition in source_partitions]) as lock:
-            results = _Patching(job, source_partitions, lock, prefix).run()
-    except (BadExportError, CollapseError) as error:
-        if _is_irreplaceable(job):
-            raise
-        job.report(Notice(job.plan.name, f"Reloading instead of applying changes. {error}"))
-        results = {}
-    finally:
-        bucket.delete(file.key for file in bucket.files(prefix))
-    for source_partition in (
-        source_partition
-        for source_partition in source_partitions
-        if source_partition.name not in results
-    ):
-        if _is_irreplaceable(job):
-            results[source_partition.name] = _stop(job)
-        elif job.plan.one_to_one:
-            results |= mirror(job, [source_partition])
-        else:
-            results |= repartition(job, Change(source_partition.id, refresh=[source_partition]))
-    return results
-
-
-def patches_folder(job: TableJob) -> str:
-    return folder("changes", *job.plan.name, "rows")
+def is_quick(job: TableJob, due: DuePartition) -> bool:
+    """Returns whether a partition's changes can be applied with no scan of all its rows."""
+    live = job.table.state.watched(due.id)
+    start = _start(job, due, has_rows=bool(live))
+    return start is not None and (start.commit is None or start.commit.describes(live))
 
 
 def tidy(job: TableJob, began: str) -> None:
-    """Once every partition is up to date. Also removes what killed runs left."""
-    bucket, prefix = job.migration.bucket, patches_folder(job)
-    job.migration.source.change_log().forget(job.plan)
-    bucket.delete(file.key for file in bucket.files(prefix) if file.key < prefix + began)
+    """Forgets the changed keys of a table that is up to date, and deletes what killed runs left."""
+    plan, bucket = job.table.plan, job.migration.bucket
+    if plan.row_key:
+        change_log_of(job.migration.source).forget(plan)
+        prefix = _batches_folder(plan)
+        bucket.delete(file.key for file in bucket.files(prefix) if file.key < prefix + began)
 
 
-def _is_irreplaceable(job: TableJob) -> bool:
-    return bool(job.plan.source.skipped_changes) and job.plan.mode is not Mode.OVERWRITE
+class Merge(Strategy):
+    """One batch of changed rows and tombstones. A partition that it cannot serve is reloaded."""
+
+    splits_on_failure = True
+
+    def __init__(self, job: TableJob, partitions: Sequence[DuePartition]) -> None:
+        super().__init__(job, partitions)
+        self._applier = ChangeApplier.of(self.table.target)
+        self._prefix = _batches_folder(self.plan) + folder(new_attempt())
+        self._due = {due.id: due for due in partitions}
+        self._starts: dict[str, _Start] = {}
+        self._held: dict[str, dict[ShardPartition, Sums]] = {}
+        self._patches: dict[str, Patch] = {}
+
+    def inspect(self) -> None:
+        super().inspect()
+        for key, due in self._due.items():
+            start = _start(self.job, due, has_rows=bool(self.live[key]))
+            if start and (held := self._contents(due, start.commit)) is not None:
+                self._starts[key], self._held[key] = start, held
+            else:
+                self._reload(due)
+        self.commits = {key: start.commit for key, start in self._starts.items() if start.commit}
+
+    def export(self) -> bool:
+        nothing = Snapshot(route=self.plan.row_route, stored=EMPTY, final=EMPTY)
+        self._manifests = {key: self._manifest(key, nothing) for key in self._starts}
+        self._changed = {key: start.position for key, start in self._starts.items() if start.keys}
+        if self._changed:
+            log = change_log_of(self.job.migration.source)
+            self._keys, snapshots = log.export(self.plan, self._changed, self._prefix)
+            self._manifests |= {key: self._manifest(key, own) for key, own in snapshots.items()}
+        return bool(self._starts)
+
+    def stage(self) -> None:
+        if manifests := [self._manifests[key] for key in self._changed]:
+            self._loaded = Loaded(self.table, self.plan, self.lock.scratch, manifests)
+
+    def check(self) -> PartitionWrite | None:
+        plan, scratch, added, superseded = self.plan, self.lock.scratch, {}, {}
+        self._comparisons = dict.fromkeys(self._starts, Comparison(EMPTY, EMPTY))
+        if self._changed:
+            added = self._loaded.final
+            if ids_of(added) - self._changed.keys():
+                raise BadExportError("Some rows belong to another partition.")
+            for key in self._changed:
+                self._comparisons[key] = self._loaded.check_partition(self._manifests[key])
+            superseded = self._applier.supersede(plan, scratch, self._changed, self._keys)
+        drafts, deleted = [], self._applier.deleted_rows(plan, scratch) if superseded else {}
+        for key, start in self._starts.items():
+            gone, now = within(superseded, [key]), int(time.time())
+            drafts.append(self._draft(key, within(added, [key]), gone))
+            oldest = min(self._due[key].partition.written_at, default=now)
+            self._patches[key] = Patch(
+                superseded_rows=sum(sums.written.rows for sums in gone.values()),
+                live_rows=drafts[-1].checksum.rows,
+                lag_seconds=max(0, now - oldest) if start.keys else 0,
+                deleted_rows=deleted.get(key, 0),
+            )
+        drafts = self.protect(drafts, batch=scratch)
+        return _Attach(self.table, self.lock, self.judged, drafts, self.commits) if drafts else None
+
+    def conclude(self, written: ShardStates) -> None:
+        live = group_by_partition(written)
+        for key, patch in self._patches.items():
+            due, version = self._due[key], target_version(self.plan, live[key])
+            result = self.imported(due, version, self._comparisons[key], self._manifests[key])
+            self.results[due.name] = self.refused.get(key) or replace(result, patch=patch)
+
+    def on_bad_rows(self, error: MigrationError) -> None:
+        if _is_irreplaceable(self.plan):
+            raise error
+        self.table.report(Notice(self.plan.name, f"Reloading instead of applying changes. {error}"))
+        self.follow_ups.clear()
+        for due in self.partitions:
+            self._reload(due)
+
+    def clean_up(self) -> None:
+        bucket = self.job.migration.bucket
+        bucket.delete(file.key for file in bucket.files(self._prefix))
+
+    def _reload(self, due: DuePartition) -> None:
+        if not _is_irreplaceable(self.plan):
+            kind = Replace if self.plan.one_to_one else Repartition
+            self.follow_ups.append(kind(self.job, [due]))
+            return
+        self.results[due.name] = MigrationError(
+            "The binlog cannot carry this partition on: its columns or settings changed, the log "
+            "has a gap or an event that cannot be replayed, or the target was altered. A reload "
+            f"would apply what the table skips ({', '.join(self.plan.source.skipped_changes)}), so "
+            "nothing was changed. To accept that, run once with `mode: overwrite`; to keep the "
+            "rows, first copy them to another table."
+        )
+
+    def _contents(
+        self, due: DuePartition, commit: CommitRecord | None
+    ) -> dict[ShardPartition, Sums] | None:
+        """Returns what the partition holds, or None unless this migration wrote just that."""
+        key, shards = due.id, commit.shard_checksums if commit else {}
+        if commit and commit.describes(self.live[key]) and not due.is_suspect:
+            held = {ShardPartition(key, n): Sums(own.checksum) for n, own in shards.items()}
+            first, exported = ShardPartition(key, 0), Sums(exported=commit.lineages[0].checksum)
+            return held | {first: held.get(first, Sums()) + exported}
+        # A run may have died between its write and its commit record, on any shard.
+        found = self._applier.sums(self.plan, [key])
+        written = {place: sums.written for place, sums in found.items()}
+        known = [commit, *(own for own in self.ownership.intended if own.partition == key)]
+        is_ours = all(
+            any(compare_with_commit(record, written, shard).equal for record in known)
+            for shard in {*shards, *(place.shard for place in found)}
+        )
+        return found if is_ours else None
+
+    def _manifest(self, key: str, snapshot: Snapshot) -> Manifest:
+        migration, seconds = self.job.migration, time.monotonic() - self.started
+        files = migration.bucket.files(self._prefix + folder(key)) if snapshot.checksum.rows else ()
+        export = manifest_of(self._due[key], snapshot, new_attempt(), files, seconds)
+        return apply_transforms(migration, self.plan, self.lock, export)
+
+    def _draft(self, key: str, added: Checksums, gone: dict[ShardPartition, Sums]) -> CommitRecord:
+        held, none = self._held[key], Sums()
+        after = {
+            at: held.get(at, none).written - gone.get(at, none).written + added.get(at, EMPTY)
+            for at in {*held, *added}
+        }
+        kept = sum(held.values(), none).exported - sum(gone.values(), none).exported
+        batch = lineage_of(self.plan, self._manifests[key], {key})
+        lineage = replace(
+            batch,
+            attempt="",  # No export holds the partition as it is now.
+            checksum=kept + batch.checksum,
+            transformed=batch.transformed and sum(after.values(), EMPTY),
+        )
+        draft = self.table.draft(key, [lineage], after)
+        # A batch replaces no part, so those that swaps have replaced stay on record.
+        old = self.commits[key].shard_checksums if key in self.commits else {}
+        shards = {
+            n: replace(own, replaced=old[n].replaced) if n in old else own
+            for n, own in draft.shard_checksums.items()
+        }
+        return replace(draft, shard_checksums=shards)
 
 
-def _stop(job: TableJob) -> MigrationError:
-    return MigrationError(
-        "The binlog cannot carry this partition on: its columns or settings changed, the log has "
-        "a gap or an event that cannot be replayed, or the target was altered. A reload would "
-        f"apply what the table skips ({', '.join(job.plan.source.skipped_changes)}), so nothing "
-        "was changed. To accept that, run once with `mode: overwrite`; to keep the rows, first "
-        "copy them to another table."
-    )
+class _Attach(PartitionWrite):
+    """The addition of a batch's parts to the live partitions."""
+
+    def publish(self) -> None:
+        self.refuse_if_busy()
+        ChangeApplier.of(self.table.target).attach(self.table.plan, self.scratch, self.staged)
+
+    def read_back(self) -> ShardStates:
+        unproved = self.watch.unproved(self.watch.changes(), replacing=False)
+        live = self.table.live.shard_partitions(self.ids)
+        self.scan(unproved)
+        return holding_no_more(live, self.staged, self.before)
 
 
-def _start(job: TableJob, source_partition: SourcePartition, *, has_rows: bool) -> _Start | None:
-    """None if the changed keys do not account for all that the partition lacks."""
-    plan, key = job.plan, source_partition.id
-    is_copy = not plan.source.skipped_changes
-    if not source_partition.partition.position:
+def _batches_folder(plan: TablePlan) -> str:
+    return folder("changes", *plan.name, "rows")
+
+
+def _is_irreplaceable(plan: TablePlan) -> bool:
+    """A reload would apply the kinds of change that the table skips."""
+    return bool(plan.source.skipped_changes) and plan.mode is not Mode.OVERWRITE
+
+
+def _start(job: TableJob, due: DuePartition, *, has_rows: bool) -> _Start | None:
+    """Returns None if the changed keys do not account for all that the partition lacks."""
+    plan, is_copy = due.plan, not due.plan.source.skipped_changes
+    if not due.partition.position:
         return None
-    if is_copy and (
-        not has_rows or job.must_export(source_partition) or job.is_suspect(source_partition)
-    ):
+    if is_copy and (not has_rows or due.request.must_export or due.is_suspect):
         return None
-    commit, position = job.commits.read(key), ""
+    commit, position = job.table.commits.read(due.id), ""
     if commit:
         position = plan.position_in(commit.position) or ""
-        if not position or not job.is_same_source(commit.origins):
+        if not position or not job.table.is_same_source(commit.origins):
             return None
     elif is_copy:
         return None
-    keys = job.migration.source.change_log().pending(plan, key, position)
+    keys = change_log_of(job.migration.source).pending(plan, due.id, position)
     if keys is None or (is_copy and keys > MOST_KEYS):
         return None
     return _Start(position, keys, commit)
-
-
-def _carrying(draft: CommitRecord, old: CommitRecord | None) -> CommitRecord:
-    """A patch replaces no part, so those that swaps have replaced stay on record."""
-    kept = {n: share.replaced for n, share in old.shard_checksums.items()} if old else {}
-    return replace(
-        draft,
-        shard_checksums={
-            n: replace(s, replaced=kept.get(n)) for n, s in draft.shard_checksums.items()
-        },
-    )
-
-
-class _Patching:
-    def __init__(
-        self,
-        job: TableJob,
-        source_partitions: Sequence[SourcePartition],
-        lock: PartitionLock,
-        prefix: str,
-    ) -> None:
-        self._job, self._plan, self._partition_lock, self._prefix = job, job.plan, lock, prefix
-        self._change_applier, self._started = (
-            job.migration.target.change_applier(),
-            time.monotonic(),
-        )
-        self._source_partitions = {
-            source_partition.id: source_partition for source_partition in source_partitions
-        }
-        self._shard_partitions = job.live.shard_partitions(self._source_partitions)
-        self._live = group_by_partition(self._shard_partitions)
-
-    def run(self) -> Results:
-        """Leaves out the partitions that must be loaded whole."""
-        job, starts, before = (
-            self._job,
-            dict[str, _Start](),
-            dict[str, dict[ShardPartition, Sums]](),
-        )
-        for key, source_partition in self._source_partitions.items():
-            start = _start(job, source_partition, has_rows=bool(self._live[key]))
-            if start and (held := self._held(key, start.commit)) is not None:
-                starts[key], before[key] = start, held
-        manifests, loaded, comparisons, superseded = self._load(starts)
-        drafts, patches = [], {}
-        deleted = (
-            self._change_applier.deleted_rows(self._plan, self._partition_lock.scratch)
-            if superseded
-            else {}
-        )
-        for key in starts:
-            gone = {
-                shard_partition: sums
-                for shard_partition, sums in superseded.items()
-                if shard_partition.partition == key
-            }
-            drafts.append(
-                _carrying(
-                    self._draft(manifests[key], before[key], loaded, gone), starts[key].commit
-                )
-            )
-            partition, now = self._source_partitions[key].partition, int(time.time())
-            patches[key] = Patch(
-                superseded_rows=sum(sums.written.rows for sums in gone.values()),
-                live_rows=drafts[-1].checksum.rows,
-                lag_seconds=max(0, now - min(partition.written_at, default=now))
-                if starts[key].keys
-                else 0,
-                deleted_rows=deleted.get(key, 0),
-            )
-        earlier = {key: start.commit for key, start in starts.items() if start.commit}
-        published = publishing.publish(
-            job, self._partition_lock, drafts, self._shard_partitions, earlier, adding=True
-        )
-        live = group_by_partition(published.shard_partitions)
-        return {
-            source_partition.name: published.refused.get(key)
-            or Imported(
-                self._plan,
-                source_partition.partition,
-                source_partition.version,
-                target_version(self._plan, live[key]),
-                comparisons[key],
-                time.monotonic() - self._started,
-                manifests[key],
-                patch=patches[key],
-            )
-            for key, source_partition in self._source_partitions.items()
-            if key in starts
-        }
-
-    def _held(self, key: str, commit: CommitRecord | None) -> dict[ShardPartition, Sums] | None:
-        """What the partition holds. None unless this migration wrote just that."""
-        job, shard_checksums = self._job, commit.shard_checksums if commit else {}
-        if (
-            commit
-            and commit.describes(self._live[key])
-            and not job.is_suspect(self._source_partitions[key])
-        ):
-            held = {
-                ShardPartition(key, n): Sums(share.checksum) for n, share in shard_checksums.items()
-            }
-            exported = Sums(exported=commit.lineages[0].checksum)
-            return held | {
-                ShardPartition(key, 0): held.get(ShardPartition(key, 0), Sums()) + exported
-            }
-        # A run may have died between its patch and its receipt, on any shard.
-        found = self._change_applier.sums(self._plan, [key])
-        intended = [r for r in Ownership(job).intended if r.partition == key]
-        for shard in {*shard_checksums, *(shard_partition.shard for shard_partition in found)}:
-            known = [
-                own.get(shard) for own in (shard_checksums, *(r.shard_checksums for r in intended))
-            ]
-            if found.get(ShardPartition(key, shard), Sums()).written not in (
-                share.checksum if share else EMPTY for share in known
-            ):
-                return None
-        return found
-
-    def _load(
-        self, starts: Mapping[str, _Start]
-    ) -> tuple[
-        dict[str, Manifest],
-        dict[ShardPartition, Checksum],
-        dict[str, Comparison],
-        dict[ShardPartition, Sums],
-    ]:
-        job, plan, scratch = self._job, self._plan, self._partition_lock.scratch
-        nothing = Snapshot(route=plan.row_route, stored=EMPTY, final=EMPTY)
-        manifests = {key: self._manifest(key, nothing) for key in starts}
-        comparisons = dict.fromkeys(starts, Comparison(EMPTY, EMPTY))
-        if not (positions := {key: start.position for key, start in starts.items() if start.keys}):
-            return manifests, {}, comparisons, {}
-        keys, snapshots = job.migration.source.change_log().export(plan, positions, self._prefix)
-        manifests |= {key: self._manifest(key, snapshot) for key, snapshot in snapshots.items()}
-        loaded = Loaded(job, plan, scratch, [manifests[key] for key in positions])
-        if {
-            shard_partition.partition for shard_partition in loaded.shard_partitions
-        } - positions.keys():
-            raise BadExportError("Some rows belong to another partition.")
-        comparisons |= {key: loaded.check_partition(manifests[key]) for key in positions}
-        superseded = self._change_applier.supersede(plan, scratch, positions, keys)
-        return manifests, loaded.shard_partitions, comparisons, superseded
-
-    def _manifest(self, key: str, snapshot: Snapshot) -> Manifest:
-        job, prefix = self._job, self._prefix + folder(key)
-        files = tuple(job.migration.bucket.files(prefix)) if snapshot.checksum.rows else ()
-        seconds = time.monotonic() - self._started
-        export = replace(
-            manifest_of(self._source_partitions[key], snapshot, new_attempt(), files),
-            seconds=seconds,
-        )
-        return shape(job, self._plan, self._partition_lock, export)
-
-    def _draft(
-        self,
-        manifest: Manifest,
-        before: Mapping[ShardPartition, Sums],
-        loaded: Mapping[ShardPartition, Checksum],
-        gone: Mapping[ShardPartition, Sums],
-    ) -> CommitRecord:
-        key = manifest.partition
-        shard_checksums = {
-            shard_partition: before.get(shard_partition, Sums()).written
-            - gone.get(shard_partition, Sums()).written
-            + loaded.get(shard_partition, EMPTY)
-            for shard_partition in {*before, *loaded}
-        }
-        kept = sum(before.values(), Sums()).exported - sum(gone.values(), Sums()).exported
-        lineage = lineage_of(self._plan, manifest, {key})
-        written = sum(
-            (
-                own
-                for shard_partition, own in shard_checksums.items()
-                if shard_partition.partition == key
-            ),
-            EMPTY,
-        )
-        # No export holds the partition as it is now.
-        lineage = replace(
-            lineage,
-            attempt="",
-            checksum=kept + lineage.checksum,
-            transformed=lineage.transformed and written,
-        )
-        return publishing.draft_commit(self._job, key, [lineage], shard_checksums)

@@ -1,10 +1,11 @@
-"""Views, dictionaries and other definitions, created once their data has arrived."""
+"""Creates views, dictionaries and other definitions, once their data has arrived."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from migration_assets.load.driver import Work, move
+from migration_assets.load.driver import move
+from migration_assets.load.job import Work
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
@@ -13,16 +14,16 @@ from migration_assets.model.table import TableName
 from migration_assets.plan.dependencies import needs_of
 from migration_assets.plan.objects import Draft, Review, State, stale_views, whole_catalogue
 from migration_assets.plan.scope import Scope, StateStore
-from migration_assets.plan.survey import Record, Survey, survey
-from migration_assets.targets.base import ObjectHost
-
-Records = Mapping[TableName, Mapping[str, Record]]
+from migration_assets.plan.survey import Record, Records, Survey, survey
+from migration_assets.targets.capabilities import ObjectHost
 
 _NO_HOST = "this kind of target takes no ClickHouse views, dictionaries or other such objects"
 
 
 @dataclass(frozen=True)
 class ObjectPreview:
+    """What `plan` shows of one object."""
+
     name: str
     target: str
     engine: str
@@ -33,6 +34,8 @@ class ObjectPreview:
 
 @dataclass
 class ObjectsPreview:
+    """What `plan` shows of all the objects in scope."""
+
     objects: list[ObjectPreview] = field(default_factory=list)
     not_migrated: dict[str, str] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
@@ -46,8 +49,8 @@ def move_with_objects(
     state_store: StateStore,
     works: Sequence[Work],
 ) -> Iterator[list[Outcome]]:
-    """A table whose columns need a dictionary follows it, as that follows its own table."""
-    host = migration.target.objects()
+    """Loads tables and creates objects in turns, since a table may need a dictionary first."""
+    host = ObjectHost.optional(migration.target)
     names = [name for name in catalogue.objects if scope.is_whole(name)]
     skipped = {name: why for name, why in catalogue.skipped.items() if scope.is_whole(name)}
     if host is None:
@@ -56,15 +59,30 @@ def move_with_objects(
         return
     held = [w for w in works if w.state.plan.statements and needs_of(w.state.plan.source)]
     ready = [work for work in works if not any(work is other for other in held)]
-    outcomes: list[Outcome] = []
+    created, outcomes = list[Outcome](), list[Outcome]()
+
+    def create(draft: Draft, statements: list[str]) -> None:
+        host.create(draft.target.database, statements)
+        message = f"Created {draft.source.kind.lower()} {draft.target}."
+        created.append(Notice(draft.source.name, " ".join((message, *draft.source.notes))))
+
+    def create_what_is_due() -> tuple[list[Outcome], list[str]]:
+        """Returns why the other objects were not created, and what each held table still lacks."""
+        found, is_wanted = survey(migration, catalogue, catalogue.tables), scope.is_whole
+        loaded = _loaded(found, state_store.records(list(found.partitions))).__contains__
+        review = Review(
+            migration, host, catalogue, found, is_loaded=loaded, is_wanted=is_wanted, act=create
+        )
+        return [*_not_created(review, names)], [review.lack_of(w.state.plan.source) for w in held]
+
     while True:
         yield from move(migration, ready)
         if not (names or held):
             break
         catalogue = whole_catalogue(migration, catalogue)
-        look = _Pass(migration, host, catalogue, scope, state_store)
-        created, outcomes, lacks = look.run(names, held)
+        outcomes, lacks = migration.retrying(create_what_is_due)
         yield created
+        created = []
         ready = [work for work, lack in zip(held, lacks, strict=True) if not lack]
         if not ready:
             outcomes += [
@@ -82,26 +100,21 @@ def move_with_objects(
 def preview_objects(
     migration: Migration, catalogue: Catalogue, scope: Scope, state_store: StateStore, found: Survey
 ) -> ObjectsPreview:
-    """As things will stand once the tables in scope have loaded."""
+    """Says what will become of each object, once the tables in scope have loaded."""
     names = [name for name in catalogue.objects if name in scope.tables]
-    if not (host := migration.target.objects()):
+    if not (host := ObjectHost.optional(migration.target)):
         return ObjectsPreview(not_migrated={str(name): _NO_HOST for name in names})
     plans = [plan for state in found.targets for plan in state.plans if plan.name in scope.tables]
     result = ObjectsPreview(warnings=stale_views(migration, host, catalogue, plans))
     held = [plan.source for plan in plans if plan.statements and needs_of(plan.source)]
     if not (names or held):
         return result
-    everything = survey(migration, catalogue, catalogue.tables)
-    loaded = _loaded(everything, state_store.records(list(everything.partitions)))
+    whole = survey(migration, catalogue, catalogue.tables)
+    loaded = _loaded(whole, state_store.records(list(whole.partitions)))
     loaded |= {plan.name for plan in plans if scope.is_whole(plan.name)}
     loaded -= found.problems.keys()
     review = Review(
-        migration,
-        host,
-        catalogue,
-        everything,
-        is_loaded=loaded.__contains__,
-        is_wanted=scope.is_whole,
+        migration, host, catalogue, whole, is_loaded=loaded.__contains__, is_wanted=scope.is_whole
     )
     for name in names:
         draft, verdict = review.drafts[name], review.verdict(name)
@@ -127,11 +140,11 @@ def due_objects(
     records: Records,
     is_followed: Callable[[TableName], bool],
 ) -> list[TableName]:
-    """Those that a run could create now. `found` covers the whole catalogue."""
+    """Returns the objects that a run could create now. `found` covers the whole catalogue."""
     names = [name for name in catalogue.objects if is_followed(name)]
     # Objects need every replica to answer. The refresh of tables must not wait for that.
     with suppress(MigrationError):
-        if names and (host := migration.target.objects()):
+        if names and (host := ObjectHost.optional(migration.target)):
             loaded = _loaded(found, records).__contains__
             review = Review(
                 migration, host, catalogue, found, is_loaded=loaded, is_wanted=is_followed
@@ -140,58 +153,19 @@ def due_objects(
     return []
 
 
-@dataclass
-class _Pass:
-    """Creates what can be created as things stand."""
-
-    migration: Migration
-    host: ObjectHost
-    catalogue: Catalogue
-    scope: Scope
-    state_store: StateStore
-    created: list[Outcome] = field(default_factory=list)
-
-    def run(
-        self, names: Collection[TableName], held: Sequence[Work]
-    ) -> tuple[list[Outcome], list[Outcome], list[str]]:
-        """What it created, what it did not, and what each held table still lacks."""
-
-        def attempt() -> tuple[list[Outcome], list[Outcome], list[str]]:
-            review = self._review()
-            others: list[Outcome] = []
-            for name in names:
-                verdict = review.verdict(name)
-                if verdict.state is State.FAILED:
-                    others.append(Failed(name, (), verdict.reason, cause="schema"))
-                elif verdict.state is State.LEFT_OUT:
-                    others.append(_left_out(name, verdict.reason))
-                elif verdict.state is State.WAITING:
-                    others.append(Notice(name, f"Not created yet: {verdict.reason}."))
-            return self.created, others, [review.lack_of(w.state.plan.source) for w in held]
-
-        return self.migration.retrying(attempt)
-
-    def _review(self) -> Review:
-        found = survey(self.migration, self.catalogue, self.catalogue.tables)
-        loaded = _loaded(found, self.state_store.records(list(found.partitions)))
-        return Review(
-            self.migration,
-            self.host,
-            self.catalogue,
-            found,
-            is_loaded=loaded.__contains__,
-            is_wanted=self.scope.is_whole,
-            act=self._create,
-        )
-
-    def _create(self, draft: Draft, statements: list[str]) -> None:
-        self.host.create(draft.target.database, statements)
-        message = f"Created {draft.source.kind.lower()} {draft.target}."
-        self.created.append(Notice(draft.source.name, " ".join((message, *draft.source.notes))))
+def _not_created(review: Review, names: Collection[TableName]) -> Iterator[Outcome]:
+    for name in names:
+        verdict = review.verdict(name)
+        if verdict.state is State.FAILED:
+            yield Failed(name, (), verdict.reason, cause="schema")
+        elif verdict.state is State.LEFT_OUT:
+            yield _left_out(name, verdict.reason)
+        elif verdict.state is State.WAITING:
+            yield Notice(name, f"Not created yet: {verdict.reason}.")
 
 
 def _loaded(found: Survey, records: Records) -> set[TableName]:
-    """Every partition has arrived once. It need not be fresh: a busy table never is."""
+    """Returns the tables whose partitions have all arrived once. A busy table is never fresh."""
 
     def has_arrived(table: TableName, key: str) -> bool:
         record = records.get(table, {}).get(key, Record())

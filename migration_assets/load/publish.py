@@ -4,413 +4,278 @@ A write is proved by the hashes of its parts. Where there are none, or they prov
 partition is scanned. A write that cannot be proved raises, so that nothing records it.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from migration_assets.load.job import TableJob
-from migration_assets.load.losses import keep_if_shrinking
-from migration_assets.load.target_columns import endangered_values, target_only_columns
-from migration_assets.model.checksum import EMPTY, Checksum
-from migration_assets.model.commit_record import CommitRecord, Intent, Lineage, ShardChecksum
+from migration_assets.load.job import TargetTable, within
+from migration_assets.load.ownership import target_only_columns
+from migration_assets.model.checksum import EMPTY
+from migration_assets.model.commit_record import CommitRecord, Intent
 from migration_assets.model.errors import (
     CancelledError,
     MigrationError,
     ReadBackError,
     TransientError,
 )
-from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Failed
 from migration_assets.model.partition import WHOLE_TABLE, PartChange, PartitionState, ShardPartition
 from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import group_by_partition
-from migration_assets.targets.base import PartitionLock, PendingAppend, Scratch
+from migration_assets.plan.survey import ShardStates
+from migration_assets.targets.base import LiveTable, PartitionLock, PendingAppend, Scratch
 
-PartitionStates = Mapping[ShardPartition, PartitionState]
+_Changes = Mapping[ShardPartition, PartChange]
 
 
 class BusyError(TransientError):
-    """Others have written to a partition since it was judged. Nothing of ours was written."""
+    """A write by others since the partition was inspected. Nothing of ours was written."""
 
-    def __init__(self, job: TableJob) -> None:
-        super().__init__(f"Others keep inserting into {job.plan.target.name}, or updating it.")
+    def __init__(self, table: TargetTable) -> None:
+        super().__init__(f"Others keep inserting into {table.plan.target.name}, or updating it.")
 
 
-class LiveWrite:
-    """One write of a scratch table's partitions.
+class Write(ABC):
+    """One change to the live table. The driver calls its steps in the order given here."""
 
-    `judged` is the live table as the loader found that it may change it. `expected` is what each
-    slot is to hold afterwards, or None for just what the scratch table holds.
+    def announce(self) -> None:
+        """Stores an intent, by which the next run knows the rows as ours if this one dies."""
+        return
+
+    @abstractmethod
+    def publish(self) -> None:
+        """Makes the rows visible."""
+
+    @abstractmethod
+    def read_back(self) -> ShardStates:
+        """Raises unless the rows are there. Returns the metadata to record for them."""
+
+    @abstractmethod
+    def record(self, written: ShardStates) -> None:
+        """Stores the proof that the rows are ours, in place of the intent."""
+
+    def withdraw(self) -> None:
+        """Takes back the intent, for a write that has been recorded or did not happen."""
+        return
+
+
+class PartitionWrite(Write):
+    """A write of a scratch table's partitions, each of which gets a commit record.
+
+    `judged` is the live table as it was when the strategy found that it may change it, and
+    `earlier` has its commit records.
     """
 
     def __init__(
         self,
-        job: TableJob,
-        scratch: Scratch,
-        ids: Collection[str],
-        judged: PartitionStates,
-        expected: Mapping[ShardPartition, Checksum] | None,
+        table: TargetTable,
+        lock: PartitionLock,
+        judged: ShardStates,
+        drafts: Sequence[CommitRecord],
+        earlier: Mapping[str, CommitRecord],
+        unrecorded: tuple[Scratch, Collection[str]] | None = None,
     ) -> None:
-        self._job, self._scratch, self._ids, self._expected = job, scratch, ids, expected
-        self._judged = {
-            shard_partition: state
-            for shard_partition, state in judged.items()
-            if shard_partition.partition in ids
-        }
-        self._staged = scratch.shard_partitions(ids)
-        # The live slots just before the write.
-        self.before: PartitionStates = {}
+        """`unrecorded` names another scratch table and its partitions, in place of drafts."""
+        self.table, self.lock, self.drafts, self.earlier = table, lock, drafts, earlier
+        self.scratch, self.ids = unrecorded or (lock.scratch, {d.partition for d in drafts})
+        self.judged, self.staged = within(judged, self.ids), self.scratch.shard_partitions(self.ids)
 
-    def swap(self, lock: PartitionLock) -> PartitionStates:
-        """Replaces the partitions. Returns the live slots that hold our rows and no others."""
-        job, backup = self._job, self._back_up(lock)
-        watch = self._last_look()
+    def announce(self) -> None:
+        self._intent = self.table.commits.announce(Intent(commits=tuple(self.drafts)))
+
+    def record(self, written: ShardStates) -> None:
+        self.table.record(self.drafts, written)
+        self.withdraw()
+
+    def withdraw(self) -> None:
+        self.table.commits.withdraw([self._intent])
+
+    def refuse_if_busy(self) -> None:
+        """Notes the live parts just ahead of the write, and raises if others have added any."""
+        # In this order, an insert shows either in the metadata or as a part that was not listed.
+        self.watch = PartWatch(self.table.live, self.ids, self.scratch, self.staged)
+        self.before = self.table.live.shard_partitions(self.ids)
+        # An update does no harm, unless it fills a column that the write would blank.
+        minds_updates = bool(target_only_columns(self.table))
+        is_updated = any(now != self.judged.get(place) for place, now in self.before.items())
+        if _has_gained_rows(self.before, self.judged) or (minds_updates and is_updated):
+            raise BusyError(self.table)
+
+    def scan(self, ids: Collection[str]) -> None:
+        """Raises unless these live partitions hold the expected rows."""
+        if not ids:
+            return
+        plan, live = self.table.plan, self.table.live
+        instant = self.table.instant() if plan.target.has_ttl else None
+        if instant or not self.drafts:
+            expected = self.scratch.checksums(plan.written, final=True, instant=instant)
+        else:
+            expected = {
+                ShardPartition(draft.partition, shard): own.checksum
+                for draft in self.drafts
+                for shard, own in draft.shard_checksums.items()
+            }
+        found = live.checksums(plan.written, ids, instant=instant)
+        for place in sorted(within(expected | found, ids)):
+            comparison = Comparison(expected.get(place, EMPTY), found.get(place, EMPTY))
+            if not comparison.equal:
+                raise ReadBackError(
+                    f"Partition {place.partition} of {plan.target.name} did not read back as it "
+                    f"was written: {comparison}. {live.read_back_remedy}"
+                )
+
+
+class Swap(PartitionWrite):
+    """The atomic replacement of live partitions by those of a scratch table."""
+
+    def publish(self) -> None:
+        self._backup = self._back_up()
+        self.refuse_if_busy()
         try:
-            self._scratch.publish(self._staged, self.before)
+            self.scratch.publish(self.staged, self.before)
         except MigrationError:
             with suppress(MigrationError):  # It may have been carried out all the same.
-                self._report_lost_inserts(watch.changes())
+                self._report_lost_inserts(self.watch.changes())
             raise
-        changes = watch.changes()
+
+    def read_back(self) -> ShardStates:
+        changes = self.watch.changes()
         self._report_lost_inserts(changes)
-        live = job.live.shard_partitions(self._ids)
-        if not job.plan.target.engine.has_parts:
+        live = self.table.live.shard_partitions(self.ids)
+        if not self.table.plan.target.engine.has_parts:
             self._check_exchange(live)
-        elif unproved := watch.unproved(changes, replacing=True):
+        elif unproved := self.watch.unproved(changes, replacing=True):
             try:
-                self._scan(unproved)
+                self.scan(unproved)
             except TransientError:
-                if backup and not any(change.has_other_rows for change in changes.values()):
-                    self._put_back(backup(), unproved, live)
+                if self._backup and not any(change.has_other_rows for change in changes.values()):
+                    self._put_back(self._backup(), unproved, live)
                 raise
-        return _holding_no_more(live, self._staged)
+        return holding_no_more(live, self.staged)
 
-    def attach(self) -> PartitionStates:
-        """Adds a batch of changed rows. Returns the live slots that others did not add to."""
-        job, watch = self._job, self._last_look()
-        job.migration.target.change_applier().attach(job.plan, self._scratch, self._staged)
-        unproved = watch.unproved(watch.changes(), replacing=False)
-        live = job.live.shard_partitions(self._ids)
-        self._scan(unproved)
-        return _holding_no_more(live, self._staged, self.before)
+    def record(self, written: ShardStates) -> None:
+        self.drafts = [self._noting_replaced(draft) for draft in self.drafts]
+        super().record(written)
 
-    def _back_up(self, lock: PartitionLock) -> Callable[[], Scratch] | None:
+    def _back_up(self) -> Callable[[], Scratch] | None:
         """Links the live parts into a spare table. Returns a way to that table, if there is one."""
-        if not self._job.live.publisher().has_part_hashes:
+        if not self.table.live.has_part_hashes:
             return None
-        if not self._judged:
-            return lock.another_scratch
-        spare = lock.another_scratch()
+        if not self.judged:
+            return self.lock.another_scratch
+        spare = self.lock.another_scratch()
         try:
-            spare.link_live(self._judged)
+            spare.link_live(self.judged)
         except (CancelledError, TransientError):
             raise
         except MigrationError:
             return None  # The server links no parts that await a patch. They can be loaded again.
         return lambda: spare
 
-    def _put_back(self, backup: Scratch, ids: Collection[str], live: PartitionStates) -> None:
+    def _put_back(self, backup: Scratch, ids: Collection[str], live: ShardStates) -> None:
         held = backup.shard_partitions(ids)
-        if held.keys() >= {
-            shard_partition for shard_partition in self.before if shard_partition.partition in ids
-        }:
-            backup.publish(held, {s: state for s, state in live.items() if s.partition in ids})
+        if held.keys() >= within(self.before, ids).keys():
+            backup.publish(held, within(live, ids))
 
-    def _last_look(self) -> "_PartWatch":
-        # In this order, an insert shows either in the slots or as a part that was not listed.
-        watch = _PartWatch(self._job, self._ids, self._scratch, self._staged)
-        self.before = self._job.live.shard_partitions(self._ids)
-        # An update does no harm, unless it fills a column that the write would blank.
-        minds_updates = bool(target_only_columns(self._job))
-        for shard_partition, now in self.before.items():
-            then = self._judged.get(shard_partition)
-            if _has_gained_rows(now, then) or (minds_updates and now != then):
-                raise BusyError(self._job)
-        return watch
-
-    def _check_exchange(self, live: PartitionStates) -> None:
+    def _check_exchange(self, live: ShardStates) -> None:
         """A table without parts was exchanged whole, so the scratch table now has its old rows."""
-        old = self._scratch.shard_partitions()
-        is_busy = any(
-            _has_gained_rows(now, self.before.get(shard_partition))
-            for shard_partition, now in old.items()
-        )
+        old = self.scratch.shard_partitions()
+        is_busy = _has_gained_rows(old, self.before)
         try:
-            self._scan(self._ids)
+            self.scan(self.ids)
         except ReadBackError:
-            if len(_holding_no_more(live, self._staged)) == len(live):
+            if len(holding_no_more(live, self.staged)) == len(live):
                 self._exchange_back(old, live)
             elif is_busy:  # Others have inserted into both tables.
                 self._report_lost(WHOLE_TABLE)
             raise
         if is_busy:
             self._exchange_back(old, live)
-            raise BusyError(self._job)
+            raise BusyError(self.table)
 
-    def _exchange_back(self, old: PartitionStates, live: PartitionStates) -> None:
-        self._scratch.publish(old, live)
-        if any(
-            _has_gained_rows(now, live.get(s))
-            for s, now in self._scratch.shard_partitions().items()
-        ):
+    def _exchange_back(self, old: ShardStates, live: ShardStates) -> None:
+        self.scratch.publish(old, live)
+        if _has_gained_rows(self.scratch.shard_partitions(), live):
             self._report_lost(WHOLE_TABLE)
 
-    def _report_lost_inserts(self, changes: Mapping[ShardPartition, PartChange]) -> None:
-        for shard_partition, change in changes.items():
-            if parts := change.lost_inserts:
-                names = ", ".join(part.name for part in parts)
-                self._report_lost(shard_partition.partition, f" They were in the part {names}.")
+    def _report_lost_inserts(self, changes: _Changes) -> None:
+        for place, change in changes.items():
+            if names := ", ".join(part.name for part in change.lost_inserts):
+                self._report_lost(place.partition, f" They were in the part {names}.")
 
     def _report_lost(self, partition: str, where: str = "") -> None:
         """Fails the run at once. A retry would find the partition equal, and hide the loss."""
-        plan = self._job.plan
+        plan = self.table.plan
         if plan.mode is not Mode.OVERWRITE:
             message = (
                 f"Somebody inserted rows into partition {partition} of {plan.target.name} in the "
                 f"instant before it was replaced, and those rows are lost.{where} Insert them "
                 "again, and keep other writers off this table until the cutover."
             )
-            self._job.report(Failed(plan.name, (), message))
+            self.table.report(Failed(plan.name, (), message))
 
-    def _scan(self, ids: Collection[str]) -> None:
-        """Raises unless these live partitions hold the expected rows."""
-        if not ids:
-            return
-        job, expected = self._job, self._expected
-        instant = job.instant() if job.plan.target.has_ttl else None
-        if expected is None or instant:
-            expected = self._scratch.checksums(job.plan.written, final=True, instant=instant)
-        found = job.live.checksums(job.plan.written, ids, instant=instant)
-        for shard_partition in sorted({*expected, *found}):
-            comparison = Comparison(
-                expected.get(shard_partition, EMPTY), found.get(shard_partition, EMPTY)
-            )
-            if shard_partition.partition in ids and not comparison.equal:
-                raise ReadBackError(
-                    f"Partition {shard_partition.partition} of {job.plan.target.name} did not "
-                    "read back as "
-                    f"it was written: {comparison}. {job.live.publisher().read_back_remedy}"
-                )
+    def _noting_replaced(self, draft: CommitRecord) -> CommitRecord:
+        """Adds the parts that the swap replaced, which a restarted server may bring back."""
+        shards, earlier = dict(draft.shard_checksums), self.earlier.get(draft.partition)
+        for shard, own in draft.shard_checksums.items():
+            state = self.before.get(ShardPartition(draft.partition, shard))
+            if state and state.blocks:
+                old = earlier.shard_checksums.get(shard) if earlier else None
+                lowest, rows = (old.replaced if old else None) or (state.blocks[0], 0)
+                replaced = min(lowest, state.blocks[0]), rows + state.rows
+                shards[shard] = replace(own, replaced=replaced)
+        return replace(draft, shard_checksums=shards)
 
 
-def deliver(
-    job: TableJob,
-    pending_append: PendingAppend,
-    shard_partitions: PartitionStates,
-    skipping: Collection[ShardPartition],
-) -> bool:
-    """Appends a parcel's rows. Returns whether their parts prove it; if not, the caller scans."""
-    staged = {
-        shard_partition: state
-        for shard_partition, state in shard_partitions.items()
-        if shard_partition not in skipping
-    }
-    ids = {shard_partition.partition for shard_partition in staged}
-    watch = _PartWatch(job, ids, pending_append, staged)
-    pending_append.deliver(skipping)
-    return not watch.unproved(watch.changes(), replacing=False)
-
-
-class _PartWatch:
-    """Lists the parts of both tables ahead of a write, to compare the live table's afterwards."""
+class PartWatch:
+    """The parts of the live and the staged table ahead of a write, to prove the write by."""
 
     def __init__(
         self,
-        job: TableJob,
+        live: LiveTable,
         ids: Collection[str],
         table: Scratch | PendingAppend,
-        shard_partitions: PartitionStates,
+        staged: ShardStates,
     ) -> None:
-        self._publisher, self._ids, self._shard_partitions = (
-            job.live.publisher(),
-            ids,
-            shard_partitions,
-        )
-        self._before, self._staged = self._publisher.parts(ids, table)
+        self._live, self._ids, self._rows = live, ids, row_counts(staged)
+        self._before, self._staged = live.parts(ids, table)
 
-    def changes(self) -> dict[ShardPartition, PartChange]:
-        after, _ = self._publisher.parts(self._ids)
+    def changes(self) -> _Changes:
+        """Lists the live parts again, and returns what has changed in each shard partition."""
+        after, _ = self._live.parts(self._ids)
+        listings = self._staged, self._before, after
         return {
-            shard_partition: PartChange(
-                *(parts.get(shard_partition, []) for parts in (self._staged, self._before, after))
-            )
-            for shard_partition in {*self._shard_partitions, *self._staged, *self._before, *after}
+            place: PartChange(*(parts.get(place, []) for parts in listings))
+            for place in set(self._rows).union(*listings)
         }
 
-    def unproved(
-        self, changes: Mapping[ShardPartition, PartChange], *, replacing: bool
-    ) -> set[str]:
+    def unproved(self, changes: _Changes, *, replacing: bool) -> set[str]:
         """Returns the partitions whose parts do not prove the write."""
-        if not self._publisher.has_part_hashes:
+        if not self._live.has_part_hashes:
             return set(self._ids)
         return {
-            shard_partition.partition
-            for shard_partition, change in changes.items()
-            if change.staged_rows
-            != (
-                self._shard_partitions[shard_partition].rows
-                if shard_partition in self._shard_partitions
-                else 0
-            )
+            place.partition
+            for place, change in changes.items()
+            if change.staged_rows != self._rows[place]
             or not change.has_arrived
             or (replacing and not change.has_replaced)
         }
 
 
-def _has_gained_rows(now: PartitionState, before: PartitionState | None) -> bool:
-    if before is None:
-        return True
-    return (
-        now.blocks[1] > before.blocks[1] if now.blocks and before.blocks else now.rows > before.rows
-    )
+def row_counts(states: ShardStates) -> Counter[ShardPartition]:
+    """Returns the number of stored rows in each shard partition."""
+    return Counter({place: state.rows for place, state in states.items()})
 
 
-def _holding_no_more(
-    live: PartitionStates, *written: PartitionStates
-) -> dict[ShardPartition, PartitionState]:
-    """An insert right after the write must not pass for ours."""
-    most = Counter[ShardPartition]()
-    for shard_partitions in written:
-        most.update(
-            {shard_partition: state.rows for shard_partition, state in shard_partitions.items()}
-        )
-    return {
-        shard_partition: state
-        for shard_partition, state in live.items()
-        if state.rows <= most[shard_partition]
-    }
+def holding_no_more(live: ShardStates, *written: ShardStates) -> ShardStates:
+    """Leaves out shard partitions with extra rows, so that a new insert cannot pass for ours."""
+    most = sum(map(row_counts, written), Counter[ShardPartition]())
+    return {place: state for place, state in live.items() if state.rows <= most[place]}
 
 
-def draft_commit(
-    job: TableJob,
-    partition: str,
-    lineages: Sequence[Lineage],
-    staged: Mapping[ShardPartition, Checksum],
-) -> CommitRecord:
-    shard_checksums = {
-        s.shard: ShardChecksum(checksum=f) for s, f in staged.items() if s.partition == partition
-    }
-    return CommitRecord(
-        partition=partition,
-        origins=job.origins,
-        fields=job.plan.written,
-        lineages=tuple(lineages),
-        shard_checksums=shard_checksums,
-        position=_position(job, lineages),
-    )
+def _has_gained_rows(now: ShardStates, before: ShardStates) -> bool:
+    def has_grown(new: PartitionState, old: PartitionState) -> bool:
+        return new.blocks[1] > old.blocks[1] if new.blocks and old.blocks else new.rows > old.rows
 
-
-def _position(job: TableJob, lineages: Sequence[Lineage]) -> str:
-    """Only rows of the version that was listed are known to have all changes up to that look."""
-    source_partition = job.source_partition(lineages[0].name) if len(lineages) == 1 else None
-    if (
-        not source_partition
-        or lineages[0].restored
-        or lineages[0].source_version != source_partition.version
-    ):
-        return ""
-    return (
-        source_partition.partition.position
-        and source_partition.plan.row_basis + source_partition.partition.position
-    )
-
-
-@dataclass(frozen=True)
-class Published:
-    # The live slots that hold our rows and no others.
-    shard_partitions: PartitionStates
-    # The partitions that were left as they are, each with the reason.
-    refused: dict[str, MigrationError]
-
-
-def publish(
-    job: TableJob,
-    lock: PartitionLock,
-    drafts: Sequence[CommitRecord],
-    judged: PartitionStates,
-    earlier: Mapping[str, CommitRecord],
-    *,
-    refreshed: Iterable[Lineage] | None = None,
-    adding: bool = False,
-) -> Published:
-    """Writes the claim's scratch table to the live one, under every rule that protects its rows.
-
-    `judged` is what the caller found that it may replace, and `earlier` has its receipts.
-    `refreshed` has the source partitions that were read anew; by default, all that the drafts name.
-    With `adding`, the scratch table is a batch of changed rows, which is attached.
-    """
-    ids = {draft.partition for draft in drafts}
-    judged = {
-        shard_partition: state
-        for shard_partition, state in judged.items()
-        if shard_partition.partition in ids
-    }
-    refused = endangered_values(job, judged, lock.scratch if adding else None)
-    drafts, ids = [d for d in drafts if d.partition not in refused], ids - refused.keys()
-    if not drafts:
-        return Published({}, refused)
-    replaced = {
-        lineage.name: lineage
-        for key in ids & earlier.keys()
-        if job.is_same_source(earlier[key].origins)
-        for lineage in earlier[key].lineages
-    }
-    for lineage in (f for d in drafts for f in d.lineages) if refreshed is None else refreshed:
-        keep_if_shrinking(job, replaced.get(lineage.name), lineage)
-    expected = {
-        ShardPartition(d.partition, n): s.checksum
-        for d in drafts
-        for n, s in d.shard_checksums.items()
-    }
-    write = LiveWrite(job, lock.scratch, ids, judged, expected)
-    intent = job.commits.announce(Intent(commits=tuple(drafts)))
-    try:
-        ours = write.attach() if adding else write.swap(lock)
-    except BusyError:
-        job.commits.withdraw([intent])
-        raise
-    if not adding:
-        drafts = [_noting_replaced(d, write.before, earlier.get(d.partition)) for d in drafts]
-    record(job, drafts, ours)
-    job.commits.withdraw([intent])
-    return Published(ours, refused)
-
-
-def record(
-    job: TableJob, drafts: Sequence[CommitRecord], live: Mapping[ShardPartition, PartitionState]
-) -> None:
-    states = group_by_partition(live)
-    for draft in drafts:
-        shard_checksums = dict(draft.shard_checksums)
-        for shard_partition, state in states[draft.partition].items():
-            share = shard_checksums.get(shard_partition.shard, ShardChecksum(checksum=Checksum()))
-            shard_checksums[shard_partition.shard] = replace(
-                share, blocks=state.blocks, rows=state.rows, version=state.version
-            )
-        job.commits.write(replace(draft, shard_checksums=shard_checksums))
-
-
-def _noting_replaced(
-    draft: CommitRecord, live: Mapping[ShardPartition, PartitionState], earlier: CommitRecord | None
-) -> CommitRecord:
-    shard_checksums = dict(draft.shard_checksums)
-    for shard, share in draft.shard_checksums.items():
-        state = live.get(ShardPartition(draft.partition, shard))
-        if state and state.blocks:
-            before = earlier.shard_checksums.get(shard) if earlier else None
-            lowest, rows = (before.replaced if before else None) or (state.blocks[0], 0)
-            shard_checksums[shard] = replace(
-                share, replaced=(min(lowest, state.blocks[0]), rows + state.rows)
-            )
-    return replace(draft, shard_checksums=shard_checksums)
-
-
-def discard_superseded(
-    job: TableJob, manifests: Collection[Manifest], sparing: Iterable[Lineage] = ()
-) -> None:
-    spared = {layer.attempt for manifest in manifests for layer in manifest.layers}
-    spared |= {attempt for lineage in sparing for attempt in (lineage.attempt, lineage.base)}
-    for table in {manifest.table for manifest in manifests}:
-        attempts = {m.partition: m.attempt for m in manifests if m.table == table}
-        job.exports(table).discard_before(attempts, spared)
+    return any(place not in before or has_grown(now[place], before[place]) for place in now)

@@ -1,378 +1,262 @@
 """Replaces target partitions that each have one source partition."""
 
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
-from migration_assets.load import publish as publishing
 from migration_assets.load.check import Loaded
-from migration_assets.load.export import export, export_one
-from migration_assets.load.job import Results, SourcePartition, TableJob, lineage_of
-from migration_assets.load.losses import refuse_undoing_restore
-from migration_assets.load.ownership import ForeignRowsError, Ownership
-from migration_assets.load.repartition import Change, repartition
+from migration_assets.load.job import Checksums, DuePartition, ids_of, lineage_of
+from migration_assets.load.ownership import ForeignRowsError, equals_commit
+from migration_assets.load.publish import Swap
+from migration_assets.load.repartition import Repartition
+from migration_assets.load.strategy import Strategy, TableJob
 from migration_assets.model.checksum import EMPTY, Checksum, by_partition, total
 from migration_assets.model.commit_record import CommitRecord, Lineage
-from migration_assets.model.errors import MigrationError, TransientError
+from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
-from migration_assets.model.partition import PartitionState, ShardPartition
+from migration_assets.model.partition import ShardPartition
 from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import group_by_partition, target_version
-from migration_assets.targets.base import PartitionLock
+from migration_assets.plan.survey import ShardStates, group_by_partition, target_version
+from migration_assets.targets.capabilities import Appender
 
+# A smaller partition gets no increments.
 _FEWEST_ROWS = 10_000
-# Each refresh exports the whole tail again, so a long one makes way for a new base.
-_LONGEST_TAIL = 0.25
+# Each refresh exports the whole increment again, so a long one makes way for a new base.
+_LONGEST_INCREMENT = 0.25
 
 
-def extendable_export(
-    job: TableJob,
-    source_partition: SourcePartition,
-    commit: CommitRecord | None,
-    live: Mapping[ShardPartition, PartitionState],
-) -> Manifest | None:
-    """The export that the live partition still equals, if a tail can be built on it."""
-    plan = source_partition.plan
-    if not commit or commit.checksum.rows < _FEWEST_ROWS or not commit.describes(live):
-        return None
-    if plan.has_ttl or plan.source.engine.merges_rows or plan.target.engine.name != "MergeTree":
-        return None
-    if (
-        job.must_reload(source_partition)
-        or job.is_suspect(source_partition)
-        or [lineage.name for lineage in commit.lineages] != [source_partition.name]
-    ):
-        return None
-    if commit.lineages[0].source_version == source_partition.version:
-        return None  # it differs in a way that no version shows
-    manifest = job.exports(plan.name).intact(source_partition.id, commit.lineages[0].attempt)
-    if not manifest or (manifest.config_hash, manifest.checksum) != (
-        plan.config_hash,
-        commit.checksum,
-    ):
-        return None
-    base = manifest.base or manifest
-    is_short = manifest.checksum.rows < (1 + _LONGEST_TAIL) * base.checksum.rows
-    return manifest if base.watermark and is_short else None
+class Replace(Strategy):
+    """The swap of a batch of partitions. One that has only grown loads just its increment."""
 
+    splits_on_failure, waits_for_all = True, False
 
-def extend(
-    job: TableJob, lock: PartitionLock, manifest: Manifest, previous: Manifest, commit: CommitRecord
-) -> dict[ShardPartition, Checksum] | None:
-    """Puts the whole partition in the claim's scratch table and returns its fingerprints.
+    def __init__(self, job: TableJob, partitions: Sequence[DuePartition]) -> None:
+        super().__init__(job, partitions)
+        # Everything here is by partition id. These are the ones that have no result yet.
+        self._open = {partition.id: partition for partition in partitions}
+        self._manifests: dict[str, Manifest] = {}
+        self._passed: dict[str, Comparison] = {}
+        self._staged: Checksums = {}
 
-    None if the tail does more than add rows, or the live partition has changed meanwhile.
-    """
-    base = previous.base or previous
-    if not manifest.base or manifest.base.attempt != base.attempt:
-        return None
-    piece = lock.another_scratch()
-    if previous.base and previous.rows_in_files and manifest.rows_in_files:
-        piece.load_additions(manifest, previous)
-    else:
-        piece.load([manifest])
-    added = piece.checksums(manifest.fields, final=True)
-    is_own = {shard_partition.partition for shard_partition in added} <= {manifest.partition}
-    if not is_own or commit.checksum + total(added.values()) != manifest.checksum:
-        return None
-    piece.link_live(job.live.shard_partitions([manifest.partition]))
-    if not commit.describes(job.live.shard_partitions([manifest.partition])):
-        return None
-    lock.scratch.absorb(piece)
-    before = {
-        ShardPartition(manifest.partition, n): share.checksum
-        for n, share in commit.shard_checksums.items()
-    }
-    return {
-        shard_partition: before.get(shard_partition, EMPTY) + added.get(shard_partition, EMPTY)
-        for shard_partition in {*before, *added}
-    }
-
-
-def mirror(job: TableJob, source_partitions: Sequence[SourcePartition]) -> Results:
-    with job.lock([source_partition.id for source_partition in source_partitions]) as lock:
-        results = _Batch(job, source_partitions, lock).run()
-    for source_partition in source_partitions:
-        if isinstance(results.get(source_partition.name), _SharedError):
-            del results[source_partition.name]
-            results |= repartition(job, Change(source_partition.id, refresh=[source_partition]))
-    return results
-
-
-class _SharedError(MigrationError):
-    """The partition also keeps the rows of a listed table that has left the source."""
-
-
-class _Batch:
-    def __init__(
-        self, job: TableJob, source_partitions: Sequence[SourcePartition], lock: PartitionLock
-    ) -> None:
-        self._partition_lock = lock
-        self._job, self._plan, self._started = job, job.plan, time.monotonic()
-        self._source_partitions = {
-            source_partition.id: source_partition for source_partition in source_partitions
-        }
-        self._results: Results = {}
-        self._ownership = Ownership(job)
-        self._shard_partitions = job.live.shard_partitions(self._source_partitions)
-        self._live = group_by_partition(self._shard_partitions)
-        # An empty partition needs no receipt, unless its TTL is what emptied it.
-        self._commits = {
-            key: commit
-            for key in self._source_partitions
-            if (self._live[key] or self._plan.target.has_ttl) and (commit := job.commits.read(key))
-        }
-
-    def run(self) -> Results:
-        for key in filter(self._is_shared, self._commits):
-            self._fail(key, _SharedError(key))
+    def inspect(self) -> None:
+        super().inspect()
+        for key in self._open:
+            # An empty partition needs no commit record, unless its TTL is what emptied it.
+            needs_record = self.live[key] or self.plan.target.has_ttl
+            if needs_record and (commit := self.table.commits.read(key)):
+                self.commits[key] = commit
+        for key in filter(self._holds_departed_table, self.commits):
+            self.follow_ups.append(Repartition(self.job, [self._open.pop(key)]))
         self._pass_equal()
-        for key in self._open():
-            if not self._may_replace(key):
-                self._fail(key, ForeignRowsError(self._job, key))
-        previous = {key: found for key in self._open() if (found := self._extendable(key))}
-        manifests = self._export({key: found.base or found for key, found in previous.items()})
-        try:
-            self._publish(manifests, *self._load(manifests, previous))
-        finally:
-            self._discard(manifests)
-        return self._results
+        for key in [key for key in self._open if not self._may_replace(key)]:
+            self._fail(key, ForeignRowsError(self.plan, key))
 
-    def _extendable(self, key: str) -> Manifest | None:
-        commit = self._ownership.ours(self._commits.get(key))
-        return extendable_export(self._job, self._source_partitions[key], commit, self._live[key])
-
-    def _export(self, bases: dict[str, Manifest]) -> dict[str, Manifest]:
-        manifests = {}
-        for key, result in export(
-            self._job, [self._source_partitions[k] for k in self._open()], bases
-        ).items():
+    def export(self) -> bool:
+        self._previous = {key: found for key in self._open if (found := self._extendable(key))}
+        bases = {key: found.base or found for key, found in self._previous.items()}
+        for key, result in self.exporter.export(list(self._open.values()), bases).items():
             if isinstance(result, MigrationError):
                 self._fail(key, result)
             else:
-                manifests[key] = result
-        return manifests
+                self._manifests[key] = result
+        return bool(self._manifests)
 
-    def _discard(self, manifests: dict[str, Manifest]) -> None:
-        """After a failure too, or a partition that keeps failing would pile up exports."""
-        done = [m for key, m in manifests.items() if isinstance(self._result(key), Imported)]
-        publishing.discard_superseded(self._job, done)
-        if failed := [manifest for manifest in manifests.values() if manifest not in done]:
-            commits = (*self._commits.values(), *self._ownership.intended)
-            publishing.discard_superseded(
-                self._job, failed, (f for r in commits for f in r.lineages)
-            )
+    def stage(self) -> None:
+        for key in self._manifests.keys() & self._previous.keys():
+            if staged := self._stage_increment(key):
+                self._staged |= staged
+                self._passed[key] = Comparison(
+                    self._manifests[key].checksum, total(staged.values())
+                )
+        self._whole = {key: m for key, m in self._manifests.items() if key not in self._passed}
+        if self._whole:
+            scratch = self.lock.another_scratch() if self._passed else self.lock.scratch
+            self._loaded = Loaded(self.table, self.plan, scratch, list(self._whole.values()))
 
-    def _open(self) -> list[str]:
-        return [key for key in self._source_partitions if self._result(key) is None]
+    def check(self) -> Swap | None:
+        if self._whole:
+            self._check_whole(self._loaded)
+        drafts = []
+        for key in self._passed:
+            lineage = lineage_of(self.plan, self._manifests[key], {key})
+            if error := self.job.losses.objection(self._old_lineage(key), lineage):
+                self._fail(key, error)
+            else:
+                drafts.append(self.table.draft(key, [lineage], self._staged))
+        self._unchanged = {draft.partition: draft for draft in drafts if self._is_published(draft)}
+        self.table.record(self._unchanged.values(), self.judged)
+        return self.swap([draft for draft in drafts if draft.partition not in self._unchanged])
 
-    def _result(self, key: str) -> Imported | MigrationError | None:
-        return self._results.get(self._source_partitions[key].name)
+    def conclude(self, written: ShardStates) -> None:
+        swapped = group_by_partition(written)
+        for key, comparison in self._passed.items():
+            if key in self.refused:
+                self._fail(key, self.refused[key])
+            elif key in self._open:
+                live = self.live if key in self._unchanged else swapped
+                self._succeed(key, comparison, live[key])
+
+    def clean_up(self) -> None:
+        done, failed = list[Manifest](), list[Manifest]()
+        for manifest in self._manifests.values():
+            result = self.results.get((manifest.table, manifest.partition))
+            (done if isinstance(result, Imported) else failed).append(manifest)
+        self.exporter.discard_superseded(done)
+        if failed:  # A partition that keeps failing would otherwise pile up exports.
+            self.exporter.discard_superseded(failed, self.recorded_lineages())
 
     def _fail(self, key: str, error: MigrationError) -> None:
-        self._results[self._source_partitions[key].name] = error
+        self.results[self._open.pop(key).name] = error
+
+    def _succeed(self, key: str, comparison: Comparison, live: ShardStates) -> None:
+        due, version = self._open.pop(key), target_version(self.plan, live)
+        manifest, among = self._manifests.get(key), len(self.partitions)
+        self.results[due.name] = self.imported(due, version, comparison, manifest, among)
 
     def _old_lineage(self, key: str) -> Lineage | None:
-        commit = self._ownership.ours(self._commits.get(key))
+        commit = self.ownership.ours(self.commits.get(key))
         lineages = commit.lineages if commit else ()
-        return next(
-            (lineage for lineage in lineages if lineage.name == self._source_partitions[key].name),
-            None,
-        )
+        return next((old for old in lineages if old.name == (self.plan.name, key)), None)
 
-    def _is_shared(self, key: str) -> bool:
-        settings = self._job.migration.settings
-        others = {lineage.table for lineage in self._commits[key].lineages} - {self._plan.name}
-        target = settings.target_of(self._plan.name)
+    def _holds_departed_table(self, key: str) -> bool:
+        """Returns whether it also keeps the rows of a listed table that has left the source."""
+        settings = self.job.migration.settings
+        others = {lineage.table for lineage in self.commits[key].lineages} - {self.plan.name}
+        target = settings.target_of(self.plan.name)
         return bool(others) and all(
-            settings.entry_for(t) and settings.target_of(t) == target for t in others
+            settings.entry_for(other) and settings.target_of(other) == target for other in others
         )
 
     def _may_replace(self, key: str) -> bool:
-        commit = self._commits.get(key)
-        if commit and any(
-            lineage.name != self._source_partitions[key].name for lineage in commit.lineages
-        ):
-            commit = None  # some of the rows came from a table that this file does not list
-        return self._ownership.may_replace(self._live[key], commit)
-
-    def _might_be_equal(self, key: str) -> bool:
-        partition, plan = self._source_partitions[key].partition, self._plan
-        if not self._live[key] and key not in self._commits:
-            return False
-        if self._job.must_reload(self._source_partitions[key]) and self._may_replace(key):
-            return False
-        old = self._old_lineage(key)
-        if (
-            partition.has_changed_for_sure
-            and old
-            and old.source_version != self._source_partitions[key].version
-        ):
-            return False
-        if (
-            plan.where
-            or plan.has_ttl
-            or plan.source.engine.merges_rows
-            or plan.target.engine.merges_rows
-        ):
-            return True
-        return not partition.has_exact_rows or partition.rows <= sum(
-            s.rows for s in self._live[key].values()
-        )
+        commit = self.commits.get(key)
+        if commit and any(lineage.name != (self.plan.name, key) for lineage in commit.lineages):
+            commit = None  # Some of the rows came from a table that this file does not list.
+        return self.ownership.may_replace(self.live[key], commit)
 
     def _pass_equal(self) -> None:
         """A new version need not mean new content: merges, no-op mutations and lost records."""
-        job, instant = self._job, self._job.instant()
-        candidates = [key for key in self._open() if self._might_be_equal(key)]
+        candidates, instant = list(filter(self._might_be_equal, self._open)), self.table.instant()
         if not candidates:
             return
-        expected = job.checksum_source(self._plan, candidates, instant)
-        shard_checksums = job.live.checksums(self._plan.fields, candidates, instant=instant)
-        found = by_partition(shard_checksums)
+        expected = self.exporter.checksums(self.plan, candidates, instant)
+        live = self.table.live.checksums(self.plan.fields, candidates, instant=instant)
+        found = by_partition(live)
         for key in candidates:
-            comparison = Comparison(expected.get(key, EMPTY), found.get(key, EMPTY))
+            comparison = Comparison(expected[key], found.get(key, EMPTY))
             if comparison.equal:
-                if job.must_export(self._source_partitions[key]):
-                    export_one(job, self._source_partitions[key])
-                self._adopt(key, comparison.found, shard_checksums)
-                self._succeed(key, comparison, self._live[key], None)
+                if self._open[key].request.must_export:
+                    self.exporter.export_one(self._open[key])
+                self._adopt(self._open[key], comparison.found, live)
+                self._succeed(key, comparison, self.live[key])
 
-    def _adopt(
-        self, key: str, checksum: Checksum, shard_checksums: dict[ShardPartition, Checksum]
-    ) -> None:
+    def _might_be_equal(self, key: str) -> bool:
+        due, plan, old = self._open[key], self.plan, self._old_lineage(key)
+        if not self.live[key] and key not in self.commits:
+            return False
+        if due.request.must_reload and self._may_replace(key):
+            return False
+        if due.partition.has_changed_for_sure and old and old.source_version != due.version:
+            return False
+        merges_rows = plan.source.engine.merges_rows or plan.target.engine.merges_rows
+        if plan.where or plan.has_ttl or merges_rows or not due.partition.has_exact_rows:
+            return True
+        return due.partition.rows <= sum(state.rows for state in self.live[key].values())
+
+    def _adopt(self, due: DuePartition, checksum: Checksum, live: Checksums) -> None:
         """Rows equal to the source's are as good as ours, unless the target may hold more."""
-        plan, source_partition = self._plan, self._source_partitions[key]
+        plan, key = self.plan, due.id
         if plan.target_may_hold_more and plan.mode is Mode.MIRROR and not self._may_replace(key):
             return
+        intended = [lineage for commit in self.ownership.intended for lineage in commit.lineages]
+        exported = self.exporter.exported.get(due.name)
+        known = [lineage_of(plan, exported, {key})] if exported else []
+        known += [x for x in reversed(intended) if x.name == due.name and x.checksum == checksum]
+        export = known[0] if known else self._old_lineage(key)
         lineage = Lineage(
             table=plan.name,
             partition=key,
             partition_by=plan.source.partition_by,
-            source_version=source_partition.version,
+            source_version=due.version,
             checksum=checksum,
+            attempt=export.attempt if export else "",
+            base=export.base if export else "",
             targets=(key,),
         )
-        intended = [
-            f
-            for r in self._ownership.intended
-            for f in r.lineages
-            if f.name == source_partition.name
-        ]
-        exported = self._job.exported.get(source_partition.name)
-        known = [lineage_of(plan, exported, {key})] if exported else []
-        known += [f for f in reversed(intended) if f.checksum == checksum]
-        if old := next(iter(known), self._old_lineage(key)):
-            lineage = replace(lineage, attempt=old.attempt, base=old.base)
-        draft = publishing.draft_commit(self._job, key, [lineage], shard_checksums)
-        publishing.record(self._job, [draft], self._live[key])
+        self.table.record([self.table.draft(key, [lineage], live)], self.live[key])
         if known:
-            self._job.exports(plan.name).discard_before({key: lineage.attempt}, [lineage.base])
+            self.table.exports(plan.name).discard_before({key: lineage.attempt}, [lineage.base])
 
-    def _load(
-        self, manifests: dict[str, Manifest], previous: dict[str, Manifest]
-    ) -> tuple[dict[ShardPartition, Checksum], dict[str, Comparison]]:
-        """Fills the scratch table. Returns what it holds, and the comparisons that passed."""
-        staged: dict[ShardPartition, Checksum] = {}
-        comparisons: dict[str, Comparison] = {}
-        for key in manifests.keys() & previous.keys():
-            if shard_partitions := extend(
-                self._job, self._partition_lock, manifests[key], previous[key], self._commits[key]
-            ):
-                staged |= shard_partitions
-                comparisons[key] = Comparison(
-                    manifests[key].checksum, total(shard_partitions.values())
-                )
-        whole = {key: manifest for key, manifest in manifests.items() if key not in comparisons}
-        if not whole:
-            return staged, comparisons
-        scratch = (
-            self._partition_lock.another_scratch() if comparisons else self._partition_lock.scratch
-        )
-        loaded = Loaded(self._job, self._plan, scratch, list(whole.values()))
+    def _extendable(self, key: str) -> Manifest | None:
+        """Returns the export that the live partition still equals, if an increment can follow."""
+        due, plan, commit = self._open[key], self.plan, self.ownership.ours(self.commits.get(key))
         if (
-            strays := {shard_partition.partition for shard_partition in loaded.shard_partitions}
-            - whole.keys()
+            not commit
+            or commit.checksum.rows < _FEWEST_ROWS
+            or not commit.describes(self.live[key])
         ):
-            if len(whole) == 1:  # a damaged or swapped file is the likelier cause
-                loaded.check_whole(*whole.values())
+            return None
+        if plan.has_ttl or plan.source.engine.merges_rows or plan.target.engine.name != "MergeTree":
+            return None
+        names = [lineage.name for lineage in commit.lineages]
+        if due.request.must_reload or due.is_suspect or names != [due.name]:
+            return None
+        if commit.lineages[0].source_version == due.version:
+            return None  # It differs in a way that no version shows.
+        export = self.table.export_of(commit.lineages[0])
+        if (
+            not export
+            or export.config_hash != plan.config_hash
+            or export.checksum != commit.checksum
+        ):
+            return None
+        base = export.base or export
+        is_short = export.checksum.rows < (1 + _LONGEST_INCREMENT) * base.checksum.rows
+        return export if base.watermark and is_short else None
+
+    def _stage_increment(self, key: str) -> Checksums | None:
+        """Stages the live parts and the new rows, and returns the checksums of the whole.
+
+        Returns None if the increment does more than add rows, or the live partition has changed.
+        """
+        manifest, previous, commit = self._manifests[key], self._previous[key], self.commits[key]
+        if not manifest.base or manifest.base.attempt != (previous.base or previous).attempt:
+            return None
+        piece = self.lock.another_scratch()
+        if previous.base and previous.rows_in_files and manifest.rows_in_files:
+            Appender.of(piece).load_additions(manifest, previous)
+        else:
+            piece.load([manifest])
+        added = piece.checksums(manifest.fields, final=True)
+        if ids_of(added) - {key} or commit.checksum + total(added.values()) != manifest.checksum:
+            return None
+        piece.link_live(self.table.live.shard_partitions([key]))
+        if not commit.describes(self.table.live.shard_partitions([key])):
+            return None
+        self.lock.scratch.absorb(piece)
+        old = {ShardPartition(key, n): own.checksum for n, own in commit.shard_checksums.items()}
+        return {place: old.get(place, EMPTY) + added.get(place, EMPTY) for place in old | added}
+
+    def _check_whole(self, loaded: Loaded) -> None:
+        if strays := ids_of(loaded.final) - self._whole.keys():
+            if len(self._whole) == 1:  # A damaged or swapped file is the likelier cause.
+                loaded.check_whole(*self._whole.values())
             raise MigrationError(
                 f"The target puts these rows in partition {min(strays)}, though its key reads like "
                 "the source's. Give the table a `partition_by` that names its time zone."
             )
-        for key, manifest in whole.items():
+        for key, manifest in self._whole.items():
             try:
-                comparisons[key] = loaded.check_partition(manifest)
+                self._passed[key] = loaded.check_partition(manifest)
             except MigrationError as error:
                 self._fail(key, error)
-        if scratch is not self._partition_lock.scratch:
-            self._partition_lock.scratch.absorb(scratch)
-        return staged | loaded.shard_partitions, comparisons
-
-    def _publish(
-        self,
-        manifests: dict[str, Manifest],
-        staged: dict[ShardPartition, Checksum],
-        comparisons: dict[str, Comparison],
-    ) -> None:
-        job, drafts = self._job, list[CommitRecord]()
-        for key in comparisons:
-            lineage = lineage_of(self._plan, manifests[key], {key})
-            try:
-                refuse_undoing_restore(job, self._old_lineage(key), lineage)
-            except TransientError:
-                raise
-            except MigrationError as error:
-                self._fail(key, error)
-            else:
-                drafts.append(publishing.draft_commit(job, key, [lineage], staged))
-        rewritten = [draft for draft in drafts if not self._is_published(draft)]
-        publishing.record(
-            job, [draft for draft in drafts if draft not in rewritten], self._shard_partitions
-        )
-        published = publishing.publish(
-            job, self._partition_lock, rewritten, self._shard_partitions, self._commits
-        )
-        live = group_by_partition(published.shard_partitions)
-        for draft in drafts:
-            key = draft.partition
-            if key in published.refused:
-                self._fail(key, published.refused[key])
-                continue
-            self._succeed(
-                key,
-                comparisons[key],
-                (live if draft in rewritten else self._live)[key],
-                manifests[key],
-            )
+        if loaded.scratch is not self.lock.scratch:
+            self.lock.scratch.absorb(loaded.scratch)
+        self._staged |= loaded.final
 
     def _is_published(self, draft: CommitRecord) -> bool:
         """Some partitions turn out to be unchanged only once they are loaded."""
-        if self._job.must_reload(self._source_partitions[draft.partition]):
+        key, old = draft.partition, self.commits.get(draft.partition)
+        if self._open[key].request.must_reload or not self.live[key]:
             return False
-        old = self._commits.get(draft.partition)
-        if not old or old.checksum != draft.checksum or not self._live[draft.partition]:
+        if not old or old.checksum != draft.checksum:
             return False
-        found = self._job.live.checksums(self._plan.fields, [draft.partition])
-        return {s.shard: f for s, f in found.items()} == {
-            n: s.checksum for n, s in draft.shard_checksums.items()
-        }
-
-    def _succeed(
-        self,
-        key: str,
-        comparison: Comparison,
-        live: dict[ShardPartition, PartitionState],
-        manifest: Manifest | None,
-    ) -> None:
-        source_partition = self._source_partitions[key]
-        seconds = (time.monotonic() - self._started) / len(self._source_partitions)
-        self._results[source_partition.name] = Imported(
-            self._plan,
-            source_partition.partition,
-            source_partition.version,
-            target_version(self._plan, live),
-            comparison,
-            seconds,
-            manifest,
-        )
+        return equals_commit(draft, self.table.live.checksums(self.plan.fields, [key]))

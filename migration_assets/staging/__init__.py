@@ -1,1 +1,1 @@
-"""The staging area as the worker sees it: object layout, manifests, receipts and clean-up."""
+"""The staging area as the worker sees it: object layout, manifests and commit records."""

@@ -1,4 +1,4 @@
-"""Objects and listings in the staging folder."""
+"""Reads, writes and lists the objects in the staging folder."""
 
 import threading
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ _CONNECTING = threading.Lock()
 
 
 class UnreadableError(MigrationError):
-    """A stored record is damaged."""
+    """A stored record that is damaged."""
 
 
 @cache
@@ -31,7 +31,7 @@ def _adapter(kind: Any) -> TypeAdapter[Any]:
 
 
 class Bucket:
-    """Keys are relative to the staging folder."""
+    """The staging folder, to which all keys are relative."""
 
     def __init__(self, settings: StagingSettings) -> None:
         self.location = settings.location
@@ -39,6 +39,7 @@ class Bucket:
         self._settings = settings
 
     def put(self, key: str, body: bytes) -> None:
+        """Stores an object."""
         self._call(lambda s3: s3.put_object(Bucket=self._name, Key=self._prefix + key, Body=body))
 
     def upload(self, key: str, path: Path) -> None:
@@ -49,6 +50,8 @@ class Bucket:
             )
 
     def get(self, key: str) -> bytes | None:
+        """Returns an object's bytes, or None if there is none."""
+
         def fetch(s3: "S3Client") -> bytes | None:
             try:
                 return s3.get_object(Bucket=self._name, Key=self._prefix + key)["Body"].read()
@@ -58,10 +61,12 @@ class Bucket:
         return self._call(fetch)
 
     def write(self, key: str, record: object) -> None:
+        """Stores a dataclass as JSON."""
         adapter = _adapter(type(record))  # type: ignore[arg-type]
         self.put(key, adapter.dump_json(record, indent=1, by_alias=True))
 
     def read(self, key: str, kind: type[T]) -> T | None:
+        """Returns a stored dataclass or None. Raises if it is damaged or of a newer format."""
         body = self.get(key)
         if body is None:
             return None
@@ -75,7 +80,7 @@ class Bucket:
         return record
 
     def files(self, prefix: str, *, first: str = "", last: str = "") -> list[StagedFile]:
-        """In key order. `first` and `last` narrow the listing to a range of folders."""
+        """Lists files in key order. `first` and `last` narrow it to a range of folders."""
 
         def fetch(s3: "S3Client") -> list[StagedFile]:
             found: list[StagedFile] = []
@@ -104,6 +109,7 @@ class Bucket:
         return self._call(fetch)
 
     def delete(self, keys: Iterable[str]) -> None:
+        """Deletes those of these objects that exist."""
         full_keys = [self._prefix + key for key in keys]
 
         def remove(s3: "S3Client") -> None:

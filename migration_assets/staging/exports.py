@@ -1,4 +1,4 @@
-"""One source table's exports: exports/DATABASE/TABLE/PARTITION/ATTEMPT/."""
+"""Stores one source table's exports, under exports/DATABASE/TABLE/PARTITION/ATTEMPT/."""
 
 import time
 from collections import defaultdict
@@ -43,26 +43,30 @@ class KeptExport:
     base: str
     rows: int
     until: float
-    # The receipts' folder of the table that had the rows. Empty if unknown.
+    # The folder of commit records of the table that had the rows. Empty if unknown.
     target: str = ""
     # Set if the rows are on the target. The attempt then has no files.
     copy: KeptCopy | None = None
 
 
 class Exports:
+    """One source table's exports, and the records of those that are kept for `restore`."""
+
     def __init__(self, bucket: Bucket, table: TableName, root: str = "exports") -> None:
         self._bucket, self._table = bucket, table
         self._root = folder(root, *table)
         self._kept_root = folder("kept", *table)
 
     def prefix(self, partition: str, attempt: str) -> str:
+        """Returns the folder of one attempt."""
         return self._root + folder(partition, attempt)
 
     def url(self, manifest: Manifest) -> str:
+        """Returns the URL of an export's folder."""
         return self._bucket.location.url(self.prefix(manifest.partition, manifest.attempt))
 
     def listing(self, partitions: Collection[str]) -> dict[str, list[StagedFile]]:
-        """The files of every attempt at these partitions, by the attempt's prefix."""
+        """Lists the files of every attempt at these partitions, by the attempt's prefix."""
         folders = sorted(self._root + folder(partition) for partition in partitions)
         if not folders:
             return {}
@@ -75,16 +79,16 @@ class Exports:
         return dict(found)
 
     def partitions(self) -> set[str]:
-        """The folder of every partition that has an export."""
-        return {
-            f.key.removeprefix(self._root).split("/")[0] for f in self._bucket.files(self._root)
-        }
+        """Returns the folder name of every partition that has an export."""
+        files = self._bucket.files(self._root)
+        return {file.key.removeprefix(self._root).split("/")[0] for file in files}
 
     def write(self, manifest: Manifest) -> None:
+        """Stores the manifest, which completes an export."""
         self._bucket.write(self.prefix(manifest.partition, manifest.attempt) + _MANIFEST, manifest)
 
     def intact(self, partition: str, attempt: str) -> Manifest | None:
-        """The attempt's manifest, if it and every file that it lists are as they were written."""
+        """Returns the attempt's manifest, if it and all its files are as they were written."""
         if not attempt:
             return None
         prefix = self.prefix(partition, attempt)
@@ -93,9 +97,8 @@ class Exports:
         except UnreadableError:
             return None
         for layer in manifest.layers if manifest else ():
-            if not set(layer.files) <= set(
-                self._bucket.files(self.prefix(partition, layer.attempt))
-            ):
+            found = self._bucket.files(self.prefix(partition, layer.attempt))
+            if not set(found).issuperset(layer.files):
                 return None
         return manifest
 
@@ -113,6 +116,7 @@ class Exports:
             self._bucket.delete(f.key for p, files in older.items() if p not in kept for f in files)
 
     def keep(self, lineage: Lineage, key: str, target: str, copy: KeptCopy | None = None) -> None:
+        """Keeps a lineage's export, or notes a copy on the target, for a week."""
         export = KeptExport(
             table=self._table,
             partition=lineage.partition,
@@ -127,11 +131,12 @@ class Exports:
         self._bucket.write(self._kept_key(export), export)
 
     def kept(self, *partition: str) -> list[KeptExport]:
-        """Of one partition, or of all. Oldest first within each."""
+        """Lists what is kept of one partition, or of all. The oldest of each comes first."""
         files = self._bucket.files(self._kept_root + folder(*partition))
         return [kept for file in files if (kept := self._bucket.read(file.key, KeptExport))]
 
     def release(self, export: KeptExport, *, delete_files: bool) -> None:
+        """Stops keeping an export."""
         for prefix in self._prefixes(export) if delete_files else ():
             self._bucket.delete(file.key for file in self._bucket.files(prefix))
         self._bucket.delete([self._kept_key(export)])

@@ -47,12 +47,12 @@ def _record_key(settings: MigrationSettings) -> str:
     """An export, and the import that reads its files, rightly share a folder."""
     if not settings.imports:
         return "outgoing-source.json"
-    return "staged-source.json" if settings.source.type == "staged" else "source.json"
+    return "staged-source.json" if settings.source.reads_staged_files else "source.json"
 
 
 def _servers_in_commits(bucket: Bucket, settings: MigrationSettings) -> tuple[Names, ...]:
-    """For a folder that has no record yet. Reads one receipt of each target table."""
-    if not settings.imports or settings.source.type == "staged":
+    """For a folder that has no record yet. Reads one commit record of each target table."""
+    if not settings.imports or settings.source.reads_staged_files:
         return ()
     matches = (_COMMIT_KEY.fullmatch(file.key) for file in bucket.files("receipts/"))
     samples = {match[1]: match for match in matches if match}

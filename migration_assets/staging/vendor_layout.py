@@ -9,7 +9,7 @@ from migration_assets.config.staging import OWN_FOLDER, StagingSettings
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import StagedFile
-from migration_assets.model.partition import PartitionState
+from migration_assets.model.partition import WHOLE_TABLE, PartitionState
 from migration_assets.model.table import TableName
 from migration_assets.staging.bucket import Bucket
 
@@ -19,21 +19,27 @@ _COPY_PART = 2**29
 
 
 def folder_of(table: TableName) -> str:
+    """Returns the folder of a table's files."""
     return f"{table.database}/{table.table}/"
 
 
 def file_key(table: TableName, partition: str, number: int | str, extension: str) -> str:
-    return f"{folder_of(table)}{table.database}_{table.table}_{partition}_{number}.{extension}"
+    """Returns the key of one of a partition's files."""
+    return f"{_prefix(table, partition)}{number}.{extension}"
+
+
+def _prefix(table: TableName, partition: str) -> str:
+    return f"{folder_of(table)}{table.database}_{table.table}_{partition}_"
 
 
 def partition_in(name: str, table: TableName) -> str | None:
-    """From a file's name. Its database may not be the folder's, which users rename."""
+    """Returns the partition id in a file's name, whose database may not be the folder's."""
     match = re.fullmatch(rf"[^/]*_{re.escape(table.table)}_([^_/.]+)_-?\d+\.[\w.]+", name)
     return match[1] if match else None
 
 
 def in_url(files: Sequence[StagedFile]) -> list[str]:
-    """The keys, for a server to read."""
+    """Returns the files' keys as a server's URL needs them. Raises if one has a wildcard."""
     for file in files:
         if re.search(r"[*?{},]", file.key):
             raise MigrationError(f"A server takes * ? {{ }} , for wildcards. Rename {file.key}.")
@@ -41,18 +47,18 @@ def in_url(files: Sequence[StagedFile]) -> list[str]:
 
 
 def state_of(files: Sequence[StagedFile]) -> PartitionState:
-    """Changes whenever one of them does."""
+    """Returns a state that changes whenever one of the files does."""
     return PartitionState(0, short_hash([(file.key, file.size, file.etag) for file in files]), None)
 
 
 class VendorFolder(Bucket):
-    """Our own records lie in `OWN_FOLDER`, beside the databases and out of every table's glob."""
+    """The outer folder. Our own records lie in `OWN_FOLDER`, out of every table's glob."""
 
     def __init__(self, settings: StagingSettings) -> None:
         super().__init__(settings.outer)
 
     def exported(self, table: TableName) -> dict[str | None, list[StagedFile]]:
-        """What the table's /* matches, by partition id. None has files with other names."""
+        """Lists what the table's /* matches, by partition id. None has files with other names."""
         found, folder = defaultdict(list), folder_of(table)
         for file in self.files(folder):
             if (name := file.key.removeprefix(folder)) and "/" not in name:
@@ -63,8 +69,13 @@ class VendorFolder(Bucket):
         self, table: TableName, partition: str, files: Sequence[StagedFile], extension: str
     ) -> list[StagedFile]:
         """Puts copies of our own files in place of the partition's. Each appears whole."""
+        # The table as one and its partitions must never lie side by side.
+        if partition == WHOLE_TABLE:
+            self.keep_only(table, [partition])
+        else:
+            self.delete(file.key for file in self.files(_prefix(table, WHOLE_TABLE)))
         keys = [file_key(table, partition, n, extension) for n in range(len(files))]
-        prefix = file_key(table, partition, "", "").removesuffix(".")
+        prefix = _prefix(table, partition)
         self.delete(file.key for file in self.files(prefix) if file.key not in keys)
         for file, key in zip(files, keys, strict=True):
             self._copy(OWN_FOLDER + file.key, key)
@@ -78,6 +89,7 @@ class VendorFolder(Bucket):
         return stale
 
     def take(self, file: StagedFile, own_key: str) -> None:
+        """Copies one of the user's files into our own folder."""
         self._copy(file.key, OWN_FOLDER + own_key)
 
     def _copy(self, origin: str, key: str) -> None:

@@ -8,9 +8,9 @@ from migration_assets.load.batching import batches
 from migration_assets.load.cdc_compare import RowComparer
 from migration_assets.load.checksum_upgrade import upgrade_checksums
 from migration_assets.load.column_sums import compare_sums, summed_columns
-from migration_assets.load.driver import failure, rejected_rows_notices
+from migration_assets.load.driver import rejected_rows_notices
 from migration_assets.load.refresh import leftovers
-from migration_assets.load.tasks import Tasks
+from migration_assets.load.tasks import Tasks, failure
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.checksum import EMPTY, Checksum, by_partition

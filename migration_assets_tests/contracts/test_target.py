@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from migration_assets.config.yaml_file import read_yaml
-from migration_assets.load import replace as mirror
+from migration_assets.load.export import Exporter
 from migration_assets.migration import Migration
 from migration_assets.model.errors import SupersededError
 from migration_assets.model.table import TableName
@@ -169,7 +169,7 @@ def test_a_damaged_file_is_never_published(scenario, monkeypatch):
     # A sound file with as many rows, of which one differs.
     columns = "id, toDate32(day) AS day, note, amount + (id = 0) AS amount"
     rows = f"SELECT {columns} FROM $db.events WHERE toMonth(day) = 1 FORMAT Parquet"
-    altered, export = scenario.source.dump(scenario.expand(rows)), mirror.export
+    altered, export = scenario.source.dump(scenario.expand(rows)), Exporter.export
     bodies = {"202401": altered, "202402": altered[:-40]}
 
     def export_then_damage(*arguments):
@@ -179,7 +179,7 @@ def test_a_damaged_file_is_never_published(scenario, monkeypatch):
         return manifests
 
     scenario.configure({"name": "$db.events", "route": "parquet"})
-    monkeypatch.setattr(mirror, "export", export_then_damage)
+    monkeypatch.setattr(Exporter, "export", export_then_damage)
     failures = scenario.run(expect=1).json["failures"]
     messages = {key: failure["message"] for failure in failures for key in failure["partitions"]}
     assert "different values" in messages["202401"]

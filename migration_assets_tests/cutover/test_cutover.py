@@ -7,8 +7,8 @@ import pytest
 
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.cutover import seal as sealing
-from migration_assets.load.driver import Work, move
-from migration_assets.load.job import Request
+from migration_assets.load.driver import move
+from migration_assets.load.job import Request, Work
 from migration_assets.migration import Migration
 from migration_assets.model.hashing import short_hash
 from migration_assets.orchestration import cutover as orchestration
@@ -122,8 +122,8 @@ def test_a_run_that_is_under_way_is_fenced(scenario, monkeypatch, step):
     scenario.create_events(rows=2)
     scenario.configure({"name": "$db.*", "mode": "overwrite"})
     scenario.run()
-    monkeypatch.setattr("migration_assets.load.replace._Batch._pass_equal", lambda _: None)
-    monkeypatch.setattr("migration_assets.load.replace._Batch._is_published", lambda *_: False)
+    monkeypatch.setattr("migration_assets.load.replace.Replace._pass_equal", lambda _: None)
+    monkeypatch.setattr("migration_assets.load.replace.Replace._is_published", lambda *_: False)
     monkeypatch.setattr("migration_assets.load.refresh._tidy", lambda *_: None)
     before(monkeypatch, ClickHouseTable if step == "lock" else ClickHouseScratch, step, meanwhile)
 

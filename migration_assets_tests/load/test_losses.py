@@ -145,7 +145,7 @@ def test_a_queue_keeps_few_copies_and_they_go_after_a_week(rows, monkeypatch):
 @pytest.mark.parametrize(
     "key",
     ["toYYYYMM(day)", pytest.param("toYYYYMM(day) + 1", marks=SOAK)],
-    ids=["mirror", "regroup"],
+    ids=["mirror", "repartition"],
 )
 def test_values_in_a_column_of_the_target_stop_only_their_partition(either, key):
     either.create_events(rows=4)

@@ -1,11 +1,11 @@
-"""Target partitions that several source partitions feed."""
+"""Target partitions that several source partitions go into."""
 
 EVENTS = "SELECT * FROM $db.events"
 SYNC = "SETTINGS mutations_sync = 1"
 
 
 def by_hundreds(scenario, amount="Int64"):
-    """Months 1 to 3 feed partitions 0 to 2, and month 4 alone feeds partition 10."""
+    """Months 1 to 3 go into partitions 0 to 2, and month 4 alone into partition 10."""
     scenario.create_events()
     scenario.add_events(1000, 10, month=4)
     scenario.on_target(
@@ -40,13 +40,13 @@ def test_rows_that_move_to_another_target_partition_leave_the_old_one(scenario):
     scenario.assert_same(EVENTS)
 
 
-def test_asking_for_one_partition_publishes_all_that_feed_with_it(scenario):
+def test_asking_for_one_partition_publishes_all_that_share_its_targets(scenario):
     by_hundreds(scenario)
     scenario.run("--partition", "202401")
     scenario.assert_same(EVENTS)
 
 
-def test_a_bad_feeder_holds_back_only_the_partitions_that_it_feeds(scenario):
+def test_a_bad_source_partition_holds_back_only_its_own_targets(scenario):
     by_hundreds(scenario, amount="Int16")
     scenario.on_source(f"ALTER TABLE $db.events UPDATE amount = 99999 WHERE id = 0 {SYNC}")
     assert scenario.run(expect=1).total("failed") == 3
@@ -65,7 +65,7 @@ def test_a_corrupted_partition_is_found_and_rebuilt_though_its_exports_are_gone(
     scenario.assert_same(EVENTS)
 
 
-def test_a_vanished_feeder_keeps_its_rows_until_it_is_pruned(scenario):
+def test_a_vanished_source_partition_keeps_its_rows_until_it_is_pruned(scenario):
     by_hundreds(scenario)
     scenario.run()
     scenario.on_source("ALTER TABLE $db.events DROP PARTITION 202401")
@@ -80,7 +80,7 @@ def test_a_vanished_feeder_keeps_its_rows_until_it_is_pruned(scenario):
     scenario.verify()
 
 
-def test_several_tables_feed_one(scenario):
+def test_several_tables_go_into_one(scenario):
     for table in ("part_a", "part_b"):
         scenario.create_events(table)
     scenario.add_events(1000, 5, "part_b", month=4)

@@ -12,7 +12,7 @@ from migration_assets_tests.clickhouse.types.catalogue import TYPE_CASES
 from migration_assets_tests.sources.mysql.scenario import BY_WEEK, MySqlScenario
 
 EVENTS = "SELECT * FROM $db.events"
-SHAPED = {
+TRANSFORMED = {
     "name": "$db.events",
     "rename": {"note": "text"},
     "transform": {"text": "concat('#', text) -- a comment", "amount": "amount / 4"},
@@ -41,7 +41,7 @@ def corrupt(scenario, assignment, table="events"):
 )
 def test_computed_columns_are_loaded_checked_and_repaired(scenario, more):
     scenario.create_events()
-    scenario.configure(SHAPED | more)
+    scenario.configure(TRANSFORMED | more)
     scenario.run()
     scenario.assert_same(EXPECTED, EVENTS)
     assert scenario.verify().total("equal") == 3
@@ -80,7 +80,7 @@ def test_a_changed_expression_makes_every_partition_stale(scenario):
 @pytest.mark.soak
 def test_an_append_adds_only_new_rows_and_notices_a_corrupted_value(scenario):
     scenario.create_events()
-    scenario.configure(SHAPED | {"mode": "append"})
+    scenario.configure(TRANSFORMED | {"mode": "append"})
     scenario.run()
     scenario.add_events(300, 10, month=1)
     scenario.run()
@@ -90,7 +90,7 @@ def test_an_append_adds_only_new_rows_and_notices_a_corrupted_value(scenario):
     assert "copy is wrong" in scenario.verify(expect=1).text
 
     scenario.configure(
-        SHAPED | {"mode": "append", "add_columns": {"doubled": "amount", "origin": "''"}}
+        TRANSFORMED | {"mode": "append", "add_columns": {"doubled": "amount", "origin": "''"}}
     )
     assert "Put the settings back" in scenario.run(expect=1).text
     assert scenario.target_value("SELECT count() FROM $db.events") == 310
@@ -171,7 +171,7 @@ def test_a_transform_that_would_merge_rows_away_is_not_published(scenario):
 
 
 @pytest.mark.soak
-def test_every_type_passes_through_an_expression_and_can_be_set_aside(scenario):
+def test_every_type_passes_through_an_expression_and_can_be_rejected(scenario):
     # The order of such a value's paths in a dump depends on the part.
     cases = [case for case in TYPE_CASES if "max_dynamic_paths" not in case.type]
     groups = {f"t{n}": cases[n : n + 30] for n in range(0, len(cases), 30)}
@@ -227,7 +227,7 @@ def test_a_damaged_export_is_made_again_and_rejects_nothing(scenario, monkeypatc
         scenario.write_staged(key, scenario.read_staged(key)[:-20])
 
     scenario.create_events(rows=2)
-    scenario.configure(SHAPED | {"on_failed_batch": "isolate"})
+    scenario.configure(TRANSFORMED | {"on_failed_batch": "isolate"})
     monkeypatch.setattr(Exports, "write", damage)
     assert "rejected" not in scenario.run().text
     scenario.assert_same(EXPECTED, EVENTS)

@@ -162,7 +162,7 @@ def test_no_write_is_larger_than_the_batch(scenario):
     assert 250 <= largest["by_bytes"] <= 500
 
 
-def test_conflicts_within_a_load_stop_it_or_are_settled_in_the_source_s_order(scenario):
+def test_conflicts_within_a_load_stop_it_or_are_resolved_in_the_source_s_order(scenario):
     # Across two source partitions, and with one row twice.
     create_keyed(scenario, "(1,1,'a'), (2,1,'b'), (3,1,'c'), (4,2,'d'), (4,2,'d')", "id % 2")
     entry = KEYED | {"partition_by": "none"}

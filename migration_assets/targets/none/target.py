@@ -1,4 +1,4 @@
-"""The target interface over the exported files, which `status` watches and `verify` reads."""
+"""Presents exported files as a read-only target, which `status` watches and `verify` reads."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -78,11 +78,7 @@ class _ExportedTable(TableReader):
         self, ids: Collection[str] | None = None
     ) -> dict[ShardPartition, PartitionState]:
         found = self._target.shard_partitions([self._plan.target])[self._plan.target.name]
-        return {
-            shard_partition: state
-            for shard_partition, state in found.items()
-            if ids is None or shard_partition.partition in ids
-        }
+        return {place: found[place] for place in found if ids is None or place.partition in ids}
 
     def checksums(
         self, fields: Sequence[Field], ids: Collection[str], *, instant: int | None = None

@@ -18,7 +18,7 @@ from migration_assets_tests.load.faults.worker import Trap, Worker
 MODES = ["mirror", "overwrite", "append"]
 FAULTS = ["worker", "source", "target", "s3", "lost reply", "two runs", "state folder"]
 # Each table's partition key on the target.
-TABLES = {"aligned": "toYYYYMM(day)", "regrouped": "id % 2"}
+TABLES = {"aligned": "toYYYYMM(day)", "repartitioned": "id % 2"}
 # Any request, or one of the kinds around a publish, and how many of each a run surely makes.
 MOMENTS = [
     ("", 70),
@@ -60,7 +60,9 @@ class Ordeal:
     def states(self, rows_of):
         # Append publishes by source partition, so there the source's key is the unit.
         keys = (
-            {**TABLES, "regrouped": "(id % 2, toYYYYMM(day))"} if self.mode == "append" else TABLES
+            {**TABLES, "repartitioned": "(id % 2, toYYYYMM(day))"}
+            if self.mode == "append"
+            else TABLES
         )
         return {
             (table, *row)
@@ -76,7 +78,7 @@ class Ordeal:
         url = f"http://127.0.0.1:{self.relay.server_address[1]}/{self.scenario.s3.bucket}/{self.scenario.db}"
         entries = [
             {"name": "$db.aligned", "route": self.rng.choice(routes)},
-            {"name": "$db.regrouped"},
+            {"name": "$db.repartitioned"},
         ]
         self.scenario.configure(
             *({**entry, "mode": self.mode} for entry in entries), staging={"url": url}

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from migration_assets.model.partition import Part, PartChange
-from migration_assets.targets.bytehouse.parcel import ByteHousePendingAppend
-from migration_assets.targets.bytehouse.partition_values import PartitionValues
+from migration_assets.targets.bytehouse.live import PartitionValues
+from migration_assets.targets.bytehouse.scratch import ByteHousePendingAppend
 from migration_assets_tests.load.faults.relay import Relay
 from migration_assets_tests.sources.mysql_rows.scenario import RowScenario
 
@@ -16,7 +16,7 @@ SWAP = r"ALTER TABLE \S+`events` REPLACE PARTITION ID '(\w+)' FROM ([^\s,]+)"
 MOVE = r"ALTER TABLE (\S+) MOVE PARTITION .*`events`"
 LOADERS = {
     "mirror": {},
-    "regroup": {"partition_by": "toYear(day)"},
+    "repartition": {"partition_by": "toYear(day)"},
     "append in place": {"mode": "append", "unique_key": ["id", "day"], "on_conflict": "replace"},
 }
 
