@@ -136,9 +136,6 @@ def with_renamed_columns(table: Table, names: Mapping[str, str]) -> Table:
     return replace(table, columns=columns, elements=elements, ttl=rename_columns(table.ttl, names))
 
 
-renamed_element = rename_columns
-
-
 def same_item(item: Item, left: str, right: str) -> bool:
     """Returns whether two texts of an item mean the same, however they are spelled."""
     if left == right or item.kind is Kind.COMMENT:

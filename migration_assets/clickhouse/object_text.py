@@ -6,8 +6,6 @@ from itertools import pairwise
 
 from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.sql_text import Token, tokens, unquote
-from migration_assets.clickhouse.sql_text import spelling as spelling  # noqa: PLC0414
-from migration_assets.clickhouse.system_tables import read_functions as read_functions  # noqa: PLC0414
 from migration_assets.model.table import TableName
 
 HIDDEN = "[HIDDEN]"

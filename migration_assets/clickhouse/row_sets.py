@@ -55,10 +55,6 @@ class PickedRow:
     hashes: dict[str, int]
     texts: dict[str, Text]
 
-    @property
-    def digests(self) -> dict[str, int]:
-        return self.hashes
-
 
 @dataclass(frozen=True, kw_only=True)
 class RowSet:
