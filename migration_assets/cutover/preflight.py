@@ -194,15 +194,21 @@ class NarrowerColumns(LateCheck):
 
     def findings(self) -> Iterator[Finding]:
         for plan in self.inspection.plans:
-            held = {column.name: column.type for column in plan.target.columns}
-            for name, kind in plan.written:
-                if name in held and type_change(kind, held[name]) == "narrows":
+            # An insert may pass through the Distributed table, and end on any shard.
+            tables = [plan.target, *(peer for _, peer in plan.target.peers)]
+            written, found = dict(plan.written), dict[str, Finding]()
+            for table, column in ((own, c) for own in tables for c in own.columns):
+                name, kind = column.name, written.get(column.name, column.type)
+                if kind != column.type and type_change(kind, column.type) == "narrows":
                     message = (
-                        f"Column {name} of {plan.target.name} is {held[name]}, which cannot hold "
+                        f"Column {name} of {table.stored_in} is {column.type}, which cannot hold "
                         f"every value of the source's {kind}."
                     )
-                    remedy = _alter_or_accept(plan, f"MODIFY COLUMN {identifier(name)} {kind}")
-                    yield Check.DEFINITION.obstacle(plan.name, message, remedy, item=f"type.{name}")
+                    change = f"MODIFY COLUMN {identifier(name)} {kind}"
+                    remedy, item = _alter_or_accept(plan, table, change), f"type.{name}"
+                    obstacle = Check.DEFINITION.obstacle(plan.name, message, remedy, item=item)
+                    found.setdefault(name, obstacle)
+            yield from found.values()
 
 
 class InsertDeduplication(LateCheck):
@@ -219,8 +225,8 @@ class InsertDeduplication(LateCheck):
                     f"{_WINDOW} of {plan.target.name} is {target} on the target and {source} on "
                     "the source, so a repeated insert would have another effect there."
                 )
-                remedy = _alter_or_accept(plan, f"MODIFY SETTING {_WINDOW} = {source}")
-                item = f"setting.{_WINDOW}"
+                change = f"MODIFY SETTING {_WINDOW} = {source}"
+                remedy, item = _alter_or_accept(plan, plan.target, change), f"setting.{_WINDOW}"
                 yield Check.DEFINITION.obstacle(plan.name, message, remedy, item=item)
 
 
@@ -299,9 +305,9 @@ def _has_window(table: Table) -> bool:
     return is_clickhouse and table.engine.has_parts and not table.engine.replicated
 
 
-def _alter_or_accept(plan: TablePlan, change: str) -> str:
+def _alter_or_accept(plan: TablePlan, table: Table, change: str) -> str:
     where = "every node of the target" if plan.target.cluster else "the target"
-    statement = f"ALTER TABLE {identifier(*plan.target.stored_in)} {change}"
+    statement = f"ALTER TABLE {identifier(*table.stored_in)} {change}"
     return f"If that is meant, accept this obstacle. Otherwise run on {where}: {statement}"
 
 

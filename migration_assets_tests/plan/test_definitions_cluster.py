@@ -47,3 +47,7 @@ def test_all_shards_follow_and_one_that_differs_is_reported(make_scenario, shard
     shards[1].execute(scenario.expand("ALTER TABLE $db.t_local MODIFY TTL d + INTERVAL 9 YEAR"))
     shards[1].execute(scenario.expand("ALTER TABLE $db.t MODIFY COLUMN x DEFAULT 4"))
     assert sorted(differences(scenario)) == ["nodes.default.x", "nodes.ttl"]
+
+    shards[1].execute(scenario.expand("ALTER TABLE $db.t MODIFY COLUMN x UInt8"))
+    obstacles = scenario.cli("report", "--json", expect=1).json["obstacles"]
+    assert f"definition:{scenario.db}.t:type.x" in [obstacle["id"] for obstacle in obstacles]
