@@ -111,7 +111,6 @@ def test_a_transformed_partition_key_moves_rows_between_partitions(scenario):
     assert "203001" in scenario.verify(expect=1).text
 
 
-@pytest.mark.soak
 def test_a_partition_that_fails_holds_back_those_that_its_rows_would_join(scenario):
     scenario.create_events(rows=4)
     moved = "toDate('2025-01-01') + throwIf(id = 3)"
@@ -120,7 +119,6 @@ def test_a_partition_that_fails_holds_back_those_that_its_rows_would_join(scenar
     assert scenario.target_value("SELECT count() FROM $db.events") == 0
 
 
-@pytest.mark.soak
 def test_tables_that_share_a_target_keep_their_own_expressions(scenario):
     for name in "ab":
         scenario.create_events(name, rows=6)
@@ -136,7 +134,6 @@ def test_tables_that_share_a_target_keep_their_own_expressions(scenario):
     assert rows == [("a", 7), ("b", 6)]
 
 
-@pytest.mark.soak
 def test_rows_that_expire_on_the_target_are_no_difference(scenario):
     scenario.on_source(
         "CREATE TABLE $db.events (id UInt8, age UInt8) ENGINE = MergeTree ORDER BY id",
@@ -163,7 +160,6 @@ def test_an_expression_that_throws_names_the_column_and_the_value(scenario):
     assert not any(b"a-salt" in scenario.read_staged(key) for key in scenario.staged())
 
 
-@pytest.mark.soak
 def test_a_transform_that_would_merge_rows_away_is_not_published(scenario):
     scenario.create_events(rows=12, engine="ReplacingMergeTree")
     scenario.configure({"name": "$db.events", "transform": {"id": "intDiv(id, 2)"}})
@@ -196,7 +192,6 @@ def test_every_type_passes_through_an_expression_and_can_be_rejected(scenario):
         assert_same_values(scenario, table, group)
 
 
-@pytest.mark.soak
 def test_an_expression_reads_odd_names_and_the_source_s_time_zone(make_scenario, tmp_path):
     with ClickHouseServer(tmp_path / "far", timezone="Asia/Tokyo") as far:
         scenario = make_scenario(source=far)
@@ -216,7 +211,6 @@ def test_an_expression_reads_odd_names_and_the_source_s_time_zone(make_scenario,
         assert scenario.run().total("moved") == 0
 
 
-@pytest.mark.soak
 def test_a_damaged_export_is_made_again_and_rejects_nothing(scenario, monkeypatch):
     write = Exports.write
 

@@ -132,7 +132,6 @@ def test_a_failed_batch_can_be_rejected_whole(scenario):
     scenario.verify()
 
 
-@pytest.mark.soak
 def test_an_append_delivers_a_rejected_row_once_it_is_corrected(scenario):
     create_numbers(scenario, 8, [2, 5])
     scenario.configure(ISOLATE | {"mode": "append"}, target={"user": "least_writer"})
@@ -185,7 +184,6 @@ def test_conflicts_within_a_load_stop_it_or_are_resolved_in_the_source_s_order(s
     scenario.verify(expect=1)
 
 
-@pytest.mark.soak
 def test_a_null_key_conflicts_with_nothing(scenario):
     create_keyed(scenario, "(1,0,'a'), (2,0,'b'), (3,1,'c'), (4,1,'d')")
     scenario.configure(KEYED | {"transform": {"k": "nullIf(k, 0)"}, "on_conflict": "keep"})
@@ -197,7 +195,7 @@ def test_a_null_key_conflicts_with_nothing(scenario):
 @pytest.mark.parametrize(
     ("policy", "kept"),
     [
-        pytest.param("error", "xy", marks=pytest.mark.soak),
+        ("error", "xy"),
         pytest.param("keep", "bexy", marks=pytest.mark.soak),
         ("replace", "adey"),
     ],
@@ -339,7 +337,6 @@ def test_statements_run_around_each_due_partition_and_again_after_a_failure(scen
     assert run()[1] == []
 
 
-@pytest.mark.soak
 def test_a_statement_before_can_clear_the_way_and_its_failure_writes_nothing(scenario):
     scenario.create_events("t", rows=2)
     scenario.on_target(
@@ -357,7 +354,6 @@ def test_a_statement_before_can_clear_the_way_and_its_failure_writes_nothing(sce
     scenario.assert_same(ROWS)
 
 
-@pytest.mark.soak
 def test_partitions_that_are_published_together_wait_for_each_other_s_statements(scenario):
     scenario.create_events("t", rows=6)
     entry = {"name": "$db.t", "partition_by": "none"}
@@ -366,7 +362,6 @@ def test_partitions_that_are_published_together_wait_for_each_other_s_statements
     assert scenario.target_value("SELECT count() FROM $db.t") == 0
 
 
-@pytest.mark.soak
 def test_each_maxcompute_partition_has_its_own_business_date_and_bad_rows(make_scenario):
     with StandIn() as service:
         scenario = make_scenario(MaxComputeScenario, source=service)
@@ -400,7 +395,6 @@ def test_a_parameter_stays_data_wherever_it_stands(target):
         filled("SELECT $$ ${p} $$", moment, {"p": "$$"})
 
 
-@pytest.mark.soak
 def test_bytehouse_runs_statements_and_refuses_the_other_controls(make_scenario, tenant):
     scenario = make_scenario(target=tenant)
     for name in "tu":
