@@ -5,12 +5,11 @@ is a `WritableTarget`: its `LiveTable` gives a `PartitionLock`, whose `Scratch` 
 checked and published.
 """
 
-# ruff: noqa: PLC0414
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import ClassVar, Self
 
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.checksum import Checksum
@@ -22,26 +21,10 @@ from migration_assets.model.partition import PartitionState, Parts, ShardPartiti
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
 
-if TYPE_CHECKING:
-    from migration_assets.targets.capabilities import ChangeApplier as ChangeApplier
-    from migration_assets.targets.capabilities import ObjectHost as ObjectHost
-    from migration_assets.targets.capabilities import Present as Present
-    from migration_assets.targets.capabilities import SealStore
-    from migration_assets.targets.capabilities import Transformer as Transformer
-
-
-def __getattr__(name: str) -> Any:
-    """Serves the callers that do not use `capabilities.py` yet."""
-    if name not in ("ChangeApplier", "ObjectHost", "Present", "SealStore", "Transformer"):
-        raise AttributeError(name)
-    from migration_assets.targets import capabilities
-
-    return getattr(capabilities, name)
-
-
 # The non-empty partitions of a table, on each shard.
 States = dict[ShardPartition, PartitionState]
-Listing = Mapping[ShardPartition, PartitionState]
+# Such a listing from earlier, which is only read.
+SeenStates = Mapping[ShardPartition, PartitionState]
 
 
 @dataclass(frozen=True)
@@ -140,7 +123,7 @@ class Target(ABC):
         """Lists the non-empty partitions of many tables, cheaply enough for polling."""
 
     @abstractmethod
-    def open(self, plan: TablePlan) -> Any:
+    def open(self, plan: TablePlan) -> TableReader:
         """Returns the plan's target table."""
 
     @abstractmethod
@@ -170,33 +153,6 @@ class Target(ABC):
     def differences(self, source: Table, target: Table) -> list[str]:
         """Says, for `plan`, how the table behaves otherwise here."""
         return []
-
-    # For the callers that do not use `capabilities.py` yet.
-    def change_applier(self) -> "ChangeApplier":
-        return __getattr__("ChangeApplier").of(self)  # type: ignore[no-any-return]
-
-    def transformer(self) -> "Transformer":
-        return __getattr__("Transformer").of(self)  # type: ignore[no-any-return]
-
-    def objects(self) -> "ObjectHost | None":
-        return __getattr__("ObjectHost").optional(self)  # type: ignore[no-any-return]
-
-    def seal_tables(self) -> "SealStore":
-        return __getattr__("SealStore").of(self)  # type: ignore[no-any-return]
-
-    def content_hashes(self, tables: Collection[Table]) -> Any:
-        return {}
-
-    def sweep(self, tables: Collection[Table], *, copies: bool = False) -> None:
-        return None
-
-    def parse_sql(self, sql: str) -> None:
-        if not isinstance(self, WritableTarget):
-            raise UsageError("before_sql and after_sql need a target.")
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 class PendingAppend(ABC):
@@ -259,18 +215,11 @@ class Scratch(ABC):
         """Lists the non-empty partitions. Raises if it no longer shows rows that it has shown."""
 
     @abstractmethod
-    def publish(self, staged: Listing, live: Listing) -> None:
+    def publish(self, staged: SeenStates, live: SeenStates) -> None:
         """Replaces each staged partition atomically, and empties the other live ones.
 
-        Both listings are as last seen. Call it through `load/publish.py`, which reads back.
+        Call it through `load/publish.py`, which reads back.
         """
-
-    def seal(self) -> PendingAppend:
-        return self.mark_pending()  # type: ignore[no-any-return]
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 class PartitionLock(ABC):
@@ -324,13 +273,6 @@ class LiveTable(TableReader):
     ) -> tuple[Parts, Parts]:
         """Lists the parts of the live table and of the staged one, if they have hashes."""
         return {}, {}
-
-    def publisher(self) -> Self:
-        return self
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 class WritableTarget(Target, Capability):

@@ -7,7 +7,6 @@
 from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_sets import RowSet
@@ -166,9 +165,6 @@ class Transformer(Capability):
         Under `mode: append` the live rows count too. Those that are to be replaced are written,
         and stay where they are.
         """
-
-    def settle_conflicts(self, *arguments: Any) -> dict[str, RejectedRows]:
-        return self.resolve_conflicts(*arguments)
 
     @abstractmethod
     def merge(self, plan: TablePlan, merged: Scratch, pending_append: PendingAppend) -> None:

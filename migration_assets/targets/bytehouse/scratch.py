@@ -10,7 +10,7 @@ from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.manifest import Field, Manifest
 from migration_assets.model.partition import ShardPartition
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Listing
+from migration_assets.targets.base import SeenStates
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, unique_key
 from migration_assets.targets.bytehouse.live import ByteHousePlacement
 from migration_assets.targets.clickhouse_family.append import FamilyPendingAppend, rows_among
@@ -75,7 +75,7 @@ class ByteHouseScratch(FamilyScratch):
         )
         return {ShardPartition(partition, 0): Checksum(*sums) for partition, *sums in rows}
 
-    def publish(self, staged: Listing, live: Listing) -> None:
+    def publish(self, staged: SeenStates, live: SeenStates) -> None:
         """Reads this table even to empty a partition, so it fails once a newer run drops it."""
         placement, ids = self._placement, ids_of([*staged, *live])
         table, insert = placement.table, f"INSERT OVERWRITE TABLE {identifier(*placement.live)}"
@@ -115,7 +115,7 @@ class ByteHouseScratch(FamilyScratch):
         if keys:
             self._placement.copy(f"INSERT INTO {self.sql_name}", origin, ids_of(keys), self.token)
 
-    def _guard(self, ids: Collection[str], staged: Listing, live: Listing) -> str:
+    def _guard(self, ids: Collection[str], staged: SeenStates, live: SeenStates) -> str:
         """Returns a condition that fails its statement if either table is not as last seen."""
         known = " OR ".join(
             f"(_partition_id = {literal(key.partition)} AND {_LAST_INSERT} <= {state.blocks[1]})"

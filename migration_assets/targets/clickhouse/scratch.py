@@ -12,7 +12,7 @@ from migration_assets.model.manifest import Manifest, Route
 from migration_assets.model.partition import ShardPartition
 from migration_assets.model.plan import Mode
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Listing, Scratch
+from migration_assets.targets.base import Scratch, SeenStates
 from migration_assets.targets.clickhouse_family.append import FamilyPendingAppend
 from migration_assets.targets.clickhouse_family.scratch import FamilyScratch, blaming_the_export
 
@@ -65,7 +65,7 @@ class ClickHouseScratch(FamilyScratch):
                 self._restore(manifest)
         super().load([manifest for manifest in manifests if manifest.route is not Route.PARTS])
 
-    def publish(self, staged: Listing, live: Listing) -> None:
+    def publish(self, staged: SeenStates, live: SeenStates) -> None:
         if self._placement.table.engine.has_parts:
             self._replace(self._placement.live, self.name, staged, live)
             return
