@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, FilePath, SecretStr, model_validator
 
-from migration_assets.config.servers import Address, Host, Limits, split_host
+from migration_assets.config.servers import Address, Host, Limits, ServerLimits, split_host
 from migration_assets.config.settings import SourceSettings
 from migration_assets.config.values import AnyCase, OneOrMany, Secret, TableOptions
 from migration_assets.sources.sql.database import OutOfRangeDates, ZeroDates
@@ -68,9 +68,7 @@ class MySqlSettings(SourceSettings):
     ca_file: FilePath | None = Field(
         default=None, description="The authority to trust. Implies `secure: true`."
     )
-    limits: Limits = Field(
-        default=Limits(), description="Caps on what the migration may take from each server."
-    )
+    limits: ServerLimits = Limits()
 
     @model_validator(mode="after")
     def _can_be_honoured(self) -> Self:
