@@ -1,7 +1,4 @@
-"""Applies TTLs to both sides at one instant, since each server applies its own when it likes.
-
-A TTL that only the target has is not applied, unless the file asks for it: what it removes is lost.
-"""
+"""Applies TTLs to both sides at one instant, since each server applies its own when it likes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +20,11 @@ class Unexpired:
 
 
 def unexpired(plan: TablePlan, values: dict[str, Value], instant: int | None) -> Unexpired:
-    """Rewrites `values`, by target column name, as they read once all that is due has expired."""
+    """Rewrites `values`, by target column name, as they read once all that is due has expired.
+
+    Each server applies TTLs when it likes, so both sides are read as of one instant. A TTL that
+    only the target has is not applied, unless the file asks for it: what it removes is lost.
+    """
     if instant is None:
         return Unexpired(values, ())
     blanked, conditions = dict(values), []
