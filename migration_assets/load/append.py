@@ -158,8 +158,8 @@ class Append(Strategy):
         if delivery is None:
             raise MigrationError(
                 f"An append that was cut short left the table {pending.token}_sealed on the "
-                "target, and the staging folder no longer says what it is. Restore the folder's "
-                "receipts."
+                "target, and the staging folder no longer says what it is. Restore the files "
+                "under receipts/."
             )
         lineage = delivery.lineage
         export, plan = self.table.export_of(lineage), self.table.plan_for(lineage)
@@ -222,9 +222,9 @@ class Append(Strategy):
         if RowReader.of(table.live).rows_present(self._manifest, receiving, instant=None)[1].rows:
             raise MigrationError(
                 "Some of these rows were appended before and would arrive twice: the staging "
-                "folder has lost its receipts, or the source has a new partition key. Restore the "
-                "receipts, or drop the target partitions that hold the rows: "
-                f"{', '.join(sorted(receiving))}."
+                "folder has lost its commit records, or the source has a new partition key. "
+                "Restore the files under receipts/, or drop the target partitions that hold the "
+                f"rows: {', '.join(sorted(receiving))}."
             )
 
 

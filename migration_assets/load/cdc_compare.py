@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from migration_assets.load.ownership import compare_with_commit
 from migration_assets.model.cdc import ChangedKeys, Sums
-from migration_assets.model.checksum import EMPTY, Checksum
+from migration_assets.model.checksum import Checksum
 from migration_assets.model.commit_record import CommitRecord
 from migration_assets.model.errors import BadExportError
 from migration_assets.model.outcome import Comparison, Verified
@@ -32,8 +33,9 @@ class RowComparer:
     def with_commit(self, partition: Partition) -> Verified:
         """Compares the target with its commit record, for a table that skips some changes."""
         for _ in range(_MOST_TRIES):
-            commit, found = self._commit(partition), self._live(partition).written
-            comparison = Comparison(commit.checksum if commit else EMPTY, found)
+            commit = self._commit(partition)
+            found = self.change_applier.sums(self.plan, [partition.id])
+            comparison = compare_with_commit(commit, {at: found[at].written for at in found})
             if comparison.equal or self._is_still(partition, commit):
                 break
         if not comparison.equal:
