@@ -50,7 +50,17 @@ def commands() -> None:
     """
 
 
-@commands.command()
+class _ListingUrls(click.Command):
+    """A command whose help ends with the URL forms that the connectors declare."""
+
+    def format_epilog(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        from migration_assets.config.first_file import ROLES, url_examples
+
+        with formatter.section("URLs"):
+            formatter.write_dl([(f"--{role}", url_examples(role)) for role in ROLES])
+
+
+@commands.command(cls=_ListingUrls)
 @click.argument("file", type=click.Path(path_type=Path))
 @click.option("--source", metavar="URL", help="Where the tables are.")
 @click.option("--staging", metavar="URL", help="The S3 folder that the files pass through.")
@@ -58,15 +68,6 @@ def commands() -> None:
 @options.table
 def init(**own: Any) -> int:
     """Connect, list what is there, and write a new FILE. Asks for a URL that is left out.
-
-    \b
-      --source   clickhouse://USER@HOST:PORT
-                 mysql://USER@HOST:PORT
-                 maxcompute://PROJECT?endpoint=URL
-      --staging  s3://BUCKET/DIR
-                 http://HOST:PORT/BUCKET/DIR
-      --target   clickhouse://USER@HOST:PORT
-                 bytehouse://HOST
 
     Further keys may follow a URL, as in ?secure=true&cluster=main. Secrets never do. They come
     from these environment variables, and FILE refers to them by name:

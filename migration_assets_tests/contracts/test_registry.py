@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from migration_assets.cli.main import invoke
 from migration_assets.config.first_file import Findings, first_file, read_url, url_examples
 from migration_assets.config.reference import generated_files
 from migration_assets.config.yaml_file import parse_yaml
@@ -65,6 +66,11 @@ def test_init_knows_its_url_its_secret_and_its_hints(monkeypatch):
     assert (source.name, source.password.get_secret_value()) == ("store", "sesame")
     assert "month_column: day" in text
     assert url_examples("source").endswith(" or toy://NAME?folder=PATH")
+
+
+def test_the_help_of_init_lists_its_url(capsys):
+    assert invoke(["init", "--help"]) == 0
+    assert "toy://NAME?folder=PATH" in capsys.readouterr().out
 
 
 def test_the_reference_and_the_schema_have_its_keys():
