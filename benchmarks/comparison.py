@@ -6,7 +6,7 @@ from collections.abc import Callable
 import click
 
 from benchmarks.rig import Rig
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 
 

@@ -12,7 +12,7 @@ from benchmarks.command import run_migration
 from benchmarks.comparison import partition_ids, row_hash_sum
 from benchmarks.figures import Timing, medians, timed
 from benchmarks.rig import Rig, fresh_rig
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 
 RECIPE = "vendor recipe"

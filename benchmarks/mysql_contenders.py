@@ -12,7 +12,7 @@ import click
 from benchmarks.command import run_migration
 from benchmarks.mysql_data import COLUMNS, KEY, TABLE
 from benchmarks.rig import CACHE, Rig
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.sandbox.server import LOCAL_ONLY
 
 _DLT_PYTHON = CACHE / "dlt" / "bin" / "python"

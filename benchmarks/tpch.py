@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.programs import TPCHGEN
 from benchmarks.tpch_tables import TABLES
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 
 

@@ -25,7 +25,7 @@ from migration_assets.config.yaml_file import BadFileError, parse_yaml
 from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError, MigrationError, UsageError
 from migration_assets.model.table import TableName
-from migration_assets.overview.preview import Preview, SourceOverview, look_around
+from migration_assets.overview.preview import Preview, SourceOverview, preview_first_run
 
 _MOST_SHOWN = 50
 # Asked for on a terminal. The other secrets are rarely needed.
@@ -111,7 +111,7 @@ def _with_set_variables(section: UrlSection) -> UrlSection:
 def _survey(draft: str, file: Path, *, strict: bool) -> SourceOverview:
     migration = Migration(parse_yaml(draft.encode(), file))
     try:
-        return look_around(migration, strict=strict)
+        return preview_first_run(migration, strict=strict)
     finally:
         migration.cancel()
 

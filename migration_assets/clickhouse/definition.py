@@ -1,18 +1,23 @@
 """Reads a table's CREATE statement into its model, and writes the statement from it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.canonical import canonical, same_sql
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import (
     first_brackets,
     key_items,
+    rename_columns,
     split_clauses,
     split_list,
     tokens,
     unquote,
 )
+from migration_assets.clickhouse.types import pin_time_zone
+from migration_assets.model.cdc import OWN_COLUMNS
+from migration_assets.model.definitions import ELEMENT_KINDS, Item, Kind
 from migration_assets.model.table import Column, Engine, Table, TableName
 
 _TABLE_CLAUSES = ("PARTITION BY", "PRIMARY KEY", "ORDER BY", "SAMPLE BY", "TTL", "SETTINGS")
@@ -153,3 +158,183 @@ def create_sql(table: Table, engine: str) -> str:
     elements = ",\n    ".join([*map(column_sql, table.columns), *table.elements])
     name = identifier(*table.stored_in)
     return f"CREATE TABLE IF NOT EXISTS {name}\n(\n    {elements}\n)\n{storage_sql(table, engine)}"
+
+
+_ZONED_TYPE = re.compile(r"(DateTime(?:\(|64\(\d+, ))('[^']*')")
+_CANONICAL_TTL = re.compile(r"plus\((.*),tointerval([a-z]+)\((\d+)\)\)")
+_DAY = 86_400
+# The fewest and the most seconds in each unit.
+_SECONDS = {
+    "second": (1, 1),
+    "minute": (60, 60),
+    "hour": (3600, 3600),
+    "day": (_DAY, _DAY),
+    "week": (7 * _DAY, 7 * _DAY),
+    "month": (28 * _DAY, 31 * _DAY),
+    "quarter": (89 * _DAY, 92 * _DAY),
+    "year": (365 * _DAY, 366 * _DAY),
+}
+
+
+def items_of(table: Table) -> dict[Item, str]:
+    """Returns the text of each of the table's items. Times with no zone get the server's."""
+    items = {Item(Kind.TTL): table.ttl, Item(Kind.COMMENT): table.comment}
+    copied = (column.name for column in table.stored_columns if column.name not in OWN_COLUMNS)
+    items[Item(Kind.COLUMN_ORDER)] = ", ".join(map(identifier, copied))
+    for column in table.columns:
+        name, clause = column.name, f"{column.default_kind} {column.default}".strip()
+        items[Item(Kind.COMMENT, name)] = column.comment
+        if not column.is_stored:
+            items[Item(Kind.COLUMN, name)] = f"{_pinned(column, table)} {clause}"
+            continue
+        items[Item(Kind.DEFAULT, name)] = clause
+        items[Item(Kind.TTL, name)] = column.ttl
+        items[Item(Kind.CODEC, name)] = column.storage and _storage_clauses(column)[0]
+        if "DateTime" in column.type:
+            zones = (match[2] for match in _ZONED_TYPE.finditer(_pinned(column, table)))
+            items[Item(Kind.TIME_ZONE, name)] = ", ".join(zones)
+    items |= {item: body for item, body in map(_element, table.elements) if item}
+    return {item: text for item, text in items.items() if text}
+
+
+def with_item(table: Table, item: Item, text: str, wanted: Table) -> Table:
+    """Returns the table with one item as `wanted` has it, which is `text`."""
+    if item.kind in ELEMENT_KINDS:
+        others = [element for element in table.elements if _element(element)[0] != item]
+        return replace(table, elements=(*others, *[element_sql(item, text)] * bool(text)))
+    if item.kind is Kind.COLUMN_ORDER:
+        return replace(table, columns=_reordered(table, text)[0])
+    if not item.name:
+        return replace(table, ttl=text) if item.kind is Kind.TTL else replace(table, comment=text)
+    old, new = table.column(item.name), wanted.column(item.name)
+    if not (old and new):
+        others_columns = [column for column in table.columns if column is not old]
+        return replace(table, columns=(*others_columns, *filter(None, [new])))
+    if item.kind is Kind.TIME_ZONE:
+        zones = iter(text.split(", "))
+        kind = _ZONED_TYPE.sub(lambda match: match[1] + next(zones), _pinned(old, table))
+        column = replace(old, type=new.type if _pinned(new, table) == kind else kind)
+    else:
+        statistics = _storage_clauses(old)[1]
+        with_default = replace(old, default_kind=new.default_kind, default=new.default)
+        column = {
+            Kind.COLUMN: replace(with_default, type=new.type),
+            Kind.DEFAULT: with_default,
+            Kind.TTL: replace(old, ttl=text),
+            Kind.CODEC: replace(old, storage=f"{text} {statistics}".strip()),
+            Kind.COMMENT: replace(old, comment=text),
+        }[item.kind]
+    return replace(table, columns=tuple(column if c is old else c for c in table.columns))
+
+
+def column_moves(table: Table, order: str) -> list[tuple[Column, str]]:
+    """Lists each column to move for this order, with the name of any that it then follows."""
+    return _reordered(table, order)[1]
+
+
+def _reordered(table: Table, order: str) -> tuple[tuple[Column, ...], list[tuple[Column, str]]]:
+    columns, moves = list(table.columns), []
+    wanted = list(filter(None, map(table.column, column_names(order))))
+    for position, column in enumerate(wanted):
+        if [own for own in columns if own in wanted][position] is not column:
+            columns.remove(column)
+            previous = wanted[position - 1] if position else None
+            columns.insert(columns.index(previous) + 1 if previous else 0, column)
+            moves.append((column, previous.name if previous else ""))
+    return tuple(columns), moves
+
+
+def column_names(order: str) -> list[str]:
+    """Reads the names from the text of a column order."""
+    return list(map(unquote, split_list(order)))
+
+
+def same_order(left: Sequence[str], right: Sequence[str]) -> bool:
+    """Returns whether the names that both lists have come in the same order."""
+    common = set(left) & set(right)
+    return [name for name in left if name in common] == [name for name in right if name in common]
+
+
+def element_sql(item: Item, text: str) -> str:
+    """Writes the declaration of an index, a projection or a constraint."""
+    return f"{item.kind.upper()} {identifier(item.name)} {text}"
+
+
+def with_renamed_columns(table: Table, names: Mapping[str, str]) -> Table:
+    """Returns the table as RENAME COLUMN leaves it, apart from its keys."""
+    if not names:
+        return table
+    columns = tuple(
+        replace(
+            column,
+            name=names.get(column.name, column.name),
+            default=rename_columns(column.default, names),
+            ttl=rename_columns(column.ttl, names),
+        )
+        for column in table.columns
+    )
+    elements = tuple(rename_columns(element, names) for element in table.elements)
+    return replace(table, columns=columns, elements=elements, ttl=rename_columns(table.ttl, names))
+
+
+def same_item(item: Item, left: str, right: str) -> bool:
+    """Returns whether two texts of an item mean the same, however they are spelled."""
+    if left == right or item.kind is Kind.COMMENT:
+        return left == right
+    if item.kind is Kind.COLUMN_ORDER:
+        return same_order(column_names(left), column_names(right))
+    if item == Item(Kind.TTL):
+        return sorted(map(_rule_text, ttl_rules(left))) == sorted(map(_rule_text, ttl_rules(right)))
+    if item.kind in (Kind.DEFAULT, Kind.COLUMN):
+        keywords = ("DEFAULT", "MATERIALIZED", "ALIAS", "EPHEMERAL")
+        ours, theirs = (split_clauses(f"_ {text}", keywords) for text in (left, right))
+        return ours.keys() == theirs.keys() and all(same_sql(ours[k], theirs[k]) for k in ours)
+    return same_sql(left, right)
+
+
+def expires_no_sooner(new: str, old: str) -> bool:
+    """Returns whether the TTL `new` is sure to keep every row or value that `old` keeps."""
+    earlier = [rule for rule in ttl_rules(old) if rule.removes_rows]
+    return all(
+        any(_is_no_sooner(rule, other) for other in earlier)
+        for rule in ttl_rules(new)
+        if rule.removes_rows
+    )
+
+
+def _is_no_sooner(new: TtlRule, old: TtlRule) -> bool:
+    if _rule_text(new) == _rule_text(old):
+        return True
+    ours, theirs = (_CANONICAL_TTL.fullmatch(canonical(rule.expires_at)) for rule in (new, old))
+    if not (ours and theirs and ours[1] == theirs[1] and {ours[2], theirs[2]} <= _SECONDS.keys()):
+        return False
+    if new.rolls_up or old.rolls_up or not same_sql(new.condition, old.condition):
+        return False
+    if ours[2] == theirs[2]:
+        return int(ours[3]) >= int(theirs[3])
+    return int(ours[3]) * _SECONDS[ours[2]][0] >= int(theirs[3]) * _SECONDS[theirs[2]][1]
+
+
+def _rule_text(rule: TtlRule) -> str:
+    """Spells a rule canonically. DELETE is the default action, which servers do not print."""
+    if rule.removes_rows and not rule.rolls_up:
+        return canonical(f"{rule.expires_at}\nWHERE {rule.condition or 1}")
+    return canonical(rule.text)
+
+
+def _element(element: str) -> tuple[Item | None, str]:
+    """Splits an element into its item and the rest. A unique key, for one, is no item."""
+    keyword, name = tokens(element)[:2]
+    if keyword.text.lower() not in ELEMENT_KINDS:
+        return None, element
+    return Item(Kind(keyword.text.lower()), name.name or name.text), element[name.end :].strip()
+
+
+def _storage_clauses(column: Column) -> tuple[str, str]:
+    """Returns the column's CODEC clause and its STATISTICS clause."""
+    codec, keyword, statistics = column.storage.partition("STATISTICS")
+    return codec.strip(), keyword + statistics
+
+
+def _pinned(column: Column, table: Table) -> str:
+    return pin_time_zone(column.type, table.time_zone) if "DateTime" in column.type else column.type

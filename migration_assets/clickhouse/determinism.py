@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.deterministic_functions import DETERMINISTIC_FUNCTIONS
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import literals
-from migration_assets.clickhouse.sql_text import is_self_contained
+from migration_assets.clickhouse.sql.quoting import literals
+from migration_assets.clickhouse.sql.text import is_self_contained
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.table import Table
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.types import TYPE_SETTINGS
 from migration_assets.config.servers import Address, ClickHouseSettings
 from migration_assets.model.errors import (

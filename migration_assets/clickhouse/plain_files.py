@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.checksum import row_hash_sql, unexpired
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.row_hashes.schemes import Value
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import FORMATS, FileFormat, FileLayout, StagingSql
 from migration_assets.clickhouse.types import DataType, WireColumn, format_settings, parse_type
 from migration_assets.clickhouse.types.changes import (

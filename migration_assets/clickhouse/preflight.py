@@ -13,8 +13,6 @@ from functools import cached_property
 from migration_assets.clickhouse.definition import parse_engine
 from migration_assets.clickhouse.hidden_rows import check_hidden_rows
 from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, NO_UUID, Node
-from migration_assets.clickhouse.object_text import hidden_table_name, parse_view, split_statement
-from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import (
     Holdings,
     check_replicas,
@@ -22,7 +20,9 @@ from migration_assets.clickhouse.replicas import (
     read_replica_states,
     some_of,
 )
-from migration_assets.clickhouse.sql_text import tokens, unquote
+from migration_assets.clickhouse.sql.objects import hidden_table_name, parse_view, split_statement
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import tokens, unquote
 from migration_assets.clickhouse.system_tables import among
 from migration_assets.clickhouse.topology import Topology, on_each
 from migration_assets.model.cutover import Check, Finding, Obstacle

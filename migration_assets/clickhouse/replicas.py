@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.system_tables import among
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.cutover import Check, Obstacle

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, row_hash_sql
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.row_hashes.schemes import Value
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.model.difference import Text
 from migration_assets.model.partition import WHOLE_TABLE
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from migration_assets.clickhouse.node import PINNED_SETTINGS, Node, QuerySettings
-from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.row_hashes.schemes import Value
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.types import WireColumn, format_settings, same_type, wire_column
 from migration_assets.config.servers import ClickHouseSettings
 from migration_assets.config.settings import MigrationSettings

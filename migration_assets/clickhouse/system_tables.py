@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from migration_assets.clickhouse.definition import create_sql, parse_table
 from migration_assets.clickhouse.node import NO_UUID, Node
-from migration_assets.clickhouse.quoting import identifier, literal, literals
-from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql.text import tokens
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.partition import WHOLE_TABLE, Part, Partition

@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import TypeVar
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.config.servers import Address, ClickHouseSettings
 from migration_assets.model.errors import MigrationError, UnreachableError
 

@@ -7,9 +7,9 @@ from datetime import datetime
 from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.determinism import parse_expression, read_determinism
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.row_hashes.schemes import Value
-from migration_assets.clickhouse.sql_text import is_self_contained, splice, tokens
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import is_self_contained, splice, tokens
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
 from migration_assets.clickhouse.system_tables import read_functions
 from migration_assets.clickhouse.types import pin_time_zone
@@ -120,7 +120,7 @@ TRANSFORM_SETTINGS: QuerySettings = {
 }
 
 
-def rejected_row_count(staging: StagingSql, sets: Iterable[RejectedRows]) -> str:
+def rejected_rows_sql(staging: StagingSql, sets: Iterable[RejectedRows]) -> str:
     """Builds a table of rejected rows' `reason` and `digest`. Empty if there are none."""
     keys = list(dict.fromkeys(key for rows in sets for key in rows.files))
     return staging.files(keys, REJECTED_ROWS_FORMAT, "reason String, digest UInt64") if keys else ""
@@ -154,7 +154,7 @@ class TransformedRows:
         self.exported = f"(SELECT {', '.join(columns)}, {row_hash} AS {SOURCE_HASH} FROM {files})"
         self.kept = self.exported
         if transformed.rejected:
-            rejected = rejected_row_count(staging, [transformed.rejected])
+            rejected = rejected_rows_sql(staging, [transformed.rejected])
             self.kept = (
                 f"(SELECT * FROM {self.exported} "
                 f"WHERE {SOURCE_HASH} NOT IN (SELECT digest FROM {rejected}))"

@@ -6,15 +6,18 @@ from typing import Annotated, ClassVar, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 
-from migration_assets.config.bytehouse import ByteHouseSettings
 from migration_assets.config.orchestration import (
     DagsterSettings,
     DeploymentSettings,
     NotifySettings,
 )
 from migration_assets.config.parameters import ScheduleSettings
-from migration_assets.config.servers import ClickHouseTargetSettings, ServerSettings
-from migration_assets.config.staged import NoTargetSettings
+from migration_assets.config.servers import (
+    ByteHouseSettings,
+    ClickHouseTargetSettings,
+    NoTargetSettings,
+    ServerSettings,
+)
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import ConversionSettings, Names, TableSettings, is_excluded
 from migration_assets.config.values import Seconds, Section, TableOptions, normal_key

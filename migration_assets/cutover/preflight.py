@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
-from migration_assets.clickhouse.object_mentions import mentions
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import unquote
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.table_names import mentions
+from migration_assets.clickhouse.sql.text import unquote
 from migration_assets.clickhouse.types import type_change
 from migration_assets.cutover.clean import COMMIT_KEY, read_lineages
 from migration_assets.cutover.readiness import Inspection, difference_obstacle, failure_obstacle
@@ -21,7 +21,7 @@ from migration_assets.model.errors import AccessError, MigrationError, Transient
 from migration_assets.model.outcome import Failed, Notice
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.plan.dependencies import expected_name, needs_of
+from migration_assets.plan.discovery import expected_name, needs_of
 from migration_assets.plan.objects import extra_views
 from migration_assets.plan.planner import VIEW_STORAGE_SUFFIX, existing_tables, target_name
 from migration_assets.plan.scope import Scope, choose_tables

@@ -165,7 +165,7 @@ def rename_targets(migration: Migration, found: Survey) -> list[Notice]:
         old, plan = departure.table, new.pop(departure.renamed_to or departure.table, None)
         if plan and (table := _reusable_target(migration, old, plan)):
             # Until the table has its new name, each of these steps can be repeated.
-            change_log_of(migration.source).bequeath(old, plan.name)
+            change_log_of(migration.source).inherit_partitions(old, plan.name)
             commits = CommitRecords(migration.bucket, table)
             for commit in commits.read_for(None).values():
                 moved = (replace(x, table=plan.name, attempt="", base="") for x in commit.lineages)

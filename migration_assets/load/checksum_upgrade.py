@@ -15,14 +15,14 @@ from typing import TypeVar
 
 from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.node import QuerySettings
-from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.row_hashes import mysql
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.transforms import REJECTED_ROWS_FORMAT, TRANSFORM_SETTINGS
 from migration_assets.load.cdc_compare import RowComparer
 from migration_assets.load.export import temporary_exports
 from migration_assets.load.job import plan_of
 from migration_assets.migration import Migration
-from migration_assets.model.cdc import DIGEST
+from migration_assets.model.cdc import STORED_HASH
 from migration_assets.model.checksum import EMPTY, Checksum, total
 from migration_assets.model.commit_record import CommitRecord, Delivery, Intent, Lineage, as_loaded
 from migration_assets.model.errors import CancelledError, MigrationError, TransientError
@@ -75,7 +75,9 @@ def old_plan(plan: TablePlan) -> TablePlan:
     scheme, transforms = mysql.REPLACED[plan.scheme], plan.transforms
     if transforms and plan.row_key:
         sql = hash_column_sql(scheme, plan.columns)
-        computed = (c._replace(sql=sql) if c.name == DIGEST else c for c in transforms.computed)
+        computed = (
+            c._replace(sql=sql) if c.name == STORED_HASH else c for c in transforms.computed
+        )
         transforms = replace(transforms, computed=tuple(computed))
     return replace(plan, scheme=scheme, transforms=transforms)
 

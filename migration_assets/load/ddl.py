@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition_items import items_of, same_item
+from migration_assets.clickhouse.definition import items_of, same_item
 from migration_assets.load.job import Report, TargetTable, Work, with_metadata
 from migration_assets.load.losses import loses_most
 from migration_assets.load.ownership import Ownership, equals_commit, refuse_taking_over

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 
-from migration_assets.clickhouse.templates import filled
+from migration_assets.clickhouse.sql.parameters import filled
 from migration_assets.migration import Migration
 from migration_assets.model.errors import (
     AccessError,

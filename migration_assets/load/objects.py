@@ -11,7 +11,7 @@ from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Failed, Notice, Outcome
 from migration_assets.model.table import TableName
-from migration_assets.plan.dependencies import needs_of
+from migration_assets.plan.discovery import needs_of
 from migration_assets.plan.objects import Draft, Review, State, stale_views, whole_catalogue
 from migration_assets.plan.scope import Scope, StateStore
 from migration_assets.plan.survey import Record, Records, Survey, survey

@@ -8,10 +8,10 @@ from migration_assets.model.table import TableName
 SIGN, VERSION = "_sign", "_version"
 # The hash of a row as the source has it.
 # It is stored only where transforms or added columns change the row.
-DIGEST = "_digest"
+STORED_HASH = "_digest"
 # Tells rows apart where no key does.
 ROW_ID = "_migration_row"
-OWN_COLUMNS = frozenset({SIGN, VERSION, DIGEST, ROW_ID})
+OWN_COLUMNS = frozenset({SIGN, VERSION, STORED_HASH, ROW_ID})
 IS_LIVE = f"{SIGN} > 0"
 VIEW_SUFFIX = "_live"
 

@@ -10,7 +10,7 @@ from migration_assets.model.table import TableName
 from migration_assets.orchestration.jobs import Selection, run_config
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot
-from migration_assets.plan.poll import Piece, Share, pack
+from migration_assets.plan.poll import Piece, Workload, pack
 
 _DAILY = "30 0 * * *"
 
@@ -69,9 +69,9 @@ def verify_schedules(project: Project, job: dg.JobDefinition) -> list[dg.Schedul
     return [schedule]
 
 
-def _split_by_table(project: Project) -> list[Share]:
+def _split_by_table(project: Project) -> list[Workload]:
     """Splits the tables among a deployment's runs. Tables with one target stay together."""
-    groups: dict[TableName, Share] = {}
+    groups: dict[TableName, Workload] = {}
     for name in read_snapshot(project).names:
         groups.setdefault(project.settings.target_of(name), {})[name] = []
     runs = project.settings.deployment.runs if project.settings.deployment else 1

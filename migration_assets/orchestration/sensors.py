@@ -21,7 +21,7 @@ from migration_assets.orchestration.notifying import notify_of_new_failures
 from migration_assets.orchestration.project import Project
 from migration_assets.orchestration.snapshot import read_snapshot, rediscover
 from migration_assets.overview.status import add_replica_lag, statuses_of
-from migration_assets.plan.poll import Due, Share, Timers, Watch, share_out
+from migration_assets.plan.poll import Due, Timers, Watch, Workload, split_among_runs
 from migration_assets.plan.scope import Scope
 from migration_assets.plan.seals import Seals
 from migration_assets.plan.survey import survey
@@ -33,7 +33,7 @@ _TIMERS = TypeAdapter(Timers)
 class _Poll:
     due: Due
     # The rest of what is due, a run each.
-    shares: list[Share]
+    workloads: list[Workload]
     # Tables under `sync: rows`, for a run of their own that stays with them.
     streamed: set[TableName] = field(default_factory=set)
     checks: list[dg.AssetCheckEvaluation] = field(default_factory=list)
@@ -64,10 +64,12 @@ def freshness_sensor(project: Project, job: dg.JobDefinition) -> dg.SensorDefini
         cursor = _TIMERS.dump_json(due.timers).decode()
         requests = []
         streamed = {table: list[str]() for table in poll.streamed}
-        for share in (*poll.shares, streamed):
-            if keys := {exact_pattern(table): share[table] for table in sorted(share)}:
-                config = run_config(job.name, Selection(due=keys, follow=share is streamed))
-                requests.append(dg.RunRequest(run_config=config, tags=run_tags(project.id, share)))
+        for workload in (*poll.workloads, streamed):
+            if keys := {exact_pattern(table): workload[table] for table in sorted(workload)}:
+                config = run_config(job.name, Selection(due=keys, follow=workload is streamed))
+                requests.append(
+                    dg.RunRequest(run_config=config, tags=run_tags(project.id, workload))
+                )
         skip = None if requests else "Nothing is due."
         return dg.SensorResult(requests or None, skip, cursor, asset_events=[*poll.checks])
 
@@ -116,5 +118,5 @@ def _poll(project: Project, instance: dg.DagsterInstance, timers: Timers) -> _Po
     # If one is due, all go in its run, so that the log is read once.
     streamed &= followed - busy
     streamed = set() if streamed.isdisjoint({*due.whole, *due.keys}) else streamed
-    shares = share_out(migration, catalogue, found, watch, due, without=streamed)
-    return _Poll(due, shares, streamed, due_freshness_checks(project, instance, pairs))
+    workloads = split_among_runs(migration, catalogue, found, watch, due, without=streamed)
+    return _Poll(due, workloads, streamed, due_freshness_checks(project, instance, pairs))

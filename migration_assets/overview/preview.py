@@ -195,7 +195,7 @@ class _NothingYet(StateStore):
         pass
 
 
-def look_around(migration: Migration, *, strict: bool) -> SourceOverview:
+def preview_first_run(migration: Migration, *, strict: bool) -> SourceOverview:
     """Previews a first run, with no record of progress. It raises only if the source fails."""
     names = matching_names(migration.settings, migration.source, strict=strict)
     if not names:

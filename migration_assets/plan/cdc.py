@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import (
     columns_in,
     key_items,
     rename_columns,
@@ -14,7 +14,7 @@ from migration_assets.clickhouse.sql_text import (
 )
 from migration_assets.config.row_sync import Ddl
 from migration_assets.config.tables import TableSettings
-from migration_assets.model.cdc import DIGEST, OWN_COLUMNS, ROW_ID, SIGN, VERSION
+from migration_assets.model.cdc import OWN_COLUMNS, ROW_ID, SIGN, STORED_HASH, VERSION
 from migration_assets.model.definitions import Item, Kind
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.plan import CopiedColumn, Design, Mode, TablePlan
@@ -55,7 +55,7 @@ class CdcMapping(TableMapping):
     def may_drop(self, column: str) -> bool:
         names = self.entry.rename
         is_gone = all(names.get(c.name, c.name) != column for c in self.source.columns)
-        return is_gone and (Ddl.DROP_COLUMN in self.entry.ddl or column == DIGEST)
+        return is_gone and (Ddl.DROP_COLUMN in self.entry.ddl or column == STORED_HASH)
 
     def adjust_changes(self, changes: ColumnChanges, existing: Table) -> None:
         if Ddl.MODIFY_COLUMN not in self.entry.ddl:
@@ -105,7 +105,7 @@ class CdcMapping(TableMapping):
             raise UsageError(f"`sync: rows` needs the column name {name}. Rename {source.name}'s.")
         if not (entry.transforms_rows and source.row_key):
             return entry
-        added = entry.add_columns | {DIGEST: hash_column_sql(self.scheme, self.copied)}
+        added = entry.add_columns | {STORED_HASH: hash_column_sql(self.scheme, self.copied)}
         return entry.model_copy(update={"add_columns": added})
 
 

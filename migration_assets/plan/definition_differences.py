@@ -3,16 +3,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from migration_assets.clickhouse.canonical_sql import same_sql
-from migration_assets.clickhouse.definition import parse_engine, ttl_rules
-from migration_assets.clickhouse.definition_items import (
+from migration_assets.clickhouse.definition import (
     column_names,
     items_of,
+    parse_engine,
     same_item,
     same_order,
+    ttl_rules,
 )
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import key_items
+from migration_assets.clickhouse.sql.canonical import same_sql
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import key_items
 from migration_assets.model.cdc import OWN_COLUMNS
 from migration_assets.model.definitions import ELEMENT_KINDS, Item, Kind
 from migration_assets.model.plan import DefinitionDifference, TablePlan

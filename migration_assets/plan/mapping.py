@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from migration_assets.clickhouse.definition import parse_engine, shard_key
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import (
     columns_in,
     is_self_contained,
     key_items,
@@ -22,7 +22,7 @@ from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Field
 from migration_assets.model.plan import CopiedColumn, Design, TablePlan
 from migration_assets.model.table import Column, Table, TableName
-from migration_assets.plan.dependencies import with_target_names
+from migration_assets.plan.discovery import with_target_names
 from migration_assets.plan.transforms import as_written, transforms_of
 from migration_assets.sources.base import SupportsRenames
 from migration_assets.targets.base import ColumnChanges

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 
-from migration_assets.clickhouse.object_mentions import Merged, Rewriter, Role, mentions
-from migration_assets.clickhouse.object_text import (
+from migration_assets.clickhouse.sql.objects import (
     HIDDEN,
     create_statement,
     doubtful_strings,
     split_statement,
     with_global_joins,
 )
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.table_names import Merged, Rewriter, Role, mentions
+from migration_assets.clickhouse.sql.text import tokens
 from migration_assets.config.patterns import NamePart, Pattern
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue, SchemaObject
@@ -27,8 +27,7 @@ from migration_assets.model.outcome import Notice
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.secrets import redact
 from migration_assets.model.table import Table, TableName
-from migration_assets.plan.dependencies import expected_name, needs_of
-from migration_assets.plan.discovery import discover
+from migration_assets.plan.discovery import discover, expected_name, needs_of
 from migration_assets.plan.planner import existing_tables, is_one_server, target_name
 from migration_assets.plan.survey import Survey
 from migration_assets.targets.capabilities import ObjectHost, Present

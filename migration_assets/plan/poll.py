@@ -10,7 +10,7 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import TableName
-from migration_assets.plan.dependencies import needs_of
+from migration_assets.plan.discovery import needs_of
 from migration_assets.plan.survey import Record, Records, Survey, TargetState
 from migration_assets.sources.base import SupportsSinglePass
 
@@ -22,7 +22,7 @@ TABLE_ITSELF = ""
 _PARTITION_BYTES = 2**20
 
 # The work of one run: partition keys by table. No keys stand for the whole table.
-Share = dict[TableName, list[str]]
+Workload = dict[TableName, list[str]]
 
 
 def retry_pause(tries: int) -> float:
@@ -118,11 +118,11 @@ class Watch:
 class Piece:
     """Work that has to stay in one run."""
 
-    keys: Share
+    keys: Workload
     size: int
 
 
-def share_out(
+def split_among_runs(
     migration: Migration,
     catalogue: Catalogue,
     found: Survey,
@@ -130,9 +130,9 @@ def share_out(
     due: Due,
     *,
     without: Collection[TableName],
-) -> list[Share]:
+) -> list[Workload]:
     """Splits what is due among runs. What it leaves for a later poll leaves `due`'s timers too."""
-    wanted: Share = {**{table: [] for table in due.whole}, **due.keys}
+    wanted: Workload = {**{table: [] for table in due.whole}, **due.keys}
     wanted = {table: keys for table, keys in wanted.items() if table not in without}
     if not (settings := migration.settings.deployment):
         return [wanted] if wanted else []
@@ -151,7 +151,7 @@ def share_out(
                 del wanted[table]
     runs = max(1, min(settings.runs, size // settings.min_run_size))
     pieces: list[Piece] = []
-    definitions: Share = {}
+    definitions: Workload = {}
     for state, own, partitions in groups:
         cuts = cut(partitions, math.ceil(size / runs)) if _may_cut(migration, state) else []
         if len(cuts) > 1 and not state.plan.statements:
@@ -185,9 +185,9 @@ def cut(partitions: Collection[Partition], most: int) -> list[list[Partition]]:
     return [[p for _, p in group] for _, group in groupby(placed(), key=lambda pair: pair[0])]
 
 
-def pack(pieces: Sequence[Piece], runs: int) -> list[Share]:
+def pack(pieces: Sequence[Piece], runs: int) -> list[Workload]:
     """Packs the pieces into runs: the largest first, each into the lightest run."""
-    packed, sizes = [Share() for _ in range(runs)], [0] * runs
+    packed, sizes = [Workload() for _ in range(runs)], [0] * runs
     for piece in sorted(pieces, key=lambda piece: -piece.size):
         lightest = sizes.index(min(sizes))
         sizes[lightest] += piece.size
@@ -196,7 +196,7 @@ def pack(pieces: Sequence[Piece], runs: int) -> list[Share]:
     return [work for work in packed if work]
 
 
-def _due_partitions(state: TargetState, own: Share, watch: Watch) -> list[Partition]:
+def _due_partitions(state: TargetState, own: Workload, watch: Watch) -> list[Partition]:
     keys = {table: set(named) for table, named in own.items()}
     return [
         partition

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Sequence
 
-from migration_assets.clickhouse.canonical_sql import canonical
-from migration_assets.clickhouse.definition_items import same_item
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.definition import same_item
+from migration_assets.clickhouse.sql.canonical import canonical
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import (
     columns_in,
     rename_columns,
     same_expressions,

@@ -6,15 +6,15 @@ Only a change on the source alters the target: a difference from the start is th
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition import column_sql
-from migration_assets.clickhouse.definition_items import (
+from migration_assets.clickhouse.definition import (
     column_moves,
+    column_sql,
     expires_no_sooner,
     with_item,
     with_renamed_columns,
 )
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in, key_items, unquote
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import columns_in, key_items, unquote
 from migration_assets.clickhouse.types import same_type, type_change
 from migration_assets.config.row_sync import Ddl
 from migration_assets.model.definitions import ELEMENT_KINDS, DefinitionPlan, Item, Kind

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from migration_assets.clickhouse.canonical_sql import canonical
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.canonical import canonical
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError, UsageError

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.definition import shard_key
-from migration_assets.clickhouse.sql_text import columns_in, rename_columns, tokens
+from migration_assets.clickhouse.sql.text import columns_in, rename_columns, tokens
 from migration_assets.clickhouse.transforms import EXPORTED_AT, input_type, parameters_in
 from migration_assets.config.tables import TableSettings
 from migration_assets.migration import Migration

@@ -222,7 +222,7 @@ class ChangeLog(ABC):
         """Lists the tables that were synchronized row by row and were dropped or renamed."""
 
     @abstractmethod
-    def bequeath(self, table: TableName, successor: TableName, /) -> None:
+    def inherit_partitions(self, table: TableName, successor: TableName, /) -> None:
         """Has the successor list the table's partitions too, so that empty ones are emptied."""
 
     @abstractmethod

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from migration_assets.clickhouse.node import QuerySettings
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.clickhouse.types import TYPE_SETTINGS
 from migration_assets.model.errors import CancelledError, MigrationError

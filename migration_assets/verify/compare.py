@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.digests import native
-from migration_assets.clickhouse.digests.states import STATE_HASHES
+from migration_assets.clickhouse.row_hashes import native
+from migration_assets.clickhouse.row_hashes.native import STATE_HASHES, ignores_byte_order
 from migration_assets.clickhouse.types import parse_type
-from migration_assets.clickhouse.types.hashing import ignores_byte_order
 from migration_assets.load.ownership import compare_with_commit
 from migration_assets.migration import Migration
 from migration_assets.model.checksum import EMPTY, Checksum, by_partition, total

@@ -6,12 +6,12 @@ from dataclasses import replace
 from functools import partial
 
 from migration_assets.clickhouse.row_sets import RowSet
-from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.clickhouse.sql.text import columns_in
 from migration_assets.load.checksum_upgrade import upgrade_checksums
 from migration_assets.load.export import temporary_exports
 from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
-from migration_assets.model.cdc import DIGEST
+from migration_assets.model.cdc import STORED_HASH
 from migration_assets.model.checksum import EMPTY, Checksum, by_partition, total
 from migration_assets.model.difference import DifferingPartition, TableDifference
 from migration_assets.model.errors import MigrationError, UsageError
@@ -212,7 +212,7 @@ def _key_of(plan: TablePlan) -> list[str]:
 
 def _without_row_hash(rows: RowSet) -> RowSet:
     # The stored hash is none of the user's values, and an earlier scheme may have written it.
-    return replace(rows, values={name: v for name, v in rows.values.items() if name != DIGEST})
+    return replace(rows, values={name: v for name, v in rows.values.items() if name != STORED_HASH})
 
 
 def _among(rows: RowSet, exported: Sequence[RowSet]) -> RowSet:

@@ -9,7 +9,7 @@ import pytest
 import yaml
 from jsonschema import validate
 
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.config.first_file import Findings, first_file, read_url
 from migration_assets.config.yaml_file import parse_yaml
 from migration_assets.model.table import TableName

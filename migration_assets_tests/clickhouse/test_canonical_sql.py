@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from migration_assets.clickhouse.canonical_sql import canonical, same_sql
-from migration_assets.clickhouse.definition_items import expires_no_sooner
+from migration_assets.clickhouse.definition import expires_no_sooner
+from migration_assets.clickhouse.sql.canonical import canonical, same_sql
 
 OPERATORS = ["+", "-", "*", "/", "%", "=", "!=", "<", ">=", "AND", "OR"]
 OPERANDS = ["a", "`a`", "A", "b", "1", "-1", "'a'", "'A'", "abs(a)", "(a, b)", "[a]"]

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in, rename_columns, substitute, tokens
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import columns_in, rename_columns, substitute, tokens
 
 # Each use of a column is between « and ». Every other word is also offered as a column's name.
 MARKED = [

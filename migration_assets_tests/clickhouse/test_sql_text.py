@@ -3,9 +3,9 @@ import re
 
 import pytest
 
-from migration_assets.clickhouse import sql_text
 from migration_assets.clickhouse.definition import parse_engine, parse_table, ttl_rules
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql import text as sql_text
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.model.partition import Partition
 from migration_assets.model.table import Column, TableName
 from migration_assets.staging.keys import segment

@@ -8,7 +8,7 @@ import dagster as dg
 import pytest
 from pydantic import ValidationError
 
-from migration_assets.clickhouse.templates import filled
+from migration_assets.clickhouse.sql.parameters import filled
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UnreachableError
 from migration_assets.sandbox.clickhouse import ClickHouseServer

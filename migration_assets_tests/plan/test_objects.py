@@ -7,8 +7,8 @@ from contextlib import ExitStack
 import dagster as dg
 import pytest
 
-from migration_assets.clickhouse.object_mentions import Rewriter, Role, mentions
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.table_names import Rewriter, Role, mentions
 from migration_assets.model.table import TableName
 from migration_assets.orchestration.jobs import Selection, build_job
 from migration_assets.orchestration.local import run_job

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pandas as pd
 import pytest
 
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.model.cutover import Obstacle
 from migration_assets.model.report import Report
 from migration_assets.report.plots import rates

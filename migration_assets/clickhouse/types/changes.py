@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.clickhouse.types.parser import (
     ENUMS,
     FLOAT_BITS,

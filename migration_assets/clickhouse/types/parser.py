@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from migration_assets.clickhouse.quoting import literal
-from migration_assets.clickhouse.sql_text import is_self_contained, split_list
+from migration_assets.clickhouse.sql.quoting import literal
+from migration_assets.clickhouse.sql.text import is_self_contained, split_list
 from migration_assets.model.errors import MigrationError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|`(?:[^`\\]|\\.)*`|"(?:[^"\\]|\\.)*\""""

@@ -5,22 +5,22 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.definition import distributed_arguments, parse_engine
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.object_mentions import Rewriter
-from migration_assets.clickhouse.object_text import (
-    HIDDEN,
-    LOCAL_ENGINES,
-    hidden_table_name,
-    parse_view,
-    split_statement,
-)
-from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import (
     ReplicaState,
     are_replicas,
     most_current,
     read_replica_states,
 )
-from migration_assets.clickhouse.sql_text import tokens
+from migration_assets.clickhouse.sql.objects import (
+    HIDDEN,
+    LOCAL_ENGINES,
+    hidden_table_name,
+    parse_view,
+    split_statement,
+)
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.table_names import Rewriter
+from migration_assets.clickhouse.sql.text import tokens
 from migration_assets.clickhouse.system_tables import Entry, read_entries, read_functions
 from migration_assets.clickhouse.topology import Shard, Topology, ask_each
 from migration_assets.model.catalogue import Catalogue, SchemaObject

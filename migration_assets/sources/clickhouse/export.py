@@ -9,11 +9,11 @@ from migration_assets.clickhouse.checksum import (
     Reading,
     read_checksums,
     row_hash_sql,
+    unexpired,
 )
-from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.hidden_rows import describe_hidden
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import HASH_COLUMN, FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import NodePartition, among, read_partitions
 from migration_assets.clickhouse.topology import Shard

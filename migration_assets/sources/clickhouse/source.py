@@ -12,11 +12,11 @@ from migration_assets.clickhouse.determinism import is_stable
 from migration_assets.clickhouse.hidden_rows import hidden_rows
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.preflight import check_servers
-from migration_assets.clickhouse.quoting import identifier
 from migration_assets.clickhouse.replicas import read_replica_states
 from migration_assets.clickhouse.row_hashes import native, portable
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.sql_text import columns_in, tokens
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import columns_in, tokens
 from migration_assets.clickhouse.staged_files import (
     StagingSql,
     check_not_pinned,

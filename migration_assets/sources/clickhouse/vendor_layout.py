@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of, exported_as
-from migration_assets.clickhouse.sql_text import columns_in, key_items
+from migration_assets.clickhouse.sql.text import columns_in, key_items
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
 from migration_assets.clickhouse.system_tables import read_partitions
 from migration_assets.clickhouse.topology import Shard, on_each

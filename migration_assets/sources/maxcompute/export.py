@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.expiry import unexpired
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import substitute
+from migration_assets.clickhouse.checksum import row_hash_sql, unexpired
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import substitute
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.model.checksum import Checksum, total
 from migration_assets.model.errors import MigrationError

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from datetime import date
 
-from migration_assets.clickhouse.digests import native, portable
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.row_hashes import native, portable
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 from odps import types as odps
 
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 
 
 class _Scalar(NamedTuple):

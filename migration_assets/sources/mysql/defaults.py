@@ -9,7 +9,7 @@ from functools import cache
 from itertools import pairwise
 from zoneinfo import ZoneInfo, available_timezones
 
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.model.errors import AccessError
 from migration_assets.sources.mysql.columns import MySqlColumn
 from migration_assets.sources.mysql.connection import MySqlServer

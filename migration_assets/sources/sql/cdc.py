@@ -143,7 +143,7 @@ class SqlChangeLog(ChangeLog, Generic[LayoutT]):
     def departures(self) -> Sequence[Departure]:
         return self._tracker().departures()
 
-    def bequeath(self, table: TableName, successor: TableName) -> None:
+    def inherit_partitions(self, table: TableName, successor: TableName) -> None:
         self._tracker().copy_partitions(table, successor)
 
     def dismiss(self, table: TableName) -> None:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
 
-from migration_assets.clickhouse.expiry import unexpired
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.checksum import unexpired
 from migration_assets.clickhouse.row_hashes.mysql import big_endian
-from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.clickhouse.sql.quoting import literal
+from migration_assets.clickhouse.sql.text import columns_in
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import MigrationError

@@ -9,8 +9,8 @@ from itertools import takewhile
 from typing import Generic, Literal
 
 from migration_assets.clickhouse.definition import shard_key
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import columns_in
 from migration_assets.config.tables import PartitionBy, Period, TableSettings
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.hashing import short_hash

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
 
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.config.tables import Period
 from migration_assets.model.partition import WHOLE_TABLE
 from migration_assets.sources.sql.database import (

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Generic
 
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
 from migration_assets.model.manifest import Snapshot

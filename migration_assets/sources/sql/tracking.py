@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
-from migration_assets.clickhouse.sql_text import is_self_contained
+from migration_assets.clickhouse.sql.text import is_self_contained
 from migration_assets.model.cdc import Departure
 from migration_assets.model.checksum import EMPTY, Checksum
 from migration_assets.model.errors import CancelledError, MigrationError, TransientError

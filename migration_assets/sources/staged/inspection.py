@@ -12,7 +12,7 @@ from pyarrow import orc, parquet
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.plain_files import PlainLayout
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import FLOAT_BITS, INTEGER_BITS, scale, underlying

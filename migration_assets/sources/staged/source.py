@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from migration_assets.clickhouse.determinism import is_stable
-from migration_assets.clickhouse.digests import native, portable
 from migration_assets.clickhouse.plain_files import PlainLayout
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import columns_in, key_items
+from migration_assets.clickhouse.row_hashes import native, portable
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import columns_in, key_items
 from migration_assets.config.patterns import Pattern
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue

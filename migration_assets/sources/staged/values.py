@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.plain_files import PlainLayout
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import INTEGER_BITS, element_name, scale, underlying

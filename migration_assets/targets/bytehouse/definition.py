@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import pairwise
 
 from migration_assets.clickhouse.definition import column_sql, parse_engine
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import (
     first_brackets,
     key_items,
     split_clauses,

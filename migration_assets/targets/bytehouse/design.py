@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from migration_assets.clickhouse.definition import ttl_rules
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import (
     columns_in,
     first_brackets,
     key_items,

@@ -7,8 +7,8 @@ from functools import cached_property
 
 from migration_assets.clickhouse.checksum import Reading
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literals
-from migration_assets.clickhouse.sql_text import key_items, substitute
+from migration_assets.clickhouse.sql.quoting import identifier, literals
+from migration_assets.clickhouse.sql.text import key_items, substitute
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import INTEGER_BITS, non_null

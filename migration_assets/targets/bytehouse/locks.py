@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.model.errors import MigrationError, SupersededError
 from migration_assets.model.partition import ShardPartition
 from migration_assets.model.table import Column, Table, TableName

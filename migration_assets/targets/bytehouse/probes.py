@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.row_hashes import portable
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.clickhouse.staged_files import FORMATS, FileFormat, StagingSql
 from migration_assets.clickhouse.types import format_settings, parse_type, wire_column
 from migration_assets.model.errors import (

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.quoting import identifier, literal, literals
-from migration_assets.clickhouse.sql_text import key_items
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql.text import key_items
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.manifest import Field, Manifest

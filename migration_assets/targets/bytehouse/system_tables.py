@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from migration_assets.clickhouse.node import Node, Row
-from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.partition import PartitionState, ShardPartition

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import literal
 from migration_assets.clickhouse.row_hashes import mysql, native, portable
 from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.clickhouse.staged_files import check_not_pinned
-from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.servers import ByteHouseSettings
 from migration_assets.config.settings import MigrationSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from migration_assets.clickhouse.node import Node, QuerySettings, Row
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import columns_in
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import columns_in
 from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
-from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.servers import ByteHouseSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import (
     AccessError,

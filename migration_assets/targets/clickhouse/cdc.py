@@ -8,15 +8,15 @@ from itertools import product
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.definition import create_sql
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
 from migration_assets.clickhouse.staged_files import FORMATS
 from migration_assets.clickhouse.system_tables import read_entries
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.cdc import (
-    DIGEST,
     IS_LIVE,
     OWN_COLUMNS,
     SIGN,
+    STORED_HASH,
     VERSION,
     ChangedKeys,
     Sums,
@@ -200,7 +200,7 @@ def _has_key(placement: Placement, keys: ChangedKeys) -> str:
 
 def _sums(placement: Placement, rows: Reading, ids: Collection[str]) -> dict[ShardPartition, Sums]:
     """Sums in one scan: the sorting key tells partitions apart, so FINAL may read several."""
-    exported = DIGEST if placement.plan.transforms else rows.row_hash
+    exported = STORED_HASH if placement.plan.transforms else rows.row_hash
     sql = (
         f"SELECT _partition_id, count(), sum({rows.row_hash}), sum({exported}) "
         f"{rows.rows_sql(ids)} GROUP BY _partition_id"

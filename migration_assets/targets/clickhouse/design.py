@@ -7,8 +7,8 @@ from functools import cached_property
 
 from migration_assets.clickhouse.definition import create_sql, ttl_rules
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import key_items, unquote
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import key_items, unquote
 from migration_assets.clickhouse.topology import Shard
 from migration_assets.config.servers import ClickHouseTargetSettings
 from migration_assets.config.tables import TableSettings

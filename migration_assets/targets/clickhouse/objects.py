@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import TypeVar
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.object_text import LOCAL_ENGINES, essence
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import spelling
+from migration_assets.clickhouse.sql.objects import LOCAL_ENGINES, essence
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import spelling
 from migration_assets.clickhouse.system_tables import Entry, among, read_entries, read_functions
 from migration_assets.clickhouse.topology import Shard, on_each
 from migration_assets.model.errors import AccessError

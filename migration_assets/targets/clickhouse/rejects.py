@@ -8,8 +8,8 @@ from typing import Literal
 
 from migration_assets.clickhouse.checksum import row_hash_sql
 from migration_assets.clickhouse.node import Node, QuerySettings, Row
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import columns_in, tokens
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import columns_in, tokens
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.transforms import (
     REJECTED_ROWS_FORMAT,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from migration_assets.clickhouse.definition import storage_sql
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest, Route

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from migration_assets.clickhouse.definition import create_sql, distributed_arguments, parse_engine
-from migration_assets.clickhouse.digests import ROW_HASHES
 from migration_assets.clickhouse.node import IN_LOCAL_DATABASES, Node, Row
 from migration_assets.clickhouse.preflight import check_servers
-from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
 from migration_assets.clickhouse.staged_files import (
     StagingSql,
     check_rules,

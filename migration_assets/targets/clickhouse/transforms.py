@@ -3,10 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.checksum import row_hash_sql, unexpired
 from migration_assets.clickhouse.node import Node, Row
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.staged_files import write_probe
 from migration_assets.clickhouse.transforms import SOURCE_HASH, result_type
 from migration_assets.model.checksum import Checksum

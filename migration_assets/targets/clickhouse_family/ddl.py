@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
-from migration_assets.clickhouse.definition import column_sql
-from migration_assets.clickhouse.definition_items import element_sql
+from migration_assets.clickhouse.definition import column_sql, element_sql
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.model.definitions import ELEMENT_KINDS, Kind
 from migration_assets.model.table import Table, TableName
 from migration_assets.targets.base import ColumnChanges, ItemChange

@@ -5,15 +5,20 @@ from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading, read_sum, row_hash_sql
+from migration_assets.clickhouse.checksum import (
+    FINAL_SETTINGS,
+    Reading,
+    read_sum,
+    row_hash_sql,
+    unexpired,
+)
 from migration_assets.clickhouse.determinism import is_stable
-from migration_assets.clickhouse.expiry import unexpired
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier, literal
 from migration_assets.clickhouse.row_sets import RowSet, table_rows
-from migration_assets.clickhouse.sql_text import key_items
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import key_items
 from migration_assets.clickhouse.topology import on_each
-from migration_assets.clickhouse.transforms import TRANSFORM_SETTINGS, rejected_row_count
+from migration_assets.clickhouse.transforms import TRANSFORM_SETTINGS, rejected_rows_sql
 from migration_assets.model.cdc import SIGN, VERSION
 from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
 from migration_assets.model.manifest import Field, Manifest
@@ -106,7 +111,7 @@ class FamilyTable(LiveTable, RowReader, CopyKeeper):
             hash_column="digest",
             settings=TRANSFORM_SETTINGS,
             ids=frozenset([partition]),
-            clauses=lambda _: f"FROM {rejected_row_count(self._placement.staging, sets)} WHERE 1",
+            clauses=lambda _: f"FROM {rejected_rows_sql(self._placement.staging, sets)} WHERE 1",
             label=partition,
         )
 

@@ -4,19 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.checksum import Reading, read_checksums, row_hash_sql
-from migration_assets.clickhouse.digests import Value
-from migration_assets.clickhouse.expiry import unexpired
+from migration_assets.clickhouse.checksum import Reading, read_checksums, row_hash_sql, unexpired
 from migration_assets.clickhouse.node import Node, QuerySettings, Row
 from migration_assets.clickhouse.plain_files import PlainLayout
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import columns_in, key_items, substitute
+from migration_assets.clickhouse.row_hashes.schemes import Value
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import columns_in, key_items, substitute
 from migration_assets.clickhouse.staged_files import FileLayout, StagingSql
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.clickhouse.transforms import (
     TRANSFORM_SETTINGS,
     TransformedRows,
-    rejected_row_count,
+    rejected_rows_sql,
 )
 from migration_assets.clickhouse.types import (
     conversion_error,
@@ -139,7 +138,7 @@ class StagedRows:
         # Rows that count as present though a conflict keeps them out; empty if there are none.
         self.displaced = ""
         if transformed:
-            self.displaced = rejected_row_count(staging, transformed.displaced)
+            self.displaced = rejected_rows_sql(staging, transformed.displaced)
             self.transformed = TransformedRows(transformed, self.sql, self.values, staging)
             self.sql = self.transformed.through(self.transformed.kept)
             self.values = self.transformed.values

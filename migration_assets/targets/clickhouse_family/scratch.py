@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.node import Node, QuerySettings
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (

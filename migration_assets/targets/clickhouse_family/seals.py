@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter, ValidationError
 
 from migration_assets.clickhouse.node import Node
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
 from migration_assets.model.cutover import Seal
 from migration_assets.model.errors import MigrationError

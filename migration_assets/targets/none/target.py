@@ -3,13 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from migration_assets.clickhouse.digests import ROW_HASHES
 from migration_assets.clickhouse.plain_files import PlainLayout, checksum_of, exported_as
+from migration_assets.clickhouse.row_hashes.schemes import ROW_HASHES
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.topology import Topology
-from migration_assets.config.servers import ClickHouseSettings
+from migration_assets.config.servers import ClickHouseSettings, NoTargetSettings
 from migration_assets.config.settings import MigrationSettings
-from migration_assets.config.staged import NoTargetSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import UsageError

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from functools import cache
 import clickhouse_connect
 from clickhouse_connect.driver.httputil import get_pool_manager
 
-from migration_assets.clickhouse.quoting import literal
+from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.clickhouse.types import TYPE_SETTINGS, format_settings, wire_column
 
 

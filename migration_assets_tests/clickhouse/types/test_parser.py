@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from migration_assets.clickhouse.quoting import identifier, literal
+from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.types import parse_type, pin_time_zone, same_type
 from migration_assets.model.errors import MigrationError
 from migration_assets_tests.clickhouse.types.catalogue import TYPE_CASES, random_schema

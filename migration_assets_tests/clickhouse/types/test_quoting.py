@@ -1,6 +1,6 @@
 import random
 
-from migration_assets.clickhouse.quoting import identifier, literal, literals
+from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
 from migration_assets_tests.clickhouse.types.queries import column, new_table, run
 
 PIECES = [

@@ -7,10 +7,9 @@ import json
 from collections import defaultdict
 from contextlib import contextmanager
 
-from migration_assets.clickhouse.checksum import row_hash_sql
-from migration_assets.clickhouse.digests import native, portable
-from migration_assets.clickhouse.expiry import unexpired
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.checksum import row_hash_sql, unexpired
+from migration_assets.clickhouse.row_hashes import native, portable
+from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.staged_files import FileLayout
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.checksum import Checksum

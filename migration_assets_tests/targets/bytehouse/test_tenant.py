@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from migration_assets.config.bytehouse import ByteHouseSettings
+from migration_assets.config.servers import ByteHouseSettings
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.migration import Migration
 from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError

@@ -2,7 +2,7 @@
 
 import pytest
 
-from migration_assets.clickhouse.digests import portable
+from migration_assets.clickhouse.row_hashes import portable
 from migration_assets.clickhouse.types import TYPE_SETTINGS, outside_old_calendar
 from migration_assets.clickhouse.types.parser import cast
 from migration_assets.model.errors import MigrationError

@@ -5,8 +5,8 @@ import threading
 from dataclasses import dataclass, field
 
 from migration_assets.clickhouse.definition import ttl_rules
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import (
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import (
     first_brackets,
     key_items,
     same_expressions,

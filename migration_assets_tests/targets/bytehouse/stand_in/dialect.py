@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from migration_assets.clickhouse.sql_text import first_brackets, split_list, tokens, unquote
+from migration_assets.clickhouse.sql.text import first_brackets, split_list, tokens, unquote
 
 BITMAP_STATE = "AggregateFunction(groupBitmap, UInt64)"
 

@@ -5,8 +5,8 @@ import secrets
 import threading
 from contextlib import contextmanager
 
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import first_brackets, key_items, split_list, unquote
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import first_brackets, key_items, split_list, unquote
 from migration_assets_tests.targets.bytehouse.stand_in.catalogue import (
     check_unique_types,
     parse_create,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import TokenReader, splice, unquote
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import TokenReader, splice, unquote
 from migration_assets.model.table import TableName
 
 # Table functions that reach nothing outside the server. Any other counts as external.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import Token, tokens
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import Token, tokens
 
 # Operators and the functions that they stand for, from the loosest binding to the tightest.
 _PRECEDENCE = (

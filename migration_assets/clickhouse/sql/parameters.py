@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from datetime import datetime
 
-from migration_assets.clickhouse.quoting import identifier, literal
-from migration_assets.clickhouse.sql_text import splice, tokens
+from migration_assets.clickhouse.sql.quoting import identifier, literal
+from migration_assets.clickhouse.sql.text import splice, tokens
 from migration_assets.config.parameters import expand
 
 _BARE = re.compile(r"\$(\{[^{}]*\}|\[[^\[\]]*\]|\w*)")

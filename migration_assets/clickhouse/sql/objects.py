@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from migration_assets.clickhouse.quoting import identifier
-from migration_assets.clickhouse.sql_text import Token, tokens, unquote
+from migration_assets.clickhouse.sql.quoting import identifier
+from migration_assets.clickhouse.sql.text import Token, tokens, unquote
 from migration_assets.model.table import TableName
 
 HIDDEN = "[HIDDEN]"

@@ -10,7 +10,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from migration_assets.clickhouse.quoting import identifier
+from migration_assets.clickhouse.sql.quoting import identifier
 
 _TOKEN = re.compile(
     r"""(?P<comment>--[^\n]*|\#[ !][^\n]*|//[^\n]*|/\*.*?\*/)
