@@ -15,9 +15,9 @@ from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import (
     AccessError,
     MigrationError,
-    TransientError,
     UnreachableError,
     UsageError,
+    explained,
 )
 from migration_assets.model.manifest import Field, Route
 from migration_assets.model.plan import Conversion
@@ -203,12 +203,8 @@ def check_rules(node: Node, rules: Sequence[Conversion]) -> None:
     """Parses conversions ahead of use, since a server logs a bad statement with its keys."""
     for rule in rules:
         expressions = ", ".join(filter(None, (rule.encode, rule.decode))).replace("$value", "x")
-        try:
+        with explained(f"The conversion for {rule.type} is not valid SQL.", UsageError):
             node.execute(f"EXPLAIN AST SELECT {expressions}, CAST(x AS {rule.wire_type})")
-        except (AccessError, TransientError):
-            raise
-        except MigrationError as error:
-            raise UsageError(f"The conversion for {rule.type} is not valid SQL. {error}") from None
 
 
 def write_probe(node: Node, staging: StagingSql, key: str, text: str) -> None:

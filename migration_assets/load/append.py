@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from migration_assets.load import unique_keys
 from migration_assets.load.check import Loaded
-from migration_assets.load.job import DuePartition, TargetTable, ids_of, lineage_of
+from migration_assets.load.job import DuePartition, TargetTable, lineage_of
 from migration_assets.load.publish import PartWatch, Swap, Write, row_counts
 from migration_assets.load.strategy import Strategy, TableJob
 from migration_assets.load.transforms import apply_transforms
@@ -24,9 +24,9 @@ from migration_assets.model.commit_record import (
 from migration_assets.model.errors import MigrationError, ReadBackError, TransientError
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import SeenStates, ShardPartition, ids_of
 from migration_assets.model.transforms import TransformedExport
-from migration_assets.plan.survey import ShardStates, target_version
+from migration_assets.plan.survey import target_version
 from migration_assets.targets.base import PartitionLock, PendingAppend
 from migration_assets.targets.capabilities import Appender, RowReader, Transformer
 
@@ -134,7 +134,7 @@ class Append(Strategy):
         checked = scratch.shard_partitions() if self.plan.unique_key else staged
         return self._write(Appender.of(scratch).mark_pending(), delivery, manifest, checked)
 
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         due, manifest = self._due, self._manifest
         self.exporter.discard_superseded([manifest])
         live = self.table.live.shard_partitions([due.id] if self.table.state.aligned else None)
@@ -147,7 +147,7 @@ class Append(Strategy):
         pending: PendingAppend,
         delivery: Delivery,
         manifest: Manifest | None,
-        checked: ShardStates | None,
+        checked: SeenStates | None,
     ) -> Write:
         replaces = self.table.plan_for(delivery.lineage).replaces_conflicts
         kind = _DeliverBySwap if replaces else _Deliver
@@ -238,7 +238,7 @@ class _Deliver(Write):
     delivery: Delivery
     manifest: Manifest | None
     # What the pending append held when it was checked; None if an earlier attempt left it.
-    checked: ShardStates | None
+    checked: SeenStates | None
 
     def publish(self) -> None:
         waiting = self._waiting()
@@ -249,18 +249,18 @@ class _Deliver(Write):
         self._watch = PartWatch(self.table.live, ids_of(self._sent), self.pending, self._sent)
         self.pending.deliver(arrived)
 
-    def read_back(self) -> ShardStates:
+    def read_back(self) -> SeenStates:
         unproved = self._watch.unproved(self._watch.changes(), replacing=False)
         if unproved or self.checked is None:
             self._scan()
         return {}
 
-    def record(self, written: ShardStates) -> None:
+    def record(self, written: SeenStates) -> None:
         self.table.commits.record_delivery(self.delivery)
         self.pending.drop()
         self.table.commits.withdraw_delivery(self.pending.token)
 
-    def _waiting(self) -> ShardStates:
+    def _waiting(self) -> SeenStates:
         waiting = self.pending.shard_partitions()
         if self.checked is not None and row_counts(waiting) != row_counts(self.checked):
             # Its announcement stays, since a newer run may have taken over the pending append.
@@ -307,7 +307,7 @@ class _DeliverBySwap(_Deliver):
         self._swap = Swap(table, self.lock, judged, [], {}, unrecorded=(merged, ids))
         self._swap.publish()
 
-    def read_back(self) -> ShardStates:
+    def read_back(self) -> SeenStates:
         return self._swap.read_back()
 
 

@@ -30,8 +30,9 @@ from migration_assets.load.tasks import TableRun, Tasks, failure
 from migration_assets.migration import Migration
 from migration_assets.model.errors import BadExportError, CancelledError, MigrationError
 from migration_assets.model.outcome import Imported, Notice, Outcome, Verified
+from migration_assets.model.partition import SeenStates
 from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import ShardStates, SourcePartitionId
+from migration_assets.plan.survey import SourcePartitionId
 from migration_assets.staging.keys import new_attempt
 
 _Unit = tuple[type[Strategy], list[DuePartition]]
@@ -71,7 +72,7 @@ def run_pipeline(strategy: Strategy) -> Results:
     return strategy.results
 
 
-def _commit(write: Write) -> ShardStates:
+def _commit(write: Write) -> SeenStates:
     """Makes checked rows visible. Nothing is recorded until it has been read back."""
     write.announce()
     try:

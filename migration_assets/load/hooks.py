@@ -7,12 +7,11 @@ from functools import partial
 from migration_assets.clickhouse.sql.parameters import filled
 from migration_assets.migration import Migration
 from migration_assets.model.errors import (
-    AccessError,
     CancelledError,
     MigrationError,
     SealedError,
-    TransientError,
     UsageError,
+    explained,
 )
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
@@ -36,14 +35,9 @@ class Hooks:
         """Raises if the target can tell that one of the table's statements is not valid."""
         for key in (BEFORE, AFTER):
             for number, sql in enumerate(self._statements(key, plan, _SAMPLE), 1):
-                try:
+                lead = f"Statement {number} in {key} of {plan.name} is not valid."
+                with explained(lead, UsageError):
                     SqlHooks.of(self._migration.target).parse_sql(sql)
-                except (AccessError, CancelledError, TransientError):
-                    raise
-                except MigrationError as error:
-                    raise UsageError(
-                        f"Statement {number} in {key} of {plan.name} is not valid. {error}"
-                    ) from None
 
     def run(self, key: str, plan: TablePlan, partition: Partition) -> MigrationError | None:
         """Runs the statements under `key`, and returns the error that stopped them, if any."""

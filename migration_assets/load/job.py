@@ -13,13 +13,12 @@ from migration_assets.model.commit_record import CommitRecord, Lineage, ShardChe
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Imported, Outcome
-from migration_assets.model.partition import Partition, ShardPartition
+from migration_assets.model.partition import Partition, SeenStates, ShardPartition
 from migration_assets.model.plan import TablePlan, ttl_instant
 from migration_assets.model.table import TableName
 from migration_assets.model.transforms import TransformedExport
 from migration_assets.plan.seals import refuse_sealed
 from migration_assets.plan.survey import (
-    ShardStates,
     SourcePartition,
     SourcePartitionId,
     TargetState,
@@ -158,14 +157,14 @@ class TargetTable:
             position=log_position(self.state, lineages),
         )
 
-    def record(self, drafts: Iterable[CommitRecord], live: ShardStates) -> None:
+    def record(self, drafts: Iterable[CommitRecord], live: SeenStates) -> None:
         """Stores each draft, with the metadata of the live partition that it describes."""
         states = group_by_partition(live)
         for draft in drafts:
             self.commits.write(with_metadata(draft, states[draft.partition]))
 
 
-def with_metadata(draft: CommitRecord, live: ShardStates) -> CommitRecord:
+def with_metadata(draft: CommitRecord, live: SeenStates) -> CommitRecord:
     """Adds to a draft the metadata by which later runs know that its partition is untouched."""
     shards = dict(draft.shard_checksums)
     for (_, shard), now in live.items():
@@ -195,11 +194,6 @@ def lineage_of(plan: TablePlan, manifest: Manifest, targets: Collection[str]) ->
         base=manifest.base.attempt if manifest.base else "",
         targets=tuple(sorted(targets)),
     )
-
-
-def ids_of(places: Iterable[ShardPartition]) -> set[str]:
-    """Returns the ids of the partitions that these shard partitions belong to."""
-    return {place.partition for place in places}
 
 
 def within(values: Mapping[ShardPartition, T], ids: Collection[str]) -> dict[ShardPartition, T]:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from migration_assets.load.batching import MOST_PARTITIONS
 from migration_assets.load.check import Loaded
 from migration_assets.load.export import manifest_of
-from migration_assets.load.job import Checksums, DuePartition, ids_of, lineage_of, within
+from migration_assets.load.job import Checksums, DuePartition, lineage_of, within
 from migration_assets.load.ownership import compare_with_commit
 from migration_assets.load.publish import PartitionWrite, holding_no_more
 from migration_assets.load.repartition import Repartition
@@ -25,9 +25,9 @@ from migration_assets.model.commit_record import CommitRecord
 from migration_assets.model.errors import BadExportError, MigrationError
 from migration_assets.model.manifest import Manifest, Snapshot
 from migration_assets.model.outcome import Comparison, Notice
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import SeenStates, ShardPartition, ids_of
 from migration_assets.model.plan import Mode, TablePlan
-from migration_assets.plan.survey import ShardStates, group_by_partition, target_version
+from migration_assets.plan.survey import group_by_partition, target_version
 from migration_assets.sources.base import change_log_of
 from migration_assets.staging.keys import folder, new_attempt
 from migration_assets.targets.capabilities import ChangeApplier
@@ -147,7 +147,7 @@ class Merge(Strategy):
         drafts = self.protect(drafts, batch=scratch)
         return _Attach(self.table, self.lock, self.judged, drafts, self.commits) if drafts else None
 
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         live = group_by_partition(written)
         for key, patch in self._patches.items():
             due, version = self._due[key], target_version(self.plan, live[key])
@@ -235,7 +235,7 @@ class _Attach(PartitionWrite):
         self.refuse_if_busy()
         ChangeApplier.of(self.table.target).attach(self.table.plan, self.scratch, self.staged)
 
-    def read_back(self) -> ShardStates:
+    def read_back(self) -> SeenStates:
         unproved = self.watch.unproved(self.watch.changes(), replacing=False)
         live = self.table.live.shard_partitions(self.ids)
         self.scan(unproved)

@@ -3,16 +3,21 @@
 from collections.abc import Mapping
 from functools import cached_property
 
-from migration_assets.load.job import TargetTable, ids_of
+from migration_assets.load.job import TargetTable
 from migration_assets.model.cdc import OWN_COLUMNS
 from migration_assets.model.checksum import Checksum, total
 from migration_assets.model.commit_record import CommitRecord, ShardChecksum, WrittenColumns
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Comparison
-from migration_assets.model.partition import PartitionState, ShardPartition
+from migration_assets.model.partition import (
+    PartitionState,
+    SeenStates,
+    ShardPartition,
+    ids_of,
+)
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Column
-from migration_assets.plan.survey import ShardStates, group_by_partition
+from migration_assets.plan.survey import group_by_partition
 from migration_assets.targets.base import Scratch
 
 _FILLED = (
@@ -76,7 +81,7 @@ class Ownership:
         """Returns the commit record, unless a migration from another source wrote it."""
         return commit if commit and self._table.is_same_source(commit.origins) else None
 
-    def may_replace(self, live: ShardStates, commit: CommitRecord | None) -> bool:
+    def may_replace(self, live: SeenStates, commit: CommitRecord | None) -> bool:
         """Returns whether one live partition has only our rows, or the mode gives up the others."""
         if self._table.plan.mode is Mode.OVERWRITE:
             return True
@@ -133,7 +138,7 @@ def target_only_columns(table: TargetTable) -> list[Column]:
 
 
 def endangered_values(
-    table: TargetTable, live: ShardStates, batch: Scratch | None
+    table: TargetTable, live: SeenStates, batch: Scratch | None
 ) -> dict[str, MigrationError]:
     """Returns an error for each of these partitions in which a write would reset such a column.
 
@@ -171,7 +176,7 @@ def _fillable(plan: TablePlan) -> list[Column]:
 
 
 def _filled_by_others(
-    table: TargetTable, columns: list[Column], live: ShardStates, batch: Scratch | None
+    table: TargetTable, columns: list[Column], live: SeenStates, batch: Scratch | None
 ) -> dict[str, tuple[str, str]]:
     """Returns, by partition, one of the columns that may hold others' values, and the reason."""
     if not (columns and live):

@@ -21,9 +21,14 @@ from migration_assets.model.errors import (
     TransientError,
 )
 from migration_assets.model.outcome import Comparison, Failed
-from migration_assets.model.partition import WHOLE_TABLE, PartChange, PartitionState, ShardPartition
+from migration_assets.model.partition import (
+    WHOLE_TABLE,
+    PartChange,
+    PartitionState,
+    SeenStates,
+    ShardPartition,
+)
 from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import ShardStates
 from migration_assets.targets.base import LiveTable, PartitionLock, PendingAppend, Scratch
 
 _Changes = Mapping[ShardPartition, PartChange]
@@ -48,11 +53,11 @@ class Write(ABC):
         """Makes the rows visible."""
 
     @abstractmethod
-    def read_back(self) -> ShardStates:
+    def read_back(self) -> SeenStates:
         """Raises unless the rows are there. Returns the metadata to record for them."""
 
     @abstractmethod
-    def record(self, written: ShardStates) -> None:
+    def record(self, written: SeenStates) -> None:
         """Stores the proof that the rows are ours, in place of the intent."""
 
     def withdraw(self) -> None:
@@ -71,7 +76,7 @@ class PartitionWrite(Write):
         self,
         table: TargetTable,
         lock: PartitionLock,
-        judged: ShardStates,
+        judged: SeenStates,
         drafts: Sequence[CommitRecord],
         earlier: Mapping[str, CommitRecord],
         unrecorded: tuple[Scratch, Collection[str]] | None = None,
@@ -84,7 +89,7 @@ class PartitionWrite(Write):
     def announce(self) -> None:
         self._intent = self.table.commits.announce(Intent(commits=tuple(self.drafts)))
 
-    def record(self, written: ShardStates) -> None:
+    def record(self, written: SeenStates) -> None:
         self.table.record(self.drafts, written)
         self.withdraw()
 
@@ -139,7 +144,7 @@ class Swap(PartitionWrite):
                 self._report_lost_inserts(self.watch.changes())
             raise
 
-    def read_back(self) -> ShardStates:
+    def read_back(self) -> SeenStates:
         changes = self.watch.changes()
         self._report_lost_inserts(changes)
         live = self.table.live.shard_partitions(self.ids)
@@ -154,7 +159,7 @@ class Swap(PartitionWrite):
                 raise
         return holding_no_more(live, self.staged)
 
-    def record(self, written: ShardStates) -> None:
+    def record(self, written: SeenStates) -> None:
         self.drafts = [self._noting_replaced(draft) for draft in self.drafts]
         super().record(written)
 
@@ -173,12 +178,12 @@ class Swap(PartitionWrite):
             return None  # The server links no parts that await a patch. They can be loaded again.
         return lambda: spare
 
-    def _put_back(self, backup: Scratch, ids: Collection[str], live: ShardStates) -> None:
+    def _put_back(self, backup: Scratch, ids: Collection[str], live: SeenStates) -> None:
         held = backup.shard_partitions(ids)
         if held.keys() >= within(self.before, ids).keys():
             backup.publish(held, within(live, ids))
 
-    def _check_exchange(self, live: ShardStates) -> None:
+    def _check_exchange(self, live: SeenStates) -> None:
         """A table without parts was exchanged whole, so the scratch table now has its old rows."""
         old = self.scratch.shard_partitions()
         is_busy = _has_gained_rows(old, self.before)
@@ -194,7 +199,7 @@ class Swap(PartitionWrite):
             self._exchange_back(old, live)
             raise BusyError(self.table)
 
-    def _exchange_back(self, old: ShardStates, live: ShardStates) -> None:
+    def _exchange_back(self, old: SeenStates, live: SeenStates) -> None:
         self.scratch.publish(old, live)
         if _has_gained_rows(self.scratch.shard_partitions(), live):
             self._report_lost(WHOLE_TABLE)
@@ -236,7 +241,7 @@ class PartWatch:
         live: LiveTable,
         ids: Collection[str],
         table: Scratch | PendingAppend,
-        staged: ShardStates,
+        staged: SeenStates,
     ) -> None:
         self._live, self._ids, self._rows = live, ids, row_counts(staged)
         self._before, self._staged = live.parts(ids, table)
@@ -263,18 +268,18 @@ class PartWatch:
         }
 
 
-def row_counts(states: ShardStates) -> Counter[ShardPartition]:
+def row_counts(states: SeenStates) -> Counter[ShardPartition]:
     """Returns the number of stored rows in each shard partition."""
     return Counter({place: state.rows for place, state in states.items()})
 
 
-def holding_no_more(live: ShardStates, *written: ShardStates) -> ShardStates:
+def holding_no_more(live: SeenStates, *written: SeenStates) -> SeenStates:
     """Leaves out shard partitions with extra rows, so that a new insert cannot pass for ours."""
     most = sum(map(row_counts, written), Counter[ShardPartition]())
     return {place: state for place, state in live.items() if state.rows <= most[place]}
 
 
-def _has_gained_rows(now: ShardStates, before: ShardStates) -> bool:
+def _has_gained_rows(now: SeenStates, before: SeenStates) -> bool:
     def has_grown(new: PartitionState, old: PartitionState) -> bool:
         return new.blocks[1] > old.blocks[1] if new.blocks and old.blocks else new.rows > old.rows
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from migration_assets.load import unique_keys
 from migration_assets.load.check import CollapseError, Loaded
-from migration_assets.load.job import Checksums, DuePartition, ids_of, lineage_of
+from migration_assets.load.job import Checksums, DuePartition, lineage_of
 from migration_assets.load.ownership import ForeignRowsError, equals_commit
 from migration_assets.load.publish import Swap
 from migration_assets.load.strategy import Strategy, TableJob
@@ -34,9 +34,10 @@ from migration_assets.model.errors import (
 )
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
+from migration_assets.model.partition import SeenStates, ids_of
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.transforms import RejectedRows
-from migration_assets.plan.survey import ShardStates, SourcePartitionId, target_version
+from migration_assets.plan.survey import SourcePartitionId, target_version
 from migration_assets.targets.base import PartitionLock, Scratch
 
 
@@ -245,7 +246,7 @@ class Repartition(Strategy):
         refreshed = [piece.lineage for piece in pieces if piece.is_new]
         return self.swap([draft for draft in ready if draft.partition not in equal], refreshed)
 
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         done = {key: draft for key, draft in self._drafts.items() if key not in self.refused}
         unused = [self.commits[key] for key in done if key in self.commits]
         unused += [draft for key, draft in self._drafts.items() if key not in done]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from migration_assets.load.check import Loaded
-from migration_assets.load.job import Checksums, DuePartition, ids_of, lineage_of
+from migration_assets.load.job import Checksums, DuePartition, lineage_of
 from migration_assets.load.ownership import ForeignRowsError, equals_commit
 from migration_assets.load.publish import Swap
 from migration_assets.load.repartition import Repartition
@@ -13,9 +13,9 @@ from migration_assets.model.commit_record import CommitRecord, Lineage
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import SeenStates, ShardPartition, ids_of
 from migration_assets.model.plan import Mode
-from migration_assets.plan.survey import ShardStates, group_by_partition, target_version
+from migration_assets.plan.survey import group_by_partition, target_version
 from migration_assets.targets.capabilities import Appender
 
 # A smaller partition gets no increments.
@@ -86,7 +86,7 @@ class Replace(Strategy):
         self.table.record(self._unchanged.values(), self.judged)
         return self.swap([draft for draft in drafts if draft.partition not in self._unchanged])
 
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         swapped = group_by_partition(written)
         for key, comparison in self._passed.items():
             if key in self.refused:
@@ -107,7 +107,7 @@ class Replace(Strategy):
     def _fail(self, key: str, error: MigrationError) -> None:
         self.results[self._open.pop(key).name] = error
 
-    def _succeed(self, key: str, comparison: Comparison, live: ShardStates) -> None:
+    def _succeed(self, key: str, comparison: Comparison, live: SeenStates) -> None:
         due, version = self._open.pop(key), target_version(self.plan, live)
         manifest, among = self._manifests.get(key), len(self.partitions)
         self.results[due.name] = self.imported(due, version, comparison, manifest, among)

@@ -19,9 +19,10 @@ from migration_assets.model.checksum import total
 from migration_assets.model.commit_record import CommitRecord, Lineage
 from migration_assets.model.errors import MigrationError, UsageError
 from migration_assets.model.outcome import Comparison, Failed, Imported, Notice, Outcome, Pruned
+from migration_assets.model.partition import SeenStates
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.plan.scope import Scope, StateStore
-from migration_assets.plan.survey import ShardStates, SourcePartitionId, survey
+from migration_assets.plan.survey import SourcePartitionId, survey
 from migration_assets.staging.exports import KeptCopy, KeptExport
 from migration_assets.targets.capabilities import CopyKeeper
 
@@ -181,7 +182,7 @@ class _RestoreCopy(Strategy):
         self._rows = draft.checksum.rows
         return self.swap([replace(draft, position=later.position if later else "")], refreshed=())
 
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         for error in self.refused.values():
             raise error
         self.table.report(_is_back(self.plan, self._label, self._rows))

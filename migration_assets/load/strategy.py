@@ -15,7 +15,8 @@ from migration_assets.model.commit_record import CommitRecord, Lineage
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest
 from migration_assets.model.outcome import Comparison, Imported
-from migration_assets.plan.survey import ShardStates, group_by_partition
+from migration_assets.model.partition import SeenStates
+from migration_assets.plan.survey import group_by_partition
 from migration_assets.targets.base import PartitionLock, Scratch
 
 
@@ -87,7 +88,7 @@ class Strategy(ABC):
         """Compares the scratch table with the exports, and returns the write of what passed."""
 
     @abstractmethod
-    def conclude(self, written: ShardStates) -> None:
+    def conclude(self, written: SeenStates) -> None:
         """Fills `results`. `written` is the live metadata of what was just published."""
 
     def on_bad_rows(self, error: MigrationError) -> None:

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Iterable
 
 from migration_assets.load.check import CollapseError
-from migration_assets.load.job import TargetTable, ids_of
+from migration_assets.load.job import TargetTable
 from migration_assets.load.transforms import for_display
 from migration_assets.migration import Migration
 from migration_assets.model.checksum import total
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.outcome import Comparison
+from migration_assets.model.partition import ids_of
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.transforms import OnConflict, RejectedRows
 from migration_assets.staging.keys import new_attempt

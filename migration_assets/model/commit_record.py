@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from migration_assets.model.checksum import Checksum, total
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import PartitionState, ShardPartition
+from migration_assets.model.partition import SeenStates
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.stored import stored_as
 from migration_assets.model.table import TableName
@@ -76,7 +76,7 @@ class CommitRecord:
     # Under `sync: rows`, the partition has every change up to here: see `TablePlan.row_basis`.
     position: str = ""
 
-    def describes(self, live: Mapping[ShardPartition, PartitionState]) -> bool:
+    def describes(self, live: SeenStates) -> bool:
         """Returns whether the live partition's metadata is as it was left."""
         versions = {n: shard.version for n, shard in self.shard_checksums.items() if shard.version}
         return versions == {key.shard: state.version for key, state in live.items()}

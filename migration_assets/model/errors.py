@@ -1,5 +1,8 @@
 """The failures that we expect. Each is either terminal or transient."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from migration_assets.model.secrets import redact
 
 
@@ -44,3 +47,18 @@ class BadExportError(MigrationError):
 
 class CancelledError(MigrationError):
     """The run was asked to stop."""
+
+
+@contextmanager
+def explained(lead: str, kind: type[MigrationError] = MigrationError) -> Iterator[None]:
+    """Raises a server's objection as `kind`, with `lead` in front of its message.
+
+    A refused login, a cancellation and a transient error say nothing about what was tried, so
+    they pass unchanged.
+    """
+    try:
+        yield
+    except (AccessError, CancelledError, TransientError):
+        raise
+    except MigrationError as error:
+        raise kind(f"{lead} {error}".strip()) from None

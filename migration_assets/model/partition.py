@@ -3,6 +3,7 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -72,6 +73,16 @@ class PartitionState:
     blocks: tuple[int, int] | None
     # Whether an UPDATE or a DELETE may have reached its rows since they were written.
     is_mutated: bool = False
+
+
+# A table's non-empty partitions on each shard, and such a listing that is only read.
+States = dict[ShardPartition, PartitionState]
+SeenStates = Mapping[ShardPartition, PartitionState]
+
+
+def ids_of(shard_partitions: Iterable[ShardPartition]) -> set[str]:
+    """Returns the ids of the partitions, whichever shards they are on."""
+    return {key.partition for key in shard_partitions}
 
 
 @dataclass(frozen=True)

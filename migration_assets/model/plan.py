@@ -120,8 +120,6 @@ class TablePlan:
     definition: DefinitionPlan = field(default_factory=DefinitionPlan)
     # Those that remain once `statements` have run.
     definition_differences: tuple[DefinitionDifference, ...] = ()
-    # The target's table TTL is the one that the file's `ttl` asks for.
-    has_configured_ttl: bool = False
 
     @property
     def name(self) -> TableName:

@@ -102,9 +102,6 @@ class Planner:
             statements=design.statements,
             origins=design.origins,
             definition=design.definition,
-            has_configured_ttl=bool(
-                entry.ttl and target.ttl and "" not in design.definition.foreign_ttls
-            ),
             notes=(*source.notes, *design.notes, *_warnings(source, target), *differences),
         )
 

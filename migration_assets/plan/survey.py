@@ -12,7 +12,7 @@ from migration_assets.migration import Migration
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.errors import MigrationError, TransientError, UsageError
 from migration_assets.model.hashing import short_hash
-from migration_assets.model.partition import Partition, PartitionState, ShardPartition
+from migration_assets.model.partition import Partition, SeenStates, ShardPartition, States
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.plan.planner import Planner, target_name
@@ -45,7 +45,6 @@ class Record:
 Records = Mapping[TableName, Mapping[str, Record]]
 # A source table and one of its partition ids.
 SourcePartitionId = tuple[TableName, str]
-ShardStates = Mapping[ShardPartition, PartitionState]
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class SourcePartition:
         return self.plan.version_of(self.partition.version)
 
 
-def target_version(plan: TablePlan, shards: ShardStates) -> str:
+def target_version(plan: TablePlan, shards: SeenStates) -> str:
     """Hashes the target's state for one source partition's record: see `TargetState.watched`."""
     # The `schema` check must be made again when a difference comes or goes.
     differences = [difference.item for difference in plan.definition_differences]
@@ -111,7 +110,7 @@ class TargetState:
     plans: list[TablePlan]
     # Those that the configuration chooses, by id.
     partitions: dict[TableName, dict[str, Partition]]
-    shard_partitions: dict[ShardPartition, PartitionState]
+    shard_partitions: States
     # Whether the configuration leaves some of the source's partitions out.
     is_partial: bool = False
 
@@ -148,10 +147,10 @@ class TargetState:
         return sorted(self.held.difference(*self.partitions.values()))
 
     @cached_property
-    def _by_partition(self) -> dict[str, dict[ShardPartition, PartitionState]]:
+    def _by_partition(self) -> dict[str, States]:
         return group_by_partition(self.shard_partitions)
 
-    def watched(self, partition: str) -> ShardStates:
+    def watched(self, partition: str) -> SeenStates:
         """Returns the shard partitions that may hold a source partition's rows."""
         return self._by_partition.get(partition, {}) if self.aligned else self.shard_partitions
 

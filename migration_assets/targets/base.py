@@ -17,14 +17,14 @@ from migration_assets.model.cutover import Finding
 from migration_assets.model.definitions import Item
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import PartitionState, Parts, ShardPartition
+from migration_assets.model.partition import (
+    Parts,
+    SeenStates,
+    ShardPartition,
+    States,
+)
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Column, Table, TableName
-
-# The non-empty partitions of a table, on each shard.
-States = dict[ShardPartition, PartitionState]
-# Such a listing from earlier, which is only read.
-SeenStates = Mapping[ShardPartition, PartitionState]
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,12 @@ from migration_assets.config.settings import MigrationSettings
 from migration_assets.model.catalogue import Catalogue
 from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
 from migration_assets.model.cutover import Finding
-from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.errors import (
+    AccessError,
+    MigrationError,
+    UsageError,
+    explained,
+)
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route, Snapshot
 from migration_assets.model.partition import WHOLE_TABLE, Partition
@@ -177,14 +182,10 @@ class ClickHouseSource(
         # This runs the user's SQL once with no keys in the statement for an error to echo.
         values = ", ".join(column.expression for column in plan.columns)
         sql = f"SELECT {values} {reading.rows_sql([''])} LIMIT 0"
-        try:
+        is_users_sql = plan.where or plan.conversions or plan.query_settings
+        kind = UsageError if is_users_sql else MigrationError
+        with explained(f"{plan.name} cannot be read as configured.", kind):
             self._shards[plan.name][0].ask(lambda node: node.execute(sql, reading.settings))
-        except (AccessError, TransientError):
-            raise
-        except MigrationError as error:
-            is_users_sql = plan.where or plan.conversions or plan.query_settings
-            kind = UsageError if is_users_sql else MigrationError
-            raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
     def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None

@@ -12,7 +12,7 @@ from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.binlog import LogReader
 from migration_assets.sources.mysql.binlog_changes import ChangeFinder, departure_in
 from migration_assets.sources.mysql.catalogue import MySqlLayout
-from migration_assets.sources.mysql.connection import MySqlServer, MySqlSession
+from migration_assets.sources.mysql.connection import MySqlClient, MySqlSession
 from migration_assets.sources.mysql.preflight import looks_like_replica, read_channels
 from migration_assets.sources.mysql.quoting import identifier
 from migration_assets.sources.mysql.schema import read_tables
@@ -37,7 +37,7 @@ _POLLING = (
 class Binlog(TransactionLog[MySqlLayout]):
     """One server's binary log. Making it checks our access."""
 
-    def __init__(self, server: MySqlServer, bucket: Bucket, *, takes_turns: bool) -> None:
+    def __init__(self, server: MySqlClient, bucket: Bucket, *, takes_turns: bool) -> None:
         """With `takes_turns`, all readers for this migration use one connection at a time."""
         self._server, self._bucket = server, bucket
         self._lock = f"migration-assets/{short_hash(bucket.location.url())}" if takes_turns else ""
@@ -138,7 +138,7 @@ class Binlog(TransactionLog[MySqlLayout]):
         return ""
 
 
-def visible_end(server: MySqlServer) -> tuple[Position, bool]:
+def visible_end(server: MySqlClient) -> tuple[Position, bool]:
     """Returns the log's end, and whether a new snapshot is proved to show all before it.
 
     A commit is logged first and shown later: much later, if it waits for a replica.
@@ -169,12 +169,12 @@ def _committing(session: MySqlSession) -> set[str]:
     return {*owned, *(name for name, count in anonymous.items() if int(count))}
 
 
-def _status_sql(server: MySqlServer) -> str:
+def _status_sql(server: MySqlClient) -> str:
     is_renamed = not server.is_mariadb and server.version >= (8, 2)
     return "SHOW BINARY LOG STATUS" if is_renamed else "SHOW MASTER STATUS"
 
 
-def _hides_replicated_changes(server: MySqlServer) -> bool:
+def _hides_replicated_changes(server: MySqlClient) -> bool:
     variables = server.variables
     if variables.get("log_replica_updates", variables.get("log_slave_updates")) == "ON":
         return False

@@ -10,7 +10,7 @@ from migration_assets.model.hashing import short_hash
 from migration_assets.model.table import WRITE_NOTE
 from migration_assets.sources.mysql.binlog_values import can_replay
 from migration_assets.sources.mysql.columns import MySqlColumn
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 from migration_assets.sources.mysql.defaults import with_defaults
 from migration_assets.sources.mysql.determinism import is_stable, is_stable_column
 from migration_assets.sources.mysql.schema import Cascade, MySqlTable
@@ -51,7 +51,7 @@ class MySqlLayout(Layout[MySqlColumn]):
         return short_hash(columns, self.partitioning.key(), policies, cascades, *rows, *zones)
 
 
-def as_configured(server: MySqlServer, table: MySqlTable, entry: TableSettings) -> MySqlTable:
+def as_configured(server: MySqlClient, table: MySqlTable, entry: TableSettings) -> MySqlTable:
     """Returns the table with its settings applied, its defaults translated and its time zone."""
     table = with_defaults(server, _with_options(table, entry))
     # The server computes filters and virtual columns in the session's time zone.

@@ -137,7 +137,7 @@ class MySqlSession(Link, Session):
             self._connection.close()
 
 
-class MySqlServer(Server):
+class MySqlClient(Server):
     """One MySQL or MariaDB server."""
 
     kind = "mysql"

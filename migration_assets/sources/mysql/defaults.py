@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo, available_timezones
 from migration_assets.clickhouse.sql.quoting import literal
 from migration_assets.model.errors import AccessError
 from migration_assets.sources.mysql.columns import MySqlColumn
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 from migration_assets.sources.mysql.quoting import unescaped
 from migration_assets.sources.mysql.schema import MySqlTable
 from migration_assets.sources.sql.database import (
@@ -42,7 +42,7 @@ _BEST_KNOWN = (
 _Offsets = tuple[tuple[int, int], ...]
 
 
-def with_defaults(server: MySqlServer, table: MySqlTable) -> MySqlTable:
+def with_defaults(server: MySqlClient, table: MySqlTable) -> MySqlTable:
     """Sets `target_default` on each column whose default ClickHouse can have too."""
     columns = [column for column in table.columns if column.is_known]
     constants = {c.name: v for c in columns if (v := _constant(server, c)) is not None}
@@ -65,7 +65,7 @@ def with_defaults(server: MySqlServer, table: MySqlTable) -> MySqlTable:
     )
 
 
-def _constant(server: MySqlServer, column: MySqlColumn) -> str | bytes | None:
+def _constant(server: MySqlClient, column: MySqlColumn) -> str | bytes | None:
     """Returns the default's value, or None if it has none or is an expression."""
     text = column.default
     if text is None:
@@ -84,7 +84,7 @@ def _constant(server: MySqlServer, column: MySqlColumn) -> str | bytes | None:
     return text if _NUMBER.fullmatch(text) or _BITS.fullmatch(text) else None
 
 
-def _may_be_inexact(server: MySqlServer, column: MySqlColumn, value: str | bytes) -> bool:
+def _may_be_inexact(server: MySqlClient, column: MySqlColumn, value: str | bytes) -> bool:
     """information_schema rounds a FLOAT, and shows `?` for emoji and for bytes that are no text."""
     if column.default is None:
         return False
@@ -98,7 +98,7 @@ def _may_be_inexact(server: MySqlServer, column: MySqlColumn, value: str | bytes
 
 
 def _read_exactly(
-    server: MySqlServer, table: MySqlTable, columns: list[MySqlColumn]
+    server: MySqlClient, table: MySqlTable, columns: list[MySqlColumn]
 ) -> dict[str, str | bytes]:
     """Reads the defaults themselves, which takes a table with a row."""
     forms = {Form.FLOAT: "CONCAT({} * 1e0)", Form.BYTES: "CAST({} AS BINARY)"}
@@ -110,7 +110,7 @@ def _read_exactly(
     return {}
 
 
-def _clock(server: MySqlServer, column: MySqlColumn) -> str:
+def _clock(server: MySqlClient, column: MySqlColumn) -> str:
     found = _CLOCK.fullmatch(column.default or "")
     if not found or column.form is not Form.DATE:
         return ""
@@ -158,7 +158,7 @@ def _moment(column: MySqlColumn, text: str) -> str:
     return f"toDateTime64({literal(text)}, {digits}, 'UTC')"
 
 
-def _local_now(server: MySqlServer, digits: int) -> str:
+def _local_now(server: MySqlClient, digits: int) -> str:
     """Returns the local time's digits as a DateTime64 in UTC. Empty if the zone is not known."""
     now = f"now64({digits}, 'UTC')"
     offsets = _read_offsets(server) if server.time_zone != UTC_ZONE else ((0, 0),)
@@ -168,7 +168,7 @@ def _local_now(server: MySqlServer, digits: int) -> str:
     return zone and f"toDateTime64(toString({now}, {literal(zone)}), {digits}, 'UTC')"
 
 
-def _read_offsets(server: MySqlServer) -> _Offsets:
+def _read_offsets(server: MySqlClient) -> _Offsets:
     """Probes each hour of this year and the next: the zone SYSTEM shows only an abbreviation."""
     start = int(datetime(time.gmtime().tm_year, 1, 1, tzinfo=UTC).timestamp())
     digit = f"(SELECT {' UNION ALL SELECT '.join(f'{n} AS n' for n in range(26))})"

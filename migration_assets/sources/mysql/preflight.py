@@ -10,7 +10,7 @@ from typing import Any
 from migration_assets.model.cutover import Check, Finding, Obstacle
 from migration_assets.model.errors import AccessError
 from migration_assets.model.table import TableName
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 
 _ARRIVAL_SECONDS, _CATCH_UP_SECONDS, _PAUSE_SECONDS = 0.5, 2.0, 0.05
 _OR_PRIMARY = "or point source.host at the primary."
@@ -66,7 +66,7 @@ class Channel:
         return len(self.status[file]), self.status[file], int(self.status[offset])
 
 
-def read_channels(server: MySqlServer) -> list[Channel]:
+def read_channels(server: MySqlClient) -> list[Channel]:
     """Returns the server's replication channels, if any. Raises AccessError without the grant."""
     if server.is_mariadb:
         sql = "SHOW ALL SLAVES STATUS"
@@ -80,7 +80,7 @@ def read_channels(server: MySqlServer) -> list[Channel]:
     ]
 
 
-def check_replication(server: MySqlServer, tables: Collection[TableName]) -> list[Finding]:
+def check_replication(server: MySqlClient, tables: Collection[TableName]) -> list[Finding]:
     """Returns an obstacle for each way in which the server may be behind its primary."""
     findings: list[Finding] = [*_cluster_obstacles(server)]
     try:
@@ -107,7 +107,7 @@ def check_replication(server: MySqlServer, tables: Collection[TableName]) -> lis
     return findings
 
 
-def seconds_behind(server: MySqlServer) -> int:
+def seconds_behind(server: MySqlClient) -> int:
     """Returns the replica's lag, which is at least 1 while it is stopped. Otherwise 0."""
     try:
         channels = read_channels(server)
@@ -122,12 +122,12 @@ def seconds_behind(server: MySqlServer) -> int:
     return max(lags, default=0)
 
 
-def looks_like_replica(server: MySqlServer) -> bool:
+def looks_like_replica(server: MySqlClient) -> bool:
     """Returns whether a sign that needs no grant shows that the server is or was a replica."""
     return _is_set_up_as_replica(server) or _has_replicated(server)
 
 
-def _not_caught_up(server: MySqlServer, channels: list[Channel]) -> list[Channel]:
+def _not_caught_up(server: MySqlClient, channels: list[Channel]) -> list[Channel]:
     """Gives running channels a moment to apply what they had received, as a busy one needs."""
     if not all(channel.stopped_threads for channel in channels):
         # An IO thread that has just connected shows no lag until its first events arrive.
@@ -166,7 +166,7 @@ def _channel_obstacle(channel: Channel) -> Obstacle:
     return _obstacle(message, remedy, channel.name)
 
 
-def _cluster_obstacles(server: MySqlServer) -> Iterator[Obstacle]:
+def _cluster_obstacles(server: MySqlClient) -> Iterator[Obstacle]:
     """Checks this node's state in a Galera cluster or in Group Replication."""
     remedy = "Wait until it has caught up, or point source.host at a node that has."
     if server.variables.get("wsrep_on") == "ON":
@@ -208,7 +208,7 @@ def _obstacle(message: str, remedy: str, item: str = "") -> Obstacle:
     return Check.REPLICA_LAG.obstacle("source", message, remedy, item=item)
 
 
-def _is_set_up_as_replica(server: MySqlServer) -> bool:
+def _is_set_up_as_replica(server: MySqlClient) -> bool:
     """Judges by what needs no replication grant. A heartbeat period comes with CHANGE MASTER."""
     if server.is_mariadb:
         return any(map(float, server.status("Slave_heartbeat_period", "Slaves_running").values()))
@@ -217,7 +217,7 @@ def _is_set_up_as_replica(server: MySqlServer) -> bool:
     return False
 
 
-def _has_replicated(server: MySqlServer) -> bool:
+def _has_replicated(server: MySqlClient) -> bool:
     """Returns whether GTIDs show that the server has applied another server's transaction."""
     if server.is_mariadb:
         return bool(server.variables.get("gtid_slave_pos"))
@@ -225,7 +225,7 @@ def _has_replicated(server: MySqlServer) -> bool:
     return bool({*re.findall(r"[0-9a-f-]{36}", executed)} - {server.variables["server_uuid"]})
 
 
-def _seconds_since_last_applied(server: MySqlServer) -> int:
+def _seconds_since_last_applied(server: MySqlClient) -> int:
     """A stopped replica reports no lag, but may lack every write since the last that it applied."""
     if not server.is_mariadb and server.version >= (8,):
         with suppress(AccessError):
@@ -251,7 +251,7 @@ def _like_to_regex(pattern: str) -> str:
 
 
 def check_prepared(
-    server: MySqlServer, logged: Mapping[TableName, Mapping[str, list[str]]]
+    server: MySqlClient, logged: Mapping[TableName, Mapping[str, list[str]]]
 ) -> list[Finding]:
     """Returns an obstacle for each prepared transaction that may write to one of the tables.
 
@@ -279,7 +279,7 @@ def check_prepared(
     ]
 
 
-def _prepared_xids(server: MySqlServer) -> list[str]:
+def _prepared_xids(server: MySqlClient) -> list[str]:
     """Returns each ID as the binlog spells it, which XA COMMIT also takes."""
     xids = []
     for format_id, length, _, data in server.rows(

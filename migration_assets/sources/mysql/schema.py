@@ -10,7 +10,7 @@ from typing import Any
 from migration_assets.clickhouse.row_hashes.mysql import SEPARATOR
 from migration_assets.model.table import TableName
 from migration_assets.sources.mysql.columns import SHORT_STRINGS, MySqlColumn
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 from migration_assets.sources.mysql.quoting import identifier, joined, literal, literals, unquoted
 from migration_assets.sources.sql.database import HASH_DIGITS, Form, Row, SqlTable
 
@@ -67,7 +67,7 @@ class MySqlTable(SqlTable[MySqlColumn]):
         return len(columns) * _FIELD_BYTES + characters * _CHARACTER_BYTES
 
 
-def read_tables(server: MySqlServer, names: Collection[TableName]) -> dict[TableName, MySqlTable]:
+def read_tables(server: MySqlClient, names: Collection[TableName]) -> dict[TableName, MySqlTable]:
     """Reads the definitions of those of these tables that our user can see."""
     read = partial(_by_table, server, names)
     # MariaDB quotes a default that is text, so there NULL is the word for none.
@@ -119,7 +119,7 @@ def read_tables(server: MySqlServer, names: Collection[TableName]) -> dict[Table
 
 
 def _by_table(
-    server: MySqlServer,
+    server: MySqlClient,
     names: Collection[TableName],
     selection: str,
     ending: str = "",
@@ -197,7 +197,7 @@ class Cascades:
     It uses SHOW CREATE TABLE, since MariaDB's information_schema hides the rules from a reader.
     """
 
-    def __init__(self, server: MySqlServer, tables: dict[TableName, MySqlTable]) -> None:
+    def __init__(self, server: MySqlClient, tables: dict[TableName, MySqlTable]) -> None:
         self._server, self._tables = server, dict(tables)
         self._direct: dict[TableName, list[Cascade]] = {}
 

@@ -22,7 +22,7 @@ from migration_assets.sources.mysql.catalogue import (
     scan_notes,
     write_notes,
 )
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 from migration_assets.sources.mysql.preflight import (
     check_prepared,
     check_replication,
@@ -46,10 +46,10 @@ class MySqlSource(SqlSource[MySqlLayout], SupportsPreflight):
     """MySQL or MariaDB, whose changes the binlog shows."""
 
     product = "MySQL"
-    _server: MySqlServer
+    _server: MySqlClient
 
     def __init__(self, own: MySqlSettings, settings: MigrationSettings, bucket: Bucket) -> None:
-        super().__init__(MySqlServer(own), bucket, settings.staging.file_size)
+        super().__init__(MySqlClient(own), bucket, settings.staging.file_size)
         self._settings = settings
 
     def facts(self) -> ServerFacts:

@@ -8,7 +8,11 @@ from typing import Generic
 
 from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.model.checksum import EMPTY, Checksum
-from migration_assets.model.errors import AccessError, MigrationError, TransientError, UsageError
+from migration_assets.model.errors import (
+    MigrationError,
+    UsageError,
+    explained,
+)
 from migration_assets.model.manifest import Snapshot
 from migration_assets.model.partition import Partition
 from migration_assets.model.plan import TablePlan
@@ -94,13 +98,9 @@ class SqlSource(Source, SupportsCdc, SupportsRenames, SupportsSinglePass, Generi
                 )
         table, where = selection.layout.table, plan.where or "TRUE"
         line = table.line_sql(selection.columns)
-        try:
+        kind = UsageError if plan.where else MigrationError
+        with explained(f"{plan.name} cannot be read as configured.", kind):
             self._server.rows(f"SELECT {line} FROM {table.sql} WHERE ({where}\n) LIMIT 0")
-        except (AccessError, TransientError):
-            raise
-        except MigrationError as error:
-            kind = UsageError if plan.where else MigrationError
-            raise kind(f"{plan.name} cannot be read as configured. {error}") from None
 
     def checksums(
         self, plan: TablePlan, ids: Collection[str], *, instant: int | None = None

@@ -13,9 +13,9 @@ from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.types import DataType, parse_type
 from migration_assets.clickhouse.types.parser import INTEGER_BITS, non_null
 from migration_assets.model.manifest import Field
+from migration_assets.model.partition import States
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import States
 from migration_assets.targets.bytehouse.column_types import BITMAP
 from migration_assets.targets.bytehouse.definition import PLAIN
 from migration_assets.targets.bytehouse.system_tables import count_partitions

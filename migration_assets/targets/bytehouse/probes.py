@@ -1,7 +1,7 @@
 """Read-only tests of what we assume of a tenant and the vendor's documents leave open."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 
 from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.row_hashes import portable
@@ -12,7 +12,7 @@ from migration_assets.model.errors import (
     AccessError,
     CancelledError,
     MigrationError,
-    TransientError,
+    explained,
 )
 from migration_assets.model.manifest import Route
 from migration_assets.targets.bytehouse.column_types import parts_of
@@ -102,18 +102,12 @@ def expect(found: object, expected: object) -> None:
         raise MigrationError(f"Expected {expected}, and found {found}")
 
 
-@contextmanager
-def assuming(tenant: Node, assumption: str) -> Iterator[None]:
+def assuming(tenant: Node, assumption: str) -> AbstractContextManager[None]:
     """Reports a failure inside it as a tenant on which the assumption does not hold."""
-    try:
-        yield
-    except (AccessError, CancelledError, TransientError):
-        raise
-    except MigrationError as error:
-        raise MigrationError(
-            f"The migration needs a tenant on which {assumption}, and the {tenant} failed that "
-            f"test. None of your rows were written. {error}"
-        ) from None
+    return explained(
+        f"The migration needs a tenant on which {assumption}, and the {tenant} failed that "
+        "test. None of your rows were written."
+    )
 
 
 def probe_engine(tenant: Node) -> None:

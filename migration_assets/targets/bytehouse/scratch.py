@@ -8,13 +8,12 @@ from migration_assets.clickhouse.sql.text import key_items
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import MigrationError, TransientError
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import SeenStates, ShardPartition, ids_of
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import SeenStates
 from migration_assets.targets.bytehouse.definition import PLAIN, create_sql, unique_key
 from migration_assets.targets.bytehouse.live import ByteHousePlacement
 from migration_assets.targets.clickhouse_family.append import FamilyPendingAppend, rows_among
-from migration_assets.targets.clickhouse_family.placement import SPILL_SETTINGS, ids_of
+from migration_assets.targets.clickhouse_family.placement import SPILL_SETTINGS
 from migration_assets.targets.clickhouse_family.scratch import FamilyScratch
 
 _LAST_INSERT = "toInt64(splitByChar('_', _part)[3])"

@@ -8,9 +8,12 @@ from migration_assets.clickhouse.node import Node, Row
 from migration_assets.clickhouse.sql.quoting import identifier, literal, literals
 from migration_assets.clickhouse.system_tables import SCRATCH_PREFIX
 from migration_assets.model.errors import MigrationError
-from migration_assets.model.partition import PartitionState, ShardPartition
+from migration_assets.model.partition import (
+    PartitionState,
+    ShardPartition,
+    States,
+)
 from migration_assets.model.table import Column, Table, TableName
-from migration_assets.targets.base import States
 from migration_assets.targets.bytehouse.definition import comment_of, parse_table
 
 # The catalogue looks up to this many tables by name. Beyond that, it reads every table.

@@ -13,9 +13,10 @@ from migration_assets.config.staging import StagingSettings
 from migration_assets.config.tables import TableSettings
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Route
+from migration_assets.model.partition import States
 from migration_assets.model.plan import Conversion, Design, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, States, WritableTarget
+from migration_assets.targets.base import ColumnChanges, LiveTable, WritableTarget
 from migration_assets.targets.bytehouse import probes
 from migration_assets.targets.bytehouse.column_types import (
     BITMAP,

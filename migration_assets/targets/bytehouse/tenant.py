@@ -12,11 +12,10 @@ from migration_assets.clickhouse.staged_files import FileFormat, StagingSql
 from migration_assets.config.servers import ByteHouseSettings
 from migration_assets.config.staging import StagingSettings
 from migration_assets.model.errors import (
-    AccessError,
-    CancelledError,
     MigrationError,
     TransientError,
     UsageError,
+    explained,
 )
 from migration_assets.model.table import Column
 
@@ -126,10 +125,6 @@ def type_of(tenant: Node, expression: str, columns: Sequence[Column]) -> str:
         f"SELECT toTypeName(groupArray(tuple({expression}\n))) "
         f"FROM (SELECT 0 AS _none{''.join(blanks)} FROM numbers(0))"
     )
-    try:
+    with explained("", UnusableError):
         [(wrapped,)] = tenant.rows(sql)
-    except (AccessError, CancelledError, TransientError):
-        raise
-    except MigrationError as error:
-        raise UnusableError(str(error)) from None
     return str(wrapped).removeprefix("Array(Tuple(").removesuffix("))")

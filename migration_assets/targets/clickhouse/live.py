@@ -8,10 +8,15 @@ from migration_assets.clickhouse.node import Node
 from migration_assets.clickhouse.staged_files import StagingSql
 from migration_assets.clickhouse.system_tables import read_partitions, read_parts
 from migration_assets.clickhouse.topology import Shard, on_each
-from migration_assets.model.partition import PartitionState, Parts, ShardPartition
+from migration_assets.model.partition import (
+    PartitionState,
+    Parts,
+    ShardPartition,
+    States,
+)
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import PendingAppend, Scratch, States
+from migration_assets.targets.base import PendingAppend, Scratch
 from migration_assets.targets.clickhouse.design import rows_must_meet, sorting_key_hash
 from migration_assets.targets.clickhouse_family.live import FamilyTable
 from migration_assets.targets.clickhouse_family.locks import PartitionLocks

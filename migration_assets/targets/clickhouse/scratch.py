@@ -9,10 +9,10 @@ from migration_assets.clickhouse.sql.quoting import identifier, literal
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Manifest, Route
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import SeenStates, ShardPartition
 from migration_assets.model.plan import Mode
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import Scratch, SeenStates
+from migration_assets.targets.base import Scratch
 from migration_assets.targets.clickhouse_family.append import FamilyPendingAppend
 from migration_assets.targets.clickhouse_family.scratch import FamilyScratch, blaming_the_export
 

@@ -30,9 +30,10 @@ from migration_assets.model.cutover import Finding
 from migration_assets.model.errors import AccessError, MigrationError
 from migration_assets.model.hashing import short_hash
 from migration_assets.model.manifest import Route
+from migration_assets.model.partition import States
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
-from migration_assets.targets.base import ColumnChanges, LiveTable, States, WritableTarget
+from migration_assets.targets.base import ColumnChanges, LiveTable, WritableTarget
 from migration_assets.targets.capabilities import ContentHasher, FileReader, SqlHooks
 from migration_assets.targets.clickhouse.cdc import ClickHouseChangeApplier
 from migration_assets.targets.clickhouse.design import Designer, execute_ddl

@@ -11,7 +11,7 @@ from migration_assets.clickhouse.transforms import SOURCE_HASH, result_type
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import MigrationError, TransientError, UsageError
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import ShardPartition, ids_of
 from migration_assets.model.plan import Mode, TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.model.transforms import OnConflict, RejectedRows, TransformedExport
@@ -30,7 +30,6 @@ from migration_assets.targets.clickhouse_family.placement import (
     Placement,
     StagedRows,
     column_list,
-    ids_of,
     quoted_value,
 )
 from migration_assets.targets.clickhouse_family.scratch import STRICT_BATCHES, batch_settings

@@ -6,15 +6,14 @@ from migration_assets.clickhouse.checksum import Reading
 from migration_assets.clickhouse.node import Node, QuerySettings
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.manifest import Manifest
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import ShardPartition, States, ids_of
 from migration_assets.model.table import TableName
-from migration_assets.targets.base import PendingAppend, States
+from migration_assets.targets.base import PendingAppend
 from migration_assets.targets.clickhouse_family.ddl import drop_table
 from migration_assets.targets.clickhouse_family.placement import (
     SPILL_SETTINGS,
     Placement,
     StagedRows,
-    ids_of,
 )
 
 # Ends the name of a pending append's table. Earlier releases left such tables, so it must stay.

@@ -22,15 +22,15 @@ from migration_assets.clickhouse.transforms import TRANSFORM_SETTINGS, rejected_
 from migration_assets.model.cdc import SIGN, VERSION
 from migration_assets.model.checksum import EMPTY, Checksum, ColumnSum, total
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import WHOLE_TABLE, ShardPartition
+from migration_assets.model.partition import WHOLE_TABLE, ShardPartition, States, ids_of
 from migration_assets.model.table import Column, TableName
 from migration_assets.model.transforms import RejectedRows
-from migration_assets.targets.base import LiveTable, PartitionLock, Scratch, States
+from migration_assets.targets.base import LiveTable, PartitionLock, Scratch
 from migration_assets.targets.capabilities import CopyKeeper, RowReader
 from migration_assets.targets.clickhouse_family.append import rows_among
 from migration_assets.targets.clickhouse_family.ddl import drop_table
 from migration_assets.targets.clickhouse_family.locks import PartitionLocks
-from migration_assets.targets.clickhouse_family.placement import Placement, StagedRows, ids_of
+from migration_assets.targets.clickhouse_family.placement import Placement, StagedRows
 from migration_assets.targets.clickhouse_family.scratch import FamilyScratch
 
 _COPY_COMMENT = "Rows that a refresh removed, kept for `migration-assets restore`."

@@ -27,11 +27,10 @@ from migration_assets.model.cdc import IS_LIVE
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import MigrationError
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import WHOLE_TABLE, ShardPartition
+from migration_assets.model.partition import WHOLE_TABLE, ShardPartition, States
 from migration_assets.model.plan import TablePlan
 from migration_assets.model.table import TableName
 from migration_assets.model.transforms import TransformedExport
-from migration_assets.targets.base import States
 
 SPILL_SETTINGS: QuerySettings = {
     "max_bytes_before_external_group_by": 2**30,
@@ -42,11 +41,6 @@ SPILL_SETTINGS: QuerySettings = {
 def column_list(names: Iterable[str]) -> str:
     """Quotes column names, and joins them with commas."""
     return ", ".join(map(identifier, names))
-
-
-def ids_of(shard_partitions: Iterable[ShardPartition]) -> set[str]:
-    """Returns the partition ids, without their shards."""
-    return {key.partition for key in shard_partitions}
 
 
 def quoted_value(value: str) -> str:

@@ -2,8 +2,8 @@
 
 from abc import abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
 
 from migration_assets.clickhouse.checksum import FINAL_SETTINGS, Reading
 from migration_assets.clickhouse.node import Node, QuerySettings
@@ -11,17 +11,15 @@ from migration_assets.clickhouse.sql.quoting import identifier
 from migration_assets.clickhouse.topology import on_each
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import (
-    AccessError,
     BadExportError,
-    CancelledError,
-    MigrationError,
     TransientError,
+    explained,
 )
 from migration_assets.model.manifest import Field, Manifest
-from migration_assets.model.partition import ShardPartition
+from migration_assets.model.partition import ShardPartition, States, ids_of
 from migration_assets.model.table import TableName
 from migration_assets.model.transforms import Batch
-from migration_assets.targets.base import PendingAppend, Scratch, States
+from migration_assets.targets.base import PendingAppend, Scratch
 from migration_assets.targets.capabilities import Appender
 from migration_assets.targets.clickhouse_family.append import PENDING_SUFFIX, FamilyPendingAppend
 from migration_assets.targets.clickhouse_family.ddl import drop_table, rename_table
@@ -30,7 +28,6 @@ from migration_assets.targets.clickhouse_family.placement import (
     Placement,
     StagedRows,
     column_list,
-    ids_of,
 )
 
 STRICT_BATCHES = "use_strict_insert_block_limits"
@@ -54,15 +51,9 @@ def batch_settings(batch: Batch) -> QuerySettings:
     return {**given, STRICT_BATCHES: 1} if given else {}
 
 
-@contextmanager
-def blaming_the_export() -> Iterator[None]:
+def blaming_the_export() -> AbstractContextManager[None]:
     """Turns a server's objection to staged files into a BadExportError."""
-    try:
-        yield
-    except (AccessError, CancelledError, TransientError):
-        raise
-    except MigrationError as error:
-        raise BadExportError(f"The staged files did not load. {error}") from None
+    return explained("The staged files did not load.", BadExportError)
 
 
 class FamilyScratch(Scratch, Appender):

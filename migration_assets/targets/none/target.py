@@ -13,7 +13,7 @@ from migration_assets.config.tables import TableSettings
 from migration_assets.model.checksum import Checksum
 from migration_assets.model.errors import UsageError
 from migration_assets.model.manifest import Field, Route
-from migration_assets.model.partition import PartitionState, ShardPartition
+from migration_assets.model.partition import ShardPartition, States
 from migration_assets.model.plan import Design, Mode, ServerFacts, TablePlan
 from migration_assets.model.table import Table, TableName
 from migration_assets.staging.vendor_layout import VendorFolder, in_url, state_of
@@ -50,9 +50,7 @@ class NoTarget(Target):
         if plan.mode is not Mode.MIRROR or plan.target.name != plan.name:
             raise UsageError(f"{plan.name}: `to` and `mode` need a target.")
 
-    def shard_partitions(
-        self, tables: Collection[Table]
-    ) -> dict[TableName, dict[ShardPartition, PartitionState]]:
+    def shard_partitions(self, tables: Collection[Table]) -> dict[TableName, States]:
         return {
             table.name: {
                 ShardPartition(key, 0): state_of(files)
@@ -73,9 +71,7 @@ class _ExportedTable(TableReader):
     def __init__(self, target: NoTarget, plan: TablePlan) -> None:
         self._target, self._plan = target, plan
 
-    def shard_partitions(
-        self, ids: Collection[str] | None = None
-    ) -> dict[ShardPartition, PartitionState]:
+    def shard_partitions(self, ids: Collection[str] | None = None) -> States:
         found = self._target.shard_partitions([self._plan.target])[self._plan.target.name]
         return {place: found[place] for place in found if ids is None or place.partition in ids}
 

@@ -3,7 +3,7 @@ from contextlib import contextmanager
 from migration_assets.config.yaml_file import read_yaml
 from migration_assets.migration import Migration
 from migration_assets.plan.discovery import discover
-from migration_assets.sources.mysql.connection import MySqlServer
+from migration_assets.sources.mysql.connection import MySqlClient
 from migration_assets.sources.mysql.settings import MySqlSettings
 from migration_assets_tests.scenario import Scenario
 
@@ -75,7 +75,7 @@ class MySqlScenario(Scenario):
         return migration.source, discover(migration.settings, migration.source)
 
     def open_server(self):
-        return MySqlServer(MySqlSettings(**self.source.config()))
+        return MySqlClient(MySqlSettings(**self.source.config()))
 
     def poll(self):
         source, catalogue = self.open()
