@@ -53,20 +53,22 @@ def run_pipeline(strategy: Strategy) -> Results:
 
     The process may die at any point. The next attempt then reaches the same result.
     """
-    # The lock comes before any read of the source, so that a slow run cannot publish last.
-    with strategy.table.lock(strategy.lock_names()) as lock:
-        try:
-            for unfinished in strategy.begin(lock):
-                _commit(unfinished)
-            strategy.inspect()
-            if strategy.export():
-                strategy.stage()
-                write = strategy.check()
-                strategy.conclude(_commit(write) if write else {})
-        except (BadExportError, CollapseError) as error:
-            strategy.on_bad_rows(error)
-        finally:
-            strategy.clean_up()
+    try:
+        # The lock comes before any read of the source, so that a slow run cannot publish last.
+        with strategy.table.lock(strategy.lock_names()) as lock:
+            try:
+                for unfinished in strategy.begin(lock):
+                    _commit(unfinished)
+                strategy.inspect()
+                if strategy.export():
+                    strategy.stage()
+                    write = strategy.check()
+                    strategy.conclude(_commit(write) if write else {})
+            finally:
+                strategy.clean_up()
+    # Outside the lock, which first tells whether the rows only seem bad because it was lost.
+    except (BadExportError, CollapseError) as error:
+        strategy.on_bad_rows(error)
     for follow_up in strategy.follow_ups:
         strategy.results |= run_pipeline(follow_up)
     return strategy.results

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from migration_assets.load.append import Append
+from migration_assets.model.errors import MigrationError
 from migration_assets.sandbox.clickhouse import ClickHouseServer
 
 EVENTS = "SELECT * FROM $db.events"
@@ -217,3 +219,13 @@ def test_replaced_parts_that_a_restart_brings_back_are_repaired(make_scenario, t
         assert scenario.target_value("SELECT count() FROM $db.events") == 6
         scenario.run()
         scenario.assert_same(EVENTS)
+
+
+def test_an_error_after_an_append_is_not_blamed_on_a_newer_run(scenario, monkeypatch):
+    def refuse(*_):
+        raise MigrationError("The bucket refused.")
+
+    scenario.create_events(rows=1)
+    scenario.configure({"name": "$db.events", "mode": "append"}, retries={"attempts": 1})
+    monkeypatch.setattr(Append, "conclude", refuse)
+    assert "The bucket refused." in scenario.run(expect=1).text

@@ -50,6 +50,7 @@ class FamilyPendingAppend(PendingAppend):
 
     def __init__(self, placement: Placement, name: TableName, token: str) -> None:
         self._placement, self.name, self.token = placement, name, token
+        self.is_dropped = False
 
     def shard_partitions(self) -> States:
         return self._placement.shard_partitions(self.name)
@@ -58,6 +59,7 @@ class FamilyPendingAppend(PendingAppend):
         # The first shard's table marks the append as pending, so it goes last.
         for node in reversed(self._placement.nodes):
             drop_table(node, self.name)
+        self.is_dropped = True
 
     def arrived(
         self, before: Mapping[ShardPartition, int], manifest: Manifest | None

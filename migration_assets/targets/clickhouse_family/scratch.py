@@ -67,10 +67,16 @@ class FamilyScratch(Scratch, Appender):
     def __init__(self, placement: Placement, name: TableName, comment: str) -> None:
         self._placement, self.name, self.comment = placement, name, comment
         self.token, self.sql_name = name.table, identifier(*name)
-        self.exists = False
+        self._is_created = False
+        self._pending: FamilyPendingAppend | None = None
         self._needs_drop = False
         # Nothing merges or expires here, so each partition must go on showing at least these.
         self._least_rows = Counter[ShardPartition]()
+
+    @property
+    def exists(self) -> bool:
+        """Whether it should still be there, under its own name or as a pending append."""
+        return self._is_created and not (self._pending and self._pending.is_dropped)
 
     @abstractmethod
     def _create_sql(self) -> str:
@@ -85,12 +91,12 @@ class FamilyScratch(Scratch, Appender):
         sql = self._create_sql()
         self._needs_drop = True
         on_each(self._placement.nodes, lambda _, node: node.execute(sql))
-        self.exists = True
+        self._is_created = True
 
     def drop(self) -> None:
         """Drops the table, unless it has become a pending append."""
         if self._needs_drop:
-            self.exists = False
+            self._is_created = False
             on_each(self._placement.nodes, lambda _, node: drop_table(node, self.name))
             self._needs_drop = False
 
@@ -169,7 +175,8 @@ class FamilyScratch(Scratch, Appender):
         self._needs_drop = False
         for node in self._placement.nodes:
             rename_table(node, self.name, pending)
-        return self.append_type(self._placement, pending, self.token)
+        self._pending = self.append_type(self._placement, pending, self.token)
+        return self._pending
 
     def _lost_rows(self) -> TransientError:
         return TransientError(

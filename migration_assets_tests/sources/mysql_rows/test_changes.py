@@ -221,6 +221,19 @@ def test_reading_a_transaction_takes_far_less_memory_than_its_size(scenario):
     assert scenario.live("sum(v)") == [(1000,)]
 
 
+def test_a_batch_that_loses_its_lock_is_applied_again_and_reloads_nothing(scenario, monkeypatch):
+    def drop_the_lock_first(batch):
+        monkeypatch.setattr(merge.Merge, "stage", stage)
+        scenario.on_target(f"DROP TABLE {batch.lock.scratch.sql_name} SYNC")
+        stage(batch)
+
+    scenario.create()
+    stage = merge.Merge.stage
+    monkeypatch.setattr(merge.Merge, "stage", drop_the_lock_first)
+    assert scenario.apply("UPDATE t SET v = 1 WHERE id = 1") == 1
+    scenario.assert_live()
+
+
 def test_a_lost_or_damaged_batch_costs_a_reload_and_no_change(scenario):
     scenario.create()
     for spoil in (scenario.delete_staged, lambda key: scenario.write_staged(key, b"PAR1")):
