@@ -42,6 +42,8 @@ MARKED = [
     "(«all» DESC, «select»)",
     "«CHECK» > 0 AND «INDEX»",
     "«INDEX» IN (1, 2)",
+    "INDEX i «TYPE» TYPE set(0)",
+    "«interval» > 0 AND NOT «d»",
     "DEFAULT -«a»",
     "Tuple(a Date) ALIAS tuple(«Date»)",
 ]

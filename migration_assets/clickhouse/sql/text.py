@@ -268,7 +268,8 @@ class _IdentifierFinder(TokenReader):
     def _expression_start(self) -> int:
         """Passes what a definition puts first: `INDEX name`, `CHECK`, or a type and `ALIAS`."""
         at = 0
-        if self._text(0) in _ELEMENTS and self._name(1) and self._text(2) not in ("TYPE", ","):
+        is_named = self._text(2) not in ("TYPE", ",") or self._text(2) == self._text(3)
+        if self._text(0) in _ELEMENTS and self._name(1) and is_named:
             at = 0 if _NEVER_A_VALUE.fullmatch(self._text(1)) else 2
         elif self._name(0) and self._text(self._after_call(0)) in _DEFAULT_KINDS:
             at = self._after_call(0)
@@ -340,7 +341,8 @@ class _IdentifierFinder(TokenReader):
                 break
             ends_value = before.kind != "symbol" or before.text in _ENDS_A_VALUE
             if ends_value and _UNIT.fullmatch(self._word(at)):
-                return not _OPERATOR_WORDS.fullmatch(self._word(at - 1))
+                word = self._word(at - 1)
+                return word != "NOT" and not _OPERATOR_WORDS.fullmatch(word)
         return False
 
     def _starts_value(self, at: int) -> bool:
