@@ -64,6 +64,15 @@ class PendingWrites(EarlyCheck):
             yield from source.preflight(self.catalogue, self.scope.tables)
 
 
+class PendingTargetWrites(EarlyCheck):
+    """Rows that wait in a queue on the target, and its replicas that have not caught up."""
+
+    def findings(self) -> list[Finding]:
+        tables = (t for name, t in self.catalogue.tables.items() if name in self.scope.tables)
+        names = {target_name(self.migration, table) for table in tables}
+        return self.migration.target.preflight(existing_tables(self.migration, names))
+
+
 class StaleDictionaries(EarlyCheck):
     """Dictionaries on the target that may hold old rows, and cannot be reloaded."""
 
@@ -196,9 +205,12 @@ class NarrowerColumns(LateCheck):
         for plan in self.inspection.plans:
             # An insert may pass through the Distributed table, and end on any shard.
             tables = [plan.target, *(peer for _, peer in plan.target.peers)]
-            written, found = dict(plan.written), dict[str, Finding]()
+            # The application's own inserts do not pass through a transform.
+            computed = plan.transforms.computed_names if plan.transforms else set()
+            copied = {name: kind for name, kind in plan.fields if name not in computed}
+            found: dict[str, Finding] = {}
             for table, column in ((own, c) for own in tables for c in own.columns):
-                name, kind = column.name, written.get(column.name, column.type)
+                name, kind = column.name, copied.get(column.name, column.type)
                 if kind != column.type and type_change(kind, column.type) == "narrows":
                     message = (
                         f"Column {name} of {table.stored_in} is {column.type}, which cannot hold "
@@ -215,6 +227,8 @@ class InsertDeduplication(LateCheck):
     """Tables in which only one side would drop an insert that the application retries."""
 
     def findings(self) -> Iterator[Finding]:
+        if self.migration.settings.source.reads_staged_files:
+            return  # Files have no such setting.
         for plan in self.inspection.plans:
             sides, entry = (plan.source, plan.target), self.migration.settings.entry_for(plan.name)
             if not all(map(_has_window, sides)) or (entry and _WINDOW in entry.table_settings):
@@ -266,15 +280,7 @@ class ExtraViews(LateCheck):
             yield Check.EXTRA_VIEW.obstacle(view, message, "Drop it on the target.")
 
 
-class TargetReplicas(LateCheck):
-    """Replicas of the target that could not serve the application yet."""
-
-    def findings(self) -> list[Finding]:
-        tables = [plan.target for plan in self.inspection.plans if plan.target.uuid]
-        return self.migration.target.preflight(tables)
-
-
-BEFORE_COMPARING = (PendingWrites, StaleDictionaries)
+BEFORE_COMPARING = (PendingWrites, PendingTargetWrites, StaleDictionaries)
 AFTER_COMPARING = (
     TableProblems,
     VanishedTables,
@@ -283,7 +289,6 @@ AFTER_COMPARING = (
     InsertDeduplication,
     ExtraRows,
     ExtraViews,
-    TargetReplicas,
 )
 
 

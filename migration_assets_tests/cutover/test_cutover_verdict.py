@@ -323,6 +323,15 @@ def test_a_narrower_column_on_the_target_is_an_obstacle_though_its_values_fit(sc
     assert cut_over(scenario, "--accept", first["id"])["ok"]
 
 
+def test_a_transforms_own_type_makes_no_column_narrower(scenario):
+    create = "CREATE TABLE $db.k (id UInt8, a Int32) ENGINE = MergeTree ORDER BY id"
+    scenario.on_source(create, "INSERT INTO $db.k VALUES (1, 1)")
+    scenario.on_target("CREATE DATABASE IF NOT EXISTS $db", create)
+    scenario.configure({"name": "$db.k", "transform": {"a": "a * 100"}})
+
+    assert cut_over(scenario)["ok"]
+
+
 def test_another_deduplication_window_is_an_obstacle_unless_the_file_sets_it(scenario):
     window = "non_replicated_deduplication_window"
     scenario.create_events(rows=2)

@@ -20,6 +20,14 @@ def name(partition, number=0, extension="Parquet"):
     return f"$db/events/$db_events_{partition}_{number}.{extension}"
 
 
+def test_files_are_not_held_to_the_targets_deduplication_window(vendor):
+    vendor.on_target(f"{TABLE} SETTINGS non_replicated_deduplication_window = 100")
+    vendor.put(name(202401), rows(0, 2))
+    assert (
+        "Verified and sealed" in vendor.use(vendor.import_ini()).cli("cutover", "--settle=0").text
+    )
+
+
 def test_into_adds_each_row_once_however_often_it_starts_again(vendor):
     vendor.on_target(TABLE, "INSERT INTO $db.events VALUES (999, '2024-01-01', 'theirs')")
     vendor.put(name(202401), rows(0, 10))
