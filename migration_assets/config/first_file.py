@@ -90,9 +90,9 @@ def _server(role: str, address: str) -> tuple[type[ServerSettings], dict[str, st
         model, _ = _servers(role)[parts.scheme], parts.port  # Reading the port checks it.
     except (KeyError, ValueError):
         parts = None
-    if not parts or not parts.hostname or parts.fragment:
+    if not parts or not (parts.hostname or model.url_has_path) or parts.fragment:
         raise UsageError(f"--{role} must read {url_examples(role)}.")
-    if parts.path.strip("/"):
+    if parts.path.strip("/") and not model.url_has_path:
         raise UsageError(f"--{role} takes no database. Choose one with --table 'DATABASE.*'.")
     return model, {"type": model.type_name(), **model.keys_from_url(parts)}
 

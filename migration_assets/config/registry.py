@@ -28,6 +28,7 @@ def settings_model() -> type[MigrationSettings]:
 @cache
 def _extended(sources: tuple[type[SourceSettings], ...]) -> type[MigrationSettings]:
     groups = dict.fromkeys(s.table_options for s in sources if s.table_options is not TableOptions)
+    _refuse_clashing_keys([TableSettings, *groups])
     bases: tuple[type[Section], ...] = (TableSettings, *groups)
     entry = create_model("TableSettings", __base__=bases)
     annotations: dict[str, Any] = {
@@ -39,3 +40,12 @@ def _extended(sources: tuple[type[SourceSettings], ...]) -> type[MigrationSettin
         for key, annotation in annotations.items()
     }
     return create_model("MigrationSettings", __base__=MigrationSettings, **fields)
+
+
+def _refuse_clashing_keys(groups: list[type[Section]]) -> None:
+    """Raises if two sources define one table key differently, since one would silently win."""
+    defined: dict[str, object] = {}
+    for group in groups:
+        for key, field in group.model_fields.items():
+            if defined.setdefault(key, own := (field.annotation, field.default)) != own:
+                raise TypeError(f"{group.__name__}.{key} clashes with another source's. Rename it.")

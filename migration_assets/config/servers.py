@@ -90,6 +90,8 @@ class ServerSettings(Section):
     # For `init`: the URL schemes that stand for this type, and a URL to show.
     url_schemes: ClassVar[tuple[str, ...]] = ()
     url_example: ClassVar[str] = ""
+    # Whether its URL names a file or folder, as in sqlite:///data/shop.db, and needs no host.
+    url_has_path: ClassVar[bool] = False
     # What messages call it, if not by its type.
     called: ClassVar[str] = ""
 

@@ -232,6 +232,7 @@ class _Attach(PartitionWrite):
     """The addition of a batch's parts to the live partitions."""
 
     def publish(self) -> None:
+        self.snapshot_live()
         self.refuse_if_busy()
         ChangeApplier.of(self.table.target).attach(self.table.plan, self.scratch, self.staged)
 

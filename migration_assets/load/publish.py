@@ -68,8 +68,9 @@ class Write(ABC):
 class PartitionWrite(Write):
     """A write of a scratch table's partitions, each of which gets a commit record.
 
-    `judged` is the live table as it was when the strategy found that it may change it, and
-    `earlier` has its commit records.
+    `drafts` are those records, still without the metadata that only the write can give. `staged`
+    lists the scratch table. The live table is listed twice: as `judged` when the strategy found
+    that it may change it, and as `before` just ahead of the write. `earlier` has its records.
     """
 
     def __init__(
@@ -96,11 +97,14 @@ class PartitionWrite(Write):
     def withdraw(self) -> None:
         self.table.commits.withdraw([self._intent])
 
-    def refuse_if_busy(self) -> None:
-        """Notes the live parts just ahead of the write, and raises if others have added any."""
+    def snapshot_live(self) -> None:
+        """Notes the live table just ahead of the write, in `watch` and `before`."""
         # In this order, an insert shows either in the metadata or as a part that was not listed.
         self.watch = PartWatch(self.table.live, self.ids, self.scratch, self.staged)
         self.before = self.table.live.shard_partitions(self.ids)
+
+    def refuse_if_busy(self) -> None:
+        """Raises if others have written between the strategy's inspection and `snapshot_live`."""
         # An update does no harm, unless it fills a column that the write would blank.
         minds_updates = bool(target_only_columns(self.table))
         is_updated = any(now != self.judged.get(place) for place, now in self.before.items())
@@ -136,6 +140,7 @@ class Swap(PartitionWrite):
 
     def publish(self) -> None:
         self._backup = self._back_up()
+        self.snapshot_live()
         self.refuse_if_busy()
         try:
             self.scratch.publish(self.staged, self.before)
@@ -168,7 +173,7 @@ class Swap(PartitionWrite):
         if not self.table.live.has_part_hashes:
             return None
         if not self.judged:
-            return self.lock.another_scratch
+            return self.lock.another_scratch  # An empty backup is only created if it is needed.
         spare = self.lock.another_scratch()
         try:
             spare.link_live(self.judged)

@@ -65,7 +65,7 @@ class Source(ABC):
 
     @abstractmethod
     def partitions(self, tables: Collection[Table]) -> dict[TableName, dict[str, Partition]]:
-        """Lists each table's partitions by id, without reading rows."""
+        """Lists each table's partitions by id. Every poll calls it, so it should read metadata."""
 
     @abstractmethod
     def check(self, plan: TablePlan) -> None:

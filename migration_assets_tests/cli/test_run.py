@@ -288,7 +288,7 @@ def test_a_terminal_shows_bars_with_a_rate_and_the_time_left():
     name, console = TableName("[red]db", "t"), Console(force_terminal=True, record=True, width=120)
     partitions = tuple(Partition(key, key, 1000, 1, "") for key in "ab")
     display = Display(console)
-    display.show(
+    display.on_outcomes(
         [Started(type("Plan", (), {"name": name}), partitions), Failed(name, partitions[:1], "no")]
     )
     display.close()

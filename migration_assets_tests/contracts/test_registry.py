@@ -7,16 +7,27 @@ from pathlib import Path
 import pytest
 
 from migration_assets.cli.main import invoke
+from migration_assets.config import registry
 from migration_assets.config.first_file import Findings, first_file, read_url, url_examples
 from migration_assets.config.reference import generated_files
+from migration_assets.config.values import TableOptions
 from migration_assets.config.yaml_file import parse_yaml
 from migration_assets.model.errors import UsageError
 from migration_assets_tests.contracts.toy.scenario import toy  # noqa: F401
+from migration_assets_tests.contracts.toy.settings import ToySettings
 
 pytestmark = pytest.mark.usefixtures("toy")
 
 TOY = "{type: toy, name: store, folder: ., password: sesame}"
 CLICKHOUSE = "{type: clickhouse, host: old}"
+
+
+class CopiedOptions(TableOptions):
+    month_column: str = ""
+
+
+class CopiedSettings(ToySettings):
+    table_options = CopiedOptions
 
 
 def parsed(source, keys):
@@ -66,6 +77,20 @@ def test_init_knows_its_url_its_secret_and_its_hints(monkeypatch):
     assert (source.name, source.password.get_secret_value()) == ("store", "sesame")
     assert "month_column: day" in text
     assert url_examples("source").endswith(" or toy://NAME?folder=PATH")
+
+
+def test_a_url_may_name_a_file_if_the_source_says_so(monkeypatch):
+    with pytest.raises(UsageError, match="must read"):
+        read_url("source", "toy:///data/store")
+    monkeypatch.setattr(ToySettings, "url_has_path", True)
+    monkeypatch.setattr(ToySettings, "keys_from_url", lambda url: {"folder": url.path})
+    assert read_url("source", "toy:///data/store").values["folder"] == "/data/store"
+
+
+def test_a_table_key_that_another_source_defines_otherwise_is_refused(monkeypatch):
+    monkeypatch.setattr(registry, "SOURCES", [*registry.SOURCES, f"{__name__}:CopiedSettings"])
+    with pytest.raises(TypeError, match="month_column clashes"):
+        registry.settings_model()
 
 
 def test_the_help_of_init_lists_its_url(capsys):

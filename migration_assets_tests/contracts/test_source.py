@@ -186,6 +186,7 @@ def test_a_cancelled_source_exports_nothing(scenario):
     assert not scenario.staged("out/")
 
 
+@pytest.mark.parametrize("scenario", [own for own in _SOURCES if own.secret], indirect=True)
 def test_wrong_credentials_are_named_as_the_cause_and_never_shown(scenario):
     configure(scenario, source={scenario.secret: "not-the-real-one"})
     text = scenario.cli("plan", expect=1).text

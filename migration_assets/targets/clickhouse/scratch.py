@@ -124,6 +124,7 @@ class ClickHouseScratch(FamilyScratch):
         *,
         empties: bool = False,
     ) -> None:
+        """Runs REPLACE PARTITION or ATTACH PARTITION, in one statement for each shard."""
         settings = {**_WAIT, "max_partition_size_to_drop": 0, _FROM_EMPTY: int(empties)}
 
         def alter(shard: int, node: Node) -> None:

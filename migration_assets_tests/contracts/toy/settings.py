@@ -2,6 +2,7 @@
 
 from pathlib import Path
 from typing import Literal
+from urllib.parse import SplitResult
 
 from pydantic import Field
 
@@ -34,6 +35,6 @@ class ToySettings(SourceSettings):
     limits: ServerLimits = Limits()
 
     @classmethod
-    def keys_from_url(cls, url):
+    def keys_from_url(cls, url: SplitResult) -> dict[str, str]:
         """Takes the URL's host for the file's name."""
         return {"name": url.netloc}
