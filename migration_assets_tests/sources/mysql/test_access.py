@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import trustme
@@ -80,7 +81,8 @@ def test_a_truncate_that_a_filter_keeps_out_of_the_log_reaches_the_target(
         scenario.run()
         scenario.on_source("USE mysql", "TRUNCATE $db.hits")
         with monkeypatch.context() as an_hour_later:
-            an_hour_later.setattr("migration_assets.sources.sql.tracking._FILTERED_SECONDS", 0)
+            clock = SimpleNamespace(time=lambda: time.time() + 3600)
+            an_hour_later.setattr("migration_assets.sources.sql.tracking.time", clock)
             assert scenario.status()["hits"]["stale"] == 3
         scenario.run()
         assert scenario.target_value("SELECT count() FROM $db.hits") == 0
